@@ -1,0 +1,33 @@
+"""An attempt's allowance of time, which passes only while the attempt is at work.
+
+Waiting for a rate limit, an outage or a free command slot happens outside `running`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import anyio
+
+from batchrun.errors import JobFailed
+from batchrun.result import Reason
+
+
+class Clock:
+    def __init__(self, timeout_s: float) -> None:
+        self.timeout_s = timeout_s
+        self.left_s = timeout_s
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Charge the block to the attempt, and cut it short when the allowance ends."""
+        if self.left_s > 0:
+            deadline = anyio.current_time() + self.left_s
+            try:
+                with anyio.CancelScope(deadline=deadline):
+                    yield
+                    return
+            finally:
+                self.left_s = deadline - anyio.current_time()
+        raise JobFailed(
+            Reason.TIMEOUT, f"The job did not end within {self.timeout_s:g} s. Raise timeout."
+        )

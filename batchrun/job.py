@@ -1,0 +1,67 @@
+"""A job, with every setting resolved."""
+
+from typing import Any
+
+import msgspec
+
+FILE_TOOLS = ("read_file", "write_file", "edit_file", "list_files")
+BUILTIN_TOOLS = (*FILE_TOOLS, "bash", "get_current_time")
+
+
+class Limits(msgspec.Struct, frozen=True, gc=False):
+    """Bounds on one attempt, under their names in the jobs file. Times are in seconds."""
+
+    max_steps: int
+    max_tool_calls: int
+    timeout: float
+    tool_timeout: float
+    max_tokens: int
+    max_total_tokens: int | None
+
+
+class VendorRequest(msgspec.Struct, frozen=True, gc=False):
+    """A line of a vendor's batch file, sent as it is where the server speaks its protocol."""
+
+    protocol: str
+    body: dict[str, Any]
+    tools: list[dict[str, Any]]
+
+
+class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    id: str
+    index: int
+    source_id: str
+    sample: int = 1
+    has_id: bool = True
+    fingerprint: str = ""
+    limits: Limits
+    metadata: dict[str, Any] = {}
+    warnings: tuple[str, ...] = ()
+    problem: str | None = None  # set on a bad line kept by --skip-invalid
+
+    model: str = ""
+    system: str | None = None
+    messages: list[dict[str, Any]] = []  # OpenAI's chat shape
+    tools: tuple[str, ...] = ()
+    files: dict[str, str] = {}
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    schema: dict[str, Any] | None = None
+    expect: str | None = None
+    expect_regex: str | None = None
+    check: str | None = None
+    check_files: dict[str, str] = {}
+    temperature: float | None = None
+    seed: int | None = None
+    think: bool | str | None = None
+    num_ctx: int | None = None
+    params: dict[str, Any] = {}
+    vendor: VendorRequest | None = None
+
+    @property
+    def is_scored(self) -> bool:
+        return not (self.expect is None and self.expect_regex is None and self.check is None)
+
+    @property
+    def runs_commands(self) -> bool:
+        return "bash" in self.tools or self.check is not None
