@@ -1,0 +1,1 @@
+"""Workspaces, file access that cannot leave them, and commands confined by the kernel."""

@@ -1,0 +1,80 @@
+"""The bubblewrap back end. Bubblewrap has no policy of its own: these arguments are the policy."""
+
+import os
+import shutil
+import stat
+from collections.abc import Iterable
+
+from batchrun_sandbox import seccomp
+from batchrun_sandbox.errors import SandboxError
+from batchrun_sandbox.launcher import syscalls
+from batchrun_sandbox.policy import DEVICES, SYSTEM_FOLDERS, SYSTEM_PATH, Launch, Policy
+from batchrun_sandbox.workspace import MOUNT_POINT, Workspace
+
+_SMALL_TMPFS = ["--size", str(64 * 2**20), "--tmpfs"]
+
+# --new-session is left out: it would take the sandbox out of the group that gets killed.
+# With --as-pid-1, bubblewrap exits only when every process inside is gone.
+_ISOLATION = """
+    --unshare-all --unshare-user --disable-userns --die-with-parent --as-pid-1 --cap-drop ALL
+    --proc /proc --remount-ro /proc --dev /dev
+"""
+
+
+class Bubblewrap:
+    name = "bwrap"
+
+    def __init__(self, policy: Policy, search_path: str) -> None:
+        program = shutil.which("bwrap", path=f"{search_path}:{SYSTEM_PATH}".lstrip(":"))
+        if program is None:
+            raise SandboxError("bwrap is not installed")
+        if os.uname().machine not in syscalls.MACHINES:
+            raise SandboxError("it supports only x86-64 and aarch64")
+        granted = policy.granted_paths()
+        # Nothing is mounted below a folder that a command can write: a link planted there
+        # would redirect the next mount.
+        self._work = "/batchrun/work" if _reach_into(granted, MOUNT_POINT) else MOUNT_POINT
+        self._home = "/batchrun/tmp" if _reach_into(granted, "/tmp") else "/tmp"
+        self._argv = [program, *_ISOLATION.split(), *_SMALL_TMPFS, "/dev/shm"]
+        self._argv += ["--share-net"] if policy.allow_network else []
+        self._argv += [*_SMALL_TMPFS, "/tmp"] if self._home != "/tmp" else []
+        for folder in filter(os.path.exists, SYSTEM_FOLDERS):
+            is_link = os.path.islink(folder)
+            self._argv += ["--symlink", os.readlink(folder)] if is_link else ["--ro-bind", folder]
+            self._argv += [folder]
+        for path in granted:
+            if not _reach_into([path], *SYSTEM_FOLDERS, *(set(granted) - {path})):
+                self._argv += ["--ro-bind", path, path]
+        # A read-only mount still lets a socket in it be reached, and a shared network
+        # namespace brings the host's abstract sockets.
+        self._filter = seccomp.for_bwrap(not (policy.allow_network or policy.allow_read))
+        self.gaps = ["a FIFO in an --allow-read folder can be written"] if policy.allow_read else []
+
+    def launch(self, workspace: Workspace) -> Launch:
+        argv = [*self._argv, *(self._own_devices(workspace) if os.geteuid() == 0 else [])]
+        argv += ["--bind", workspace.scratch, self._home, "--bind", workspace.path, self._work]
+        argv += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", self._work]
+        theirs, ours = os.pipe()
+        os.write(ours, self._filter)
+        os.close(ours)
+        return Launch([*argv, "--seccomp", str(theirs), "--"], self._home, [theirs], other_tasks=0)
+
+    def _own_devices(self, workspace: Workspace) -> list[str]:
+        """Root owns the host's device files, and could chmod them through their mounts."""
+        folder, devices = f"{workspace.path}.dev", (*DEVICES, "/dev/tty")
+        if folder not in workspace.folders:
+            workspace.add_folder("dev")
+            if os.statvfs(folder).f_flag & os.ST_NODEV:
+                raise SandboxError("as root it needs a TMPDIR that is not mounted nodev")
+            for device in devices:
+                node = folder + device.removeprefix("/dev")
+                os.mknod(node, stat.S_IFCHR | 0o600, os.stat(device).st_rdev)
+        return [
+            word
+            for device in devices
+            for word in ("--dev-bind", folder + device.removeprefix("/dev"), device)
+        ]
+
+
+def _reach_into(paths: Iterable[str], *folders: str) -> bool:
+    return any(f"{path}/".startswith(f"{folder}/") for path in paths for folder in folders)

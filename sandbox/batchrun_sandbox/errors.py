@@ -1,0 +1,2 @@
+class SandboxError(Exception):
+    """An operation was refused, or a command could not be confined."""

@@ -1,0 +1,64 @@
+"""What commands may do, and what a back end must provide."""
+
+import glob
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from batchrun_sandbox.workspace import Workspace
+
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
+DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
+_ETC = ("alternatives", "ld.so.cache", "passwd", "group", "nsswitch.conf", "localtime", "python3*")
+_ETC_NETWORK = ("resolv.conf", "hosts", "ssl/certs", "ssl/cert.pem", "pki/tls/certs", "pki/ca-trust")
+
+
+@dataclass(frozen=True)
+class Policy:
+    max_output_bytes: int
+    max_memory_bytes: int
+    max_processes: int
+    max_file_bytes: int
+    max_workspace_bytes: int
+    allow_network: bool = False
+    allow_read: Sequence[str] = ()
+    python_folders: Sequence[str] = ()  # a virtual environment, then its base Python
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    def granted_paths(self) -> list[str]:
+        """What is readable besides the system folders. /etc holds secrets, so not all of it."""
+        names = _ETC + _ETC_NETWORK if self.allow_network else _ETC
+        etc = [path for name in names for path in glob.glob(f"/etc/{name}")]
+        given = (*self.allow_read, *self.python_folders)
+        return sorted({*filter(os.path.exists, etc), *given, *map(os.path.realpath, given)})
+
+    def environment(self, home: str) -> dict[str, str]:
+        path = f"{self.python_folders[0]}/bin:{SYSTEM_PATH}" if self.python_folders else SYSTEM_PATH
+        return {
+            "PATH": path,
+            "HOME": home,
+            "TMPDIR": home,
+            "LANG": "C.UTF-8",
+            "GIT_CONFIG_NOSYSTEM": "1",  # git gives up on a file that it can see but not read
+            **self.env,
+        }
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to start one command."""
+
+    argv: Sequence[str]  # goes before the shell's own arguments
+    home: str  # the scratch folder, as the command sees it
+    pass_fds: Sequence[int] = ()  # closed by the caller once the process has started
+    lifeline: int | None = None  # closing it ends the command; without one, its group is killed
+    other_tasks: int | None = None  # what RLIMIT_NPROC counts besides; None leaves it unset
+
+
+class Backend(Protocol):
+    name: str
+    gaps: Sequence[str]  # what it does not enforce here
+
+    def launch(self, workspace: Workspace) -> Launch: ...

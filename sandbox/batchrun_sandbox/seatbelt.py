@@ -1,0 +1,64 @@
+"""The macOS back end. It has never been run: only the probe stands behind it."""
+
+import os
+
+from batchrun_sandbox.errors import SandboxError
+from batchrun_sandbox.policy import DEVICES, Launch, Policy
+from batchrun_sandbox.workspace import Workspace
+
+_PROGRAM = "/usr/bin/sandbox-exec"
+_SYSTEM = (
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/System/Library",
+    "/Library/Developer",
+    "/Library/Frameworks",
+    "/private/var/db/timezone",
+    "/private/var/select",
+    "/dev/fd",
+)
+_PROFILE = """
+(version 1)
+(deny default)
+(allow process-fork process-exec ipc-posix-sem file-read-metadata)
+(allow signal process-info* (target same-sandbox))
+(allow sysctl-read (sysctl-name-prefix "hw.") (sysctl-name-prefix "kern.os")
+    (sysctl-name "kern.version") (sysctl-name "kern.hostname") (sysctl-name "kern.argmax"))
+(allow mach-lookup (global-name "com.apple.system.opendirectoryd.libinfo"))
+(allow file-read-data (literal "/"))
+(allow file-read* file-write* file-map-executable (subpath (param "WORK")) (subpath (param "HOME")))
+"""
+_NETWORK = """
+(allow network-outbound (remote ip) (literal "/private/var/run/mDNSResponder"))
+(allow network-inbound network-bind (local ip))
+"""
+
+
+class Seatbelt:
+    name = "seatbelt"
+    gaps = (
+        "this back end is untested",
+        "a child that calls setsid can outlive its command, still confined",
+        "a command outlives a runner that is killed, still confined",
+        "memory and processes are not limited",
+        "stat works outside the workspace",
+    )
+
+    def __init__(self, policy: Policy) -> None:
+        if not os.path.exists(_PROGRAM):
+            raise SandboxError("it exists only on macOS")
+        # Paths travel as parameters, so that none can be read as part of the profile.
+        readable = dict(enumerate(map(os.path.realpath, (*_SYSTEM, *policy.granted_paths()))))
+        rules = [_PROFILE, _NETWORK if policy.allow_network else ""]
+        rules += [f'(allow file-read* file-write-data (literal "{path}"))' for path in DEVICES]
+        rules += [
+            f'(allow file-read* file-map-executable (subpath (param "READ{number}")))'
+            for number in readable
+        ]
+        self._argv = [_PROGRAM, "-p", "\n".join(rules)]
+        self._argv += [f"-DREAD{number}={path}" for number, path in readable.items()]
+
+    def launch(self, workspace: Workspace) -> Launch:
+        own = [f"-DWORK={workspace.path}", f"-DHOME={workspace.scratch}"]
+        return Launch([*self._argv, *own, "--"], workspace.scratch)

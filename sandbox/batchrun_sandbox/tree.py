@@ -1,0 +1,87 @@
+"""Walking a folder that a command may be changing.
+
+No link is followed, depth costs neither stack nor descriptors, and a walk never leaves its
+folder. A walk that races with a rename may end early.
+"""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+
+FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_BLOCK_BYTES = 4096
+
+# A folder's descriptor, its path below the top, and one entry's name and status.
+Entry = tuple[int, list[str], str, os.stat_result]
+
+
+def unlock(name: str, parent: int | None = None) -> None:
+    """Give the owner back the use of a folder."""
+    # The last two errors mean that it has just been swapped for a link.
+    with contextlib.suppress(OSError, NotImplementedError, ValueError):
+        os.chmod(name, stat.S_IRWXU, dir_fd=parent, follow_symlinks=False)
+
+
+def walk(top: str, needs: int = stat.S_IRUSR | stat.S_IXUSR) -> Iterator[Entry]:
+    """Yield everything below *top*, each folder after its content.
+
+    Folders that lack the permissions *needs* are unlocked, so that nothing can hide in them.
+    """
+    if os.lstat(top).st_mode & needs != needs:
+        unlock(top)
+    here = os.open(top, FOLDER_FLAGS)
+    try:
+        path: list[str] = []
+        levels = [(os.fstat(here), os.listdir(here))]
+        while True:
+            if names := levels[-1][1]:
+                name = names.pop()
+                try:
+                    info = os.lstat(name, dir_fd=here)
+                    below = _enter(here, name, info, needs) if stat.S_ISDIR(info.st_mode) else None
+                except OSError:
+                    continue
+                if below is None:
+                    yield here, path, name, info
+                    continue
+                here, left = below, here
+                os.close(left)
+                path.append(name)
+                levels.append((os.fstat(here), os.listdir(here)))
+            elif path:
+                info, _ = levels.pop()
+                here, left = os.open("..", FOLDER_FLAGS, dir_fd=here), here
+                os.close(left)
+                if not os.path.samestat(os.fstat(here), levels[-1][0]):
+                    return
+                name = path.pop()
+                yield here, path, name, info
+            else:
+                return
+    finally:
+        os.close(here)
+
+
+def _enter(parent: int, name: str, info: os.stat_result, needs: int) -> int:
+    if info.st_mode & needs != needs:
+        unlock(name, parent)
+    return os.open(name, FOLDER_FLAGS, dir_fd=parent)
+
+
+def remove(top: str) -> None:
+    """Delete *top* and all below it, as far as that is possible."""
+    with contextlib.suppress(OSError):
+        for parent, _, name, info in walk(top, needs=stat.S_IRWXU):
+            with contextlib.suppress(OSError):
+                (os.rmdir if stat.S_ISDIR(info.st_mode) else os.unlink)(name, dir_fd=parent)
+        os.rmdir(top)
+
+
+def size(top: str) -> int:
+    """Bytes that *top* holds. Empty files count as a block, since they too can fill a disk."""
+    total = 0
+    with contextlib.suppress(OSError):
+        for _, _, _, info in walk(top):
+            total += max(info.st_size, info.st_blocks * 512, _BLOCK_BYTES)
+    return total

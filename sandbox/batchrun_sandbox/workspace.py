@@ -1,0 +1,200 @@
+"""A job's folder, and file access that cannot leave it.
+
+Paths are opened one component at a time, relative to a descriptor and refusing links, so a
+command that rearranges the folder meanwhile cannot redirect them. Only regular files are
+opened. Nothing here bounds the folder's total size.
+"""
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import os
+import stat
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import BinaryIO
+
+from batchrun_sandbox import tree
+from batchrun_sandbox.errors import SandboxError
+
+MOUNT_POINT = "/workspace"  # where bubblewrap shows the folder to commands
+MAX_PATH_PARTS = 64
+_PREFIX = "batchrun-workspaces-"
+
+
+class Workspaces:
+    """The parent of one run's workspaces, locked while the run lives and made on first use."""
+
+    def __init__(self, tmpdir: str, max_file_bytes: int) -> None:
+        self.tmpdir = os.path.realpath(tmpdir)
+        self.max_file_bytes = max_file_bytes
+        self._numbers = itertools.count(1)
+        self._mutex = threading.Lock()
+        self._held: tuple[str, int] | None = None
+
+    def new(self) -> "Workspace":
+        return Workspace(self)
+
+    def make_folder(self) -> str:
+        with self._mutex:
+            while self._held is None or not os.path.isdir(self._held[0]):
+                # Another run's sweep may take the folder before it is locked.
+                path = tempfile.mkdtemp(prefix=_PREFIX, dir=self.tmpdir)
+                with contextlib.suppress(BlockingIOError, FileNotFoundError):
+                    self._held = path, _lock(path)
+            path = f"{self._held[0]}/{next(self._numbers)}"
+        os.mkdir(path, 0o700)
+        return path
+
+    def sweep(self) -> None:
+        """Remove what killed runs of this user left behind."""
+        with contextlib.suppress(OSError), os.scandir(self.tmpdir) as entries:
+            for entry in entries:
+                if entry.name.startswith(_PREFIX):
+                    with contextlib.suppress(OSError):
+                        lock = _lock(entry.path)
+                        if os.fstat(lock).st_uid == os.geteuid():
+                            tree.remove(entry.path)
+                        os.close(lock)
+
+    def close(self) -> None:
+        if self._held:
+            (path, lock), self._held = self._held, None
+            tree.remove(path)
+            os.close(lock)
+
+
+def _lock(folder: str) -> int:
+    descriptor = os.open(folder, tree.FOLDER_FLAGS)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+class Workspace:
+    """One attempt's folder. It does not exist until something needs it."""
+
+    def __init__(self, parent: Workspaces) -> None:
+        self._parent = parent
+        self.folders: list[str] = []
+        self.size_bytes = 0  # as measured after the last command
+
+    @cached_property
+    def path(self) -> str:
+        self.folders.append(self._parent.make_folder())
+        return self.folders[0]
+
+    @cached_property
+    def scratch(self) -> str:
+        """The HOME and TMPDIR of commands, apart from the job's files."""
+        return self.add_folder("tmp")
+
+    def add_folder(self, suffix: str) -> str:
+        path = f"{self.path}.{suffix}"
+        os.mkdir(path, 0o700)
+        self.folders.append(path)
+        return path
+
+    def remove(self) -> None:
+        while self.folders:
+            tree.remove(self.folders.pop())
+
+    def open(self, path: str) -> BinaryIO:
+        """Open a regular file for reading."""
+        *folders, name = self._split(path) or ["."]
+        with self._descend(path, folders) as parent:
+            # Without O_NONBLOCK, opening a FIFO would wait for a writer.
+            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+            descriptor = os.open(name, flags, dir_fd=parent)
+        info = os.fstat(descriptor)
+        if stat.S_ISREG(info.st_mode) and info.st_nlink <= 1:
+            return open(descriptor, "rb")
+        os.close(descriptor)
+        kind = "a folder" if stat.S_ISDIR(info.st_mode) else "a special file or a hard link"
+        raise SandboxError(f"{path} is {kind}, not a regular file.")
+
+    def write(self, path: str, chunks: Iterable[bytes], executable: bool = False) -> None:
+        """Replace or create a file, whole or not at all, with the folders above it."""
+        if not (parts := self._split(path)):
+            raise SandboxError(f"{path!r} names no file.")
+        *folders, name = parts
+        with self._descend(path, folders, create=True) as parent:
+            with contextlib.suppress(FileNotFoundError):
+                old = os.lstat(name, dir_fd=parent).st_mode
+                executable |= stat.S_ISREG(old) and bool(old & stat.S_IXUSR)
+            draft = f".{os.urandom(8).hex()}.part"
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            descriptor = os.open(draft, flags, 0o700 if executable else 0o600, dir_fd=parent)
+            try:
+                self._fill(path, descriptor, chunks)
+                os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
+            except BaseException:
+                os.unlink(draft, dir_fd=parent)
+                raise
+            finally:
+                os.close(descriptor)
+
+    def _fill(self, path: str, descriptor: int, chunks: Iterable[bytes]) -> None:
+        limit, written = self._parent.max_file_bytes, 0
+        for chunk in chunks:
+            if (written := written + len(chunk)) > limit:
+                raise SandboxError(f"{path} would pass the limit of {limit} bytes for one file.")
+            while chunk:
+                chunk = chunk[os.write(descriptor, chunk) :]
+
+    def entries(self, path: str, limit: int) -> list[str]:
+        """Up to *limit* names in a folder, sorted, with a slash after each folder."""
+        with self._descend(path, self._split(path)) as folder, os.scandir(folder) as found:
+            return sorted(
+                entry.name + ("/" if entry.is_dir(follow_symlinks=False) else "")
+                for entry in itertools.islice(found, limit)
+            )
+
+    def files(self) -> Iterator[str]:
+        """The path of every regular file that is not nested too deep to open."""
+        if self.folders:
+            for _, folders, name, info in tree.walk(self.path):
+                if stat.S_ISREG(info.st_mode) and len(folders) < MAX_PATH_PARTS:
+                    yield "/".join([*folders, name])
+
+    def _split(self, path: str) -> list[str]:
+        inside = path
+        for root in (*self.folders[:1], MOUNT_POINT):
+            if f"{path}/".startswith(f"{root}/"):
+                inside = path[len(root) + 1 :]
+                break
+        parts = [part for part in inside.split("/") if part not in ("", ".")]
+        if inside.startswith("/") or ".." in parts or "\0" in path:
+            raise SandboxError(f"{path} is outside the workspace. Use a relative path without '..'.")
+        if len(parts) > MAX_PATH_PARTS:
+            raise SandboxError(f"The path has more than {MAX_PATH_PARTS} parts.")
+        return parts
+
+    @contextlib.contextmanager
+    def _descend(self, path: str, folders: list[str], create: bool = False) -> Iterator[int]:
+        """Yield the descriptor of a folder, and turn the path's own faults into SandboxError."""
+        top, here = self.path, None
+        try:
+            here = os.open(top, tree.FOLDER_FLAGS)
+            for name in folders:
+                if create:
+                    with contextlib.suppress(FileExistsError):
+                        os.mkdir(name, 0o700, dir_fd=here)
+                here, left = os.open(name, tree.FOLDER_FLAGS, dir_fd=here), here
+                os.close(left)
+            yield here
+        except OSError as exc:
+            if exc.errno in (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EIO):
+                raise
+            is_link = exc.errno in (errno.ELOOP, errno.ENOTDIR)
+            hint = " (symbolic links are not followed)" if is_link else ""
+            raise SandboxError(f"{path}: {exc.strerror}{hint}.") from exc
+        finally:
+            if here is not None:
+                os.close(here)
