@@ -1,0 +1,239 @@
+"""From one line's object to a Job. Faults are ValueErrors that give the cause and the fix."""
+
+import difflib
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from batchrun import modelname, parsers
+from batchrun.config import Config
+from batchrun.errors import UsageError
+from batchrun.job import BUILTIN_TOOLS, FILE_TOOLS, Job, Limits
+from batchrun.jobfile import fingerprint, vendors
+from batchrun.jobfile.chat import check_messages
+from batchrun.jobfile.inputs import Inputs
+from batchrun.messages import Json
+from batchrun.settings import JOB_FIELDS, OPTIONS, flag
+
+MAX_ID_CHARS = 1000
+_MAX_ODD_NAMES = 500
+_LIMITS = Limits.__struct_fields__
+_MERGED = ("files", "check_files", "params", "metadata")
+_NOT_FOR_UNTRUSTED = ("model", "params", "check", "schema", "expect_regex")
+_NOT_FOR_VENDOR_LINES = ("system", "temperature", "seed")
+_PARSERS = {name: OPTIONS[name].parse for name in JOB_FIELDS} | {
+    "model": parsers.filled_text,
+    "expect_regex": parsers.regex,
+}
+_KNOWN = frozenset((*_PARSERS, "prompt", "messages"))
+
+
+class JobBuilder:
+    def __init__(self, config: Config, own_tools: Collection[str]) -> None:
+        self._settings = settings = config.settings
+        self._id_field = settings.id_field.lower()
+        self._provider = modelname.split(settings.model)[0] if settings.model else None
+        self._all_tools = (*BUILTIN_TOOLS, *own_tools)
+        self._odd_names: set[str] = set()
+        self.warnings: list[str] = []
+        self.inputs = Inputs(config)
+        self.limits = Limits(*(getattr(settings, name) for name in _LIMITS))
+        self._templates = None
+        if settings.template is not None:
+            from batchrun.jobfile.template import Templates
+
+            self._templates = Templates(settings)
+        self._defaults = {
+            name: value
+            for name in JOB_FIELDS
+            if name not in _LIMITS and (value := getattr(settings, name)) is not None
+        }
+        self._defaults.setdefault("tools", (*FILE_TOOLS, *own_tools))
+        try:
+            self._defaults["tools"] = self._tools(self._defaults["tools"])
+            if settings.expect_regex and not self._templates:
+                _parse("expect_regex", settings.expect_regex)
+            _check_schema(settings.schema)
+        except ValueError as exc:
+            raise UsageError(f"The run's setting {exc}") from exc
+
+    def read_id(self, row: Json) -> str | None:
+        fields = {name.strip().lower(): value for name, value in row.items()}
+        value = row.get(self._settings.id_field, fields.get(self._id_field))
+        if value is None and vendors.is_request(fields):
+            value = fields["custom_id"]
+        if value is None:
+            if self._id_field != "id":
+                raise ValueError(f"the row has no {self._settings.id_field}. Check --id-field.")
+            return None
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+            value = int(value)  # as pandas writes an integer column that has gaps
+        if isinstance(value, bool) or not isinstance(value, str | int):
+            raise ValueError(f"the id {str(value)[:40]} must be text or a whole number.")
+        if not 0 < len(text := str(value)) <= MAX_ID_CHARS:
+            raise ValueError(f"the id must have 1 to {MAX_ID_CHARS} characters. Give it a name.")
+        return text
+
+    def build(self, row: Json, job_id: str, index: int, has_id: bool) -> Job:
+        given, extra = self._sort_fields(row)
+        values = dict(self._defaults)
+        provider, vendor = self._provider, None
+        if self._templates is None and vendors.is_request(given | extra):
+            vendor, implied = vendors.read_request(given | extra)
+            provider = provider or ("anthropic" if vendor.protocol == "anthropic" else "openai")
+            extra = {name: value for name, value in extra.items() if name not in vendors.ENVELOPE}
+            given = {**given, **implied, "params": None, "tools": ()}
+            given = {name: value for name, value in given.items() if value is not None}
+            values = {k: v for k, v in values.items() if k not in _NOT_FOR_VENDOR_LINES}
+            messages = given.pop("messages")
+        else:
+            messages = _conversation(given.pop("prompt", None), given.pop("messages", None), extra)
+        if messages[0]["role"] in ("system", "developer"):
+            values.pop("system", None)
+
+        own = {name: _parse(name, value) for name, value in given.items()}
+        if "tools" in own:
+            own["tools"] = self._tools(own["tools"])
+        warnings = []
+        if self._settings.untrusted and self._templates is None:
+            warnings = self._apply_ceilings(own, is_vendor_line=vendor is not None)
+        _check_schema(own.get("schema"))
+        limits = self.limits
+        for name, value in own.items():
+            if name in _LIMITS:
+                limits = replace(limits, **{name: value})
+            elif name in _MERGED:
+                values[name] = values.get(name, {}) | value
+            else:
+                values[name] = value
+        if "model" in own:
+            values["model"] = modelname.qualify(own["model"], provider)
+        elif "model" not in values:
+            raise UsageError(f"No model is named. {modelname.HOW_TO_NAME}")
+        if extra:
+            self._note_odd_names(extra)
+            values["metadata"] = self._defaults.get("metadata", {}) | extra | own.get("metadata", {})
+        return Job(
+            id=job_id,
+            source_id=job_id,
+            index=index,
+            has_id=has_id,
+            limits=limits,
+            messages=messages,
+            vendor=vendor,
+            warnings=tuple(warnings),
+            **values,
+        )
+
+    def samples(self, job: Job) -> Iterator[Job]:
+        """The job once for each sample, with its fingerprint."""
+        digest = self.inputs.digest(job.inputs) if job.inputs else None
+        for offset in range(self._settings.samples):
+            one = job
+            if self._settings.samples > 1:
+                one = replace(
+                    job,
+                    id=f"{job.id}#{offset + 1}",
+                    index=job.index + offset,
+                    sample=offset + 1,
+                    seed=None if job.seed is None else job.seed + offset,
+                )
+            yield one if one.problem else replace(one, fingerprint=fingerprint.of_job(one, digest))
+
+    def _sort_fields(self, row: Json) -> tuple[Json, Json]:
+        """Split a row into job fields and the rest, which is metadata."""
+        given, extra = {}, {}
+        for written, value in row.items():
+            name = written.strip().lower()
+            if name == self._id_field and (name not in _KNOWN or self._templates):
+                continue
+            if self._templates or name not in _KNOWN:
+                extra[written] = value
+            elif value is None or (value == "" and name not in ("prompt", "system", "tools")):
+                continue
+            elif name in given:
+                raise ValueError(f"the field {name} appears twice, in different case. Keep one.")
+            else:
+                given[name] = value
+        return (self._templates.render(row) if self._templates else given), extra
+
+    def _tools(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        if any(name.lower() == "all" for name in names):
+            return self._all_tools
+        for name in names:
+            if name not in self._all_tools:
+                raise ValueError(
+                    f"tools names {name[:60]!r}, which is not one of {', '.join(self._all_tools)}. "
+                    "Correct it, or load it with --tools-from."
+                )
+        return names
+
+    def _apply_ceilings(self, own: Json, is_vendor_line: bool) -> list[str]:
+        if is_vendor_line:
+            raise ValueError("--untrusted does not allow a vendor's request line. Use a prompt.")
+        if refused := [name for name in _NOT_FOR_UNTRUSTED if name in own]:
+            raise ValueError(f"--untrusted does not allow a line to set {refused[0]}. Remove it.")
+        warnings = []
+        for name in (*_LIMITS, "num_ctx"):
+            if (ceiling := getattr(self._settings, name)) is not None and own.get(name, 0) > ceiling:
+                own[name] = ceiling
+                warnings.append(f"{name} was lowered to the run's {ceiling:g} (--untrusted).")
+        if withheld := [name for name in own.get("tools", ()) if name not in self._defaults["tools"]]:
+            own["tools"] = tuple(name for name in own["tools"] if name not in withheld)
+            warnings.append(f"The run does not allow {', '.join(withheld)} (--untrusted).")
+        return warnings
+
+    def _note_odd_names(self, extra: Json) -> None:
+        if self._templates:
+            return
+        for name in extra:
+            if name in self._odd_names or len(self._odd_names) >= _MAX_ODD_NAMES:
+                continue
+            self._odd_names.add(name)
+            word = name.lower()[:40]
+            if near := difflib.get_close_matches(word, _KNOWN, n=1, cutoff=0.8):
+                advice = f"Did you mean {near[0]}?"
+            elif word in OPTIONS:
+                advice = f"If you mean the run's setting, pass {flag(word)}."
+            elif word in ("top_p", "top_k", "stop", "api_key"):
+                advice = "Request fields go in params, and keys in a variable."
+            else:
+                continue
+            self.warnings.append(f"{name!r} is not a job field, so it goes to metadata. {advice}")
+
+
+def _parse(name: str, value: Any) -> Any:
+    try:
+        return _PARSERS[name](value)
+    except ValueError as exc:
+        raise ValueError(f"{name} {exc}.") from exc
+
+
+def _check_schema(schema: Json | None) -> None:
+    if schema is not None:
+        from batchrun.jobfile.schemas import check_schema
+
+        check_schema(schema)
+
+
+def _conversation(prompt: Any, messages: Any, extra: Json) -> list[Json]:
+    if messages is not None:
+        if prompt:
+            raise ValueError("the line has both prompt and messages. Keep one.")
+        return check_messages(messages)
+    if prompt is None:
+        texts = (name for name, value in extra.items() if isinstance(value, str))
+        longest = max(texts, key=lambda name: len(extra[name]), default="text")[:60]
+        field = longest if longest.isidentifier() else f'row["{longest}"]'
+        raise ValueError(
+            "the line has no prompt or messages. Add one, or treat rows as data with "
+            f"--template '{{{{ {field} }}}}'."
+        )
+    try:
+        text = parsers.text(prompt)
+    except ValueError as exc:
+        raise ValueError(f"prompt {exc}. A conversation goes in messages.") from exc
+    if not text.strip():
+        raise ValueError("prompt is empty. Write the task, or remove the line.")
+    return [{"role": "user", "content": text}]

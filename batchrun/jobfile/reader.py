@@ -1,0 +1,146 @@
+"""Checking a whole jobs file in one pass, and holding it on disk for the run.
+
+Memory holds a short digest of each id while the file is read, and nothing afterwards.
+"""
+
+import hashlib
+import tempfile
+from collections.abc import Iterator
+from typing import IO
+
+import msgspec
+from msgspec.structs import replace
+
+from batchrun import jsontext
+from batchrun.errors import JobFileError, UsageError
+from batchrun.job import Job
+from batchrun.jobfile import fingerprint, lines
+from batchrun.jobfile.builder import JobBuilder
+from batchrun.settings import Settings
+
+MAX_PROBLEMS = 20
+_REPLACED = "A lone surrogate in the job's line was replaced with U+FFFD."
+_decode_job = msgspec.json.Decoder(Job).decode
+
+
+class JobFile:
+    """The checked jobs of one file, which can be iterated one pass at a time."""
+
+    def __init__(self, name: str, builder: JobBuilder, settings: Settings, tmpdir: str) -> None:
+        self.name = name
+        self.inputs = builder.inputs
+        self.copy = tempfile.TemporaryFile(dir=tmpdir)  # noqa: SIM115
+        self.count = 0
+        self.invalid = 0
+        self.selected = bytearray()
+        self.models: set[str] = set()  # of selected jobs, as is the next
+        self.runs_commands = False
+        self._spool = tempfile.TemporaryFile(dir=tmpdir)  # noqa: SIM115
+        self._builder = builder
+        self._settings = settings
+        self._only = frozenset(settings.only)
+        self._unmatched = set(settings.only)
+        self._selected_count = 0
+        self._lines_by_id: dict[bytes, int] = {}
+        self._nameless: dict[str, int] = {}  # position and line of bad lines with no usable id
+
+    def close(self) -> None:
+        for file in (self.copy, self._spool):
+            file.raw.close()  # without a flush, which a full disk would fail
+
+    def __iter__(self) -> Iterator[Job]:
+        return self.where(b"\1" * self.count)
+
+    def where(self, wanted: bytes | bytearray) -> Iterator[Job]:
+        """The jobs whose byte in *wanted* is set."""
+        self._spool.seek(0)
+        for is_wanted, line in zip(wanted, self._spool, strict=True):
+            if is_wanted:
+                job = _decode_job(line)
+                if job.problem and not job.has_id and job.source_id in self._nameless:
+                    name = f"bad-line-{self._nameless[job.source_id]}"
+                    job = replace(job, id=job.id.replace(job.source_id, name, 1), source_id=name)
+                yield job
+
+    def read(self, source: IO[bytes]) -> None:
+        """Take in every line, or raise JobFileError with the first problems."""
+        problems: list[str] = []
+        try:
+            for position, (number, line) in enumerate(lines.split(source), 1):
+                jobs = self._jobs_of(line, number, str(position))
+                if (problem := jobs[0].problem) and not self._settings.skip_invalid:
+                    problems.append(problem)
+                    if len(problems) == MAX_PROBLEMS or len(line) > lines.MAX_LINE_BYTES:
+                        problems.append("The rest of the file was not checked.")
+                        break
+                self.copy.write((line.decode(errors="replace").encode() if problem else line) + b"\n")
+                for job in jobs:
+                    self._add(job)
+        except lines.WrongFormat as exc:
+            raise JobFileError(f"{self.name}:1: {exc}") from exc
+        if problems:
+            raise JobFileError("\n".join(problems))
+        if not self.count and not self._settings.allow_empty:
+            raise JobFileError(f"{self.name}:1: there are no jobs. Add one, or pass --allow-empty.")
+        if self._unmatched:
+            raise UsageError(f"--only: no job has the id {min(self._unmatched)!r}. Check it.")
+        # A bad line goes by its position, unless another job has that as its id.
+        self._nameless = {k: v for k, v in self._nameless.items() if _key(k) in self._lines_by_id}
+        self._lines_by_id = {}
+        self.copy.flush()
+        self._spool.flush()
+
+    def _jobs_of(self, line: bytes, number: int, position: str) -> list[Job]:
+        builder, job_id, has_id = self._builder, None, False
+        try:
+            row, was_repaired = lines.decode(line)
+            written = builder.read_id(row)
+            first = self._lines_by_id.setdefault(_key(written or position), number)
+            if first != number:
+                whose = "the id" if written else "this line has no id, and its position"
+                raise ValueError(
+                    f"{whose} {(written or position)[:60]!r} is taken by line {first}. "
+                    "Give each job its own id."
+                )
+            job_id, has_id = written or position, written is not None
+            job = builder.build(row, job_id, self.count, has_id)
+            if was_repaired:
+                job = replace(job, warnings=(*job.warnings, _REPLACED))
+            return list(builder.samples(job))
+        except UsageError:
+            raise
+        except ValueError as exc:
+            self.invalid += 1
+            if job_id is None:
+                self._nameless[position] = number
+            bad = Job(
+                id=job_id or position,
+                source_id=job_id or position,
+                index=self.count,
+                has_id=has_id,
+                limits=builder.limits,
+                problem=jsontext.repair_text(f"{self.name}:{number}: {exc}"),
+                fingerprint=fingerprint.of_bytes(line),
+            )
+            return list(builder.samples(bad))
+
+    def _add(self, job: Job) -> None:
+        self._spool.write(jsontext.encode(job) + b"\n")
+        self.count += 1
+        shard, limit = self._settings.shard, self._settings.limit
+        is_selected = shard is None or job.index % shard[1] == shard[0]
+        if self._only:
+            names = self._only.intersection((job.id, job.source_id))
+            self._unmatched -= names
+            is_selected = is_selected and bool(names)
+        is_selected = is_selected and (limit is None or self._selected_count < limit)
+        self.selected.append(is_selected)
+        if is_selected:
+            self._selected_count += 1
+            if not job.problem:
+                self.models.add(job.model)
+                self.runs_commands = self.runs_commands or job.runs_commands
+
+
+def _key(job_id: str) -> bytes:
+    return hashlib.blake2s(job_id.encode(), digest_size=15).digest()
