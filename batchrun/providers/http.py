@@ -1,0 +1,130 @@
+"""The one HTTP path. A request gives a whole reply or raises one of batchrun's own errors."""
+
+import errno
+import json
+import os
+from typing import Any
+
+import httpx
+
+from batchrun.errors import BatchrunError, Dropped, JobFailed, TransientModelError, Unreachable
+from batchrun.messages import Reply
+from batchrun.providers import anthropic, failures, framing
+from batchrun.providers.base import Reader, ServerSaidError
+from batchrun.providers.endpoints import Endpoint
+from batchrun.result import Reason
+
+MAX_REPLY_BYTES = 64 * 2**20
+_MAX_ERROR_BYTES = 2**16
+_MODEL_LISTS = {"ollama": "/api/tags", "openai": "/models", "anthropic": "/v1/models?limit=1000"}
+
+
+class HttpConnection:
+    """Calls the transport itself: httpx's client adds only cookies, redirects and their cost."""
+
+    def __init__(self, endpoint: Endpoint, transport: httpx.AsyncBaseTransport) -> None:
+        self._endpoint = endpoint
+        self._transport = transport
+        self._urls: dict[str, httpx.URL] = {}
+        self._headers = httpx.Headers({"content-type": "application/json"})
+        if endpoint.family == "anthropic":
+            self._headers["anthropic-version"] = anthropic.VERSION
+        if endpoint.key and endpoint.family == "anthropic":
+            self._headers["x-api-key"] = endpoint.key
+        elif endpoint.key:
+            self._headers["authorization"] = f"Bearer {endpoint.key}"
+
+    async def open(self) -> None:
+        """Connections are made as requests need them."""
+
+    async def aclose(self) -> None:
+        await self._transport.aclose()
+
+    async def send(self, path: str, body: bytes, reader: Reader) -> Reply:
+        try:
+            response = await self._start("POST", path, body)
+            try:
+                frames = framing.for_content_type(response.headers.get("content-type", ""))
+                size = 0
+                # Reading to the very end is what lets the connection be used again.
+                async for chunk in _chunks(response):
+                    if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+                        message = "The reply passed 64 MiB. Lower max_tokens, or check the server."
+                        raise JobFailed(Reason.SERVER_ERROR, message)
+                    for frame in frames.feed(chunk):
+                        reader.feed(frame)
+                for frame in frames.close():
+                    reader.feed(frame)
+            finally:
+                await response.aclose()
+        except ServerSaidError as exc:
+            raise failures.classify(200, exc.body, {}, self._endpoint) from exc
+        except httpx.TransportError as exc:
+            # A break after the end marker can lose only the token counts.
+            if reader.finish_reason is None:
+                raise self._translate(exc) from exc
+        return reader.reply()
+
+    async def list_models(self) -> list[str] | None:
+        try:
+            response = await self._start("GET", _MODEL_LISTS[self._endpoint.family], b"")
+            listing = await _read_json(response, MAX_REPLY_BYTES)
+        except httpx.TransportError as exc:
+            raise self._translate(exc) from exc
+        except JobFailed:
+            return None
+        match listing:
+            case {"data": list(models)} | {"models": list(models)}:
+                return [str(m.get("id") or m.get("name")) for m in models if isinstance(m, dict)]
+        return None
+
+    async def _start(self, method: str, path: str, body: bytes) -> httpx.Response:
+        if (url := self._urls.get(path)) is None:
+            root, mark, query = self._endpoint.url.partition("?")
+            url = self._urls[path] = httpx.URL(root + path + mark + query)
+        request = httpx.Request(method, url, headers=self._headers, content=body)
+        response = await self._transport.handle_async_request(request)
+        status = response.status_code
+        if status == 200:
+            return response
+        said = await _read_json(response, _MAX_ERROR_BYTES)
+        if method == "GET" and status in (403, 404, 405, 501):
+            raise JobFailed(Reason.BAD_REQUEST, "The server does not list its models.")
+        raise failures.classify(status, said, response.headers, self._endpoint)
+
+    def _translate(self, error: httpx.TransportError) -> BatchrunError | OSError:
+        cause = self._endpoint.redact(str(error))
+        for code in (errno.EMFILE, errno.ENFILE):
+            if f"(os error {code})" in cause:
+                return OSError(code, os.strerror(code))
+        if isinstance(error, httpx.ConnectError):
+            return Unreachable(f"Cannot connect to {self._endpoint.address}: {cause}.")
+        if isinstance(error, httpx.TimeoutException):
+            return TransientModelError("The server was silent for longer than --stall-timeout.")
+        if isinstance(error, httpx.RemoteProtocolError):
+            return Dropped(f"{self._endpoint.address} gave no reply: {cause}.")
+        return TransientModelError(f"The reply broke off: {cause}.")
+
+
+def _chunks(response: httpx.Response) -> httpx.AsyncByteStream:
+    assert isinstance(response.stream, httpx.AsyncByteStream)
+    return response.stream
+
+
+async def _read_json(response: httpx.Response, limit: int) -> Any:
+    """The start of a body, parsed if it is JSON and as text otherwise."""
+    body = bytearray()
+    try:
+        async for chunk in _chunks(response):
+            body += chunk
+            if len(body) > limit:
+                break
+    except httpx.TransportError:
+        pass  # the status still says what happened
+    finally:
+        await response.aclose()
+    text = body.decode(errors="replace")
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
