@@ -26,9 +26,10 @@ class ToolError(BatchrunError):
 class RunStopped(BatchrunError):
     """No further job can succeed, so the run ends with the rest pending."""
 
-    def __init__(self, reason: StopReason, message: str) -> None:
+    def __init__(self, reason: StopReason, message: str, signal: int = 0) -> None:
         super().__init__(message)
         self.reason = reason
+        self.signal = signal
 
 
 class JobFailed(BatchrunError):

@@ -17,6 +17,7 @@ from batchrun.job import BUILTIN_TOOLS
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
+MODULE_PREFIX = "batchrun_tools_"
 _MARK = "_batchrun_tool"
 
 
@@ -114,7 +115,7 @@ def own_tools(files: Iterable[str], functions: Iterable[Function]) -> dict[str, 
 
 
 def _load(path: Path) -> list[Function]:
-    spec = importlib.util.spec_from_file_location(f"batchrun_tools_{path.stem}", path)
+    spec = importlib.util.spec_from_file_location(MODULE_PREFIX + path.stem, path)
     if spec is None or spec.loader is None:
         raise UsageError(f"--tools-from takes a .py file, not {path}.")
     # As for a script: dataclasses look their module up, and the file may import its neighbours.

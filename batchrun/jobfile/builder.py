@@ -113,7 +113,9 @@ class JobBuilder:
             raise UsageError(f"No model is named. {modelname.HOW_TO_NAME}")
         if extra:
             self._note_odd_names(extra)
-            values["metadata"] = self._defaults.get("metadata", {}) | extra | own.get("metadata", {})
+            values["metadata"] = (
+                self._defaults.get("metadata", {}) | extra | own.get("metadata", {})
+            )
         return Job(
             id=job_id,
             source_id=job_id,
@@ -176,10 +178,14 @@ class JobBuilder:
             raise ValueError(f"--untrusted does not allow a line to set {refused[0]}. Remove it.")
         warnings = []
         for name in (*_LIMITS, "num_ctx"):
-            if (ceiling := getattr(self._settings, name)) is not None and own.get(name, 0) > ceiling:
+            if (ceiling := getattr(self._settings, name)) is not None and own.get(
+                name, 0
+            ) > ceiling:
                 own[name] = ceiling
                 warnings.append(f"{name} was lowered to the run's {ceiling:g} (--untrusted).")
-        if withheld := [name for name in own.get("tools", ()) if name not in self._defaults["tools"]]:
+        if withheld := [
+            name for name in own.get("tools", ()) if name not in self._defaults["tools"]
+        ]:
             own["tools"] = tuple(name for name in own["tools"] if name not in withheld)
             warnings.append(f"The run does not allow {', '.join(withheld)} (--untrusted).")
         return warnings

@@ -40,7 +40,7 @@ class JobFile:
         self._settings = settings
         self._only = frozenset(settings.only)
         self._unmatched = set(settings.only)
-        self._selected_count = 0
+        self.selected_count = 0
         self._lines_by_id: dict[bytes, int] = {}
         self._nameless: dict[str, int] = {}  # position and line of bad lines with no usable id
 
@@ -73,7 +73,9 @@ class JobFile:
                     if len(problems) == MAX_PROBLEMS or len(line) > lines.MAX_LINE_BYTES:
                         problems.append("The rest of the file was not checked.")
                         break
-                self.copy.write((line.decode(errors="replace").encode() if problem else line) + b"\n")
+                self.copy.write(
+                    (line.decode(errors="replace").encode() if problem else line) + b"\n"
+                )
                 for job in jobs:
                     self._add(job)
         except lines.WrongFormat as exc:
@@ -133,10 +135,10 @@ class JobFile:
             names = self._only.intersection((job.id, job.source_id))
             self._unmatched -= names
             is_selected = is_selected and bool(names)
-        is_selected = is_selected and (limit is None or self._selected_count < limit)
+        is_selected = is_selected and (limit is None or self.selected_count < limit)
         self.selected.append(is_selected)
         if is_selected:
-            self._selected_count += 1
+            self.selected_count += 1
             if not job.problem:
                 self.models.add(job.model)
                 self.runs_commands = self.runs_commands or job.runs_commands

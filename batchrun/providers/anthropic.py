@@ -63,7 +63,8 @@ def _conversation(request: base.Request) -> tuple[str, list[Json]]:
             text = text_of(item.get("content"))
             said: list[Json] = [{"type": "text", "text": text}] if text else []
             said += [
-                {"type": "tool_use", "id": c.id, "name": c.name, "input": c.arguments} for c in calls
+                {"type": "tool_use", "id": c.id, "name": c.name, "input": c.arguments}
+                for c in calls
             ]
             messages.append({"role": "assistant", "content": said})
         else:
@@ -156,7 +157,9 @@ class AnthropicReader(base.Reader):
             if kind in ("text", "thinking"):
                 block[kind] = (block.get(kind) or "") + streamed
             elif kind.endswith("tool_use"):
-                call = base.make_call(block.get("id"), block["name"], streamed or block.get("input"))
+                call = base.make_call(
+                    block.get("id"), block["name"], streamed or block.get("input")
+                )
                 block |= {"id": call.id, "input": call.arguments}
                 calls += [call] if kind == "tool_use" else []
             # Empty text is refused, while empty thinking still carries its signature.

@@ -151,7 +151,9 @@ class ChatReader(base.Reader):
         draft.id = fragment.get("id") or draft.id
         draft.name = function.get("name") or draft.name
         if (arguments := function.get("arguments")) is not None:
-            draft.arguments.append(arguments if isinstance(arguments, str) else json.dumps(arguments))
+            draft.arguments.append(
+                arguments if isinstance(arguments, str) else json.dumps(arguments)
+            )
         for key, value in fragment.items():
             if key not in ("index", "id", "type", "function") and value is not None:
                 draft.extra[key] = value

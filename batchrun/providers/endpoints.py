@@ -97,10 +97,14 @@ def locate(family: str, settings: Settings, environ: Mapping[str, str], is_main:
     is_named = is_main and settings.api_key_env is not None
     key_variable = (is_main and settings.api_key_env) or key_variable
     key = environ.get(key_variable, "").strip()
-    endpoint = Endpoint(family, parts._replace(path=path).geturl(), parts.hostname, key, key_variable)
+    endpoint = Endpoint(
+        family, parts._replace(path=path).geturl(), parts.hostname, key, key_variable
+    )
     if not key and is_named:
         # The name is not repeated, in case the key itself was given by mistake.
-        raise UsageError("--api-key-env names a variable that is not set. Set it, or use --env-file.")
+        raise UsageError(
+            "--api-key-env names a variable that is not set. Set it, or use --env-file."
+        )
     if not key and endpoint.is_vendor:
         raise UsageError(f"{endpoint.host} needs a key. Set {key_variable}, or use --env-file.")
     if not (key.isascii() and key.isprintable()):

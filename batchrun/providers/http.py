@@ -74,6 +74,8 @@ class HttpConnection:
         except JobFailed:
             return None
         match listing:
+            case {"data": [{"owned_by": "llamacpp"}]}:
+                return None  # with one model loaded, it answers to any name
             case {"data": list(models)} | {"models": list(models)}:
                 return [str(m.get("id") or m.get("name")) for m in models if isinstance(m, dict)]
         return None

@@ -49,7 +49,7 @@ class Channel:
 
 def download(name: str, channel: Channel) -> Path:
     from huggingface_hub import snapshot_download
-    from tqdm import tqdm
+    from tqdm.auto import tqdm
 
     class Progress(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:
@@ -77,8 +77,9 @@ def load(name: str, channel: Channel) -> Any:
     is_small = size < _SMALL_WEIGHTS_BYTES
     # SmolLM2's own chat template ignores tools.
     is_smollm2 = "smollm2" in f"{name} {config.get('_name_or_path')}".lower()
+    which: Any = Which.Plain(str(folder), dtype=ModelDType.F32 if is_small else ModelDType.Auto)
     runner = Runner(
-        which=Which.Plain(str(folder), dtype=ModelDType.F32 if is_small else ModelDType.Auto),
+        which=which,
         in_situ_quant=None if is_small else "Q4K",
         jinja_explicit=str(Path(__file__).with_name("smollm2.jinja")) if is_smollm2 else None,
         token_source="none",

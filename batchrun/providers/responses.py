@@ -10,7 +10,7 @@ HISTORY_FIELD = "input"
 
 def build(request: base.Request) -> Json:
     job = request.job
-    body = {
+    body: Json = {
         "model": request.model,
         "input": [wire for item in request.conversation() for wire in _items(item)],
         "tools": [{"type": "function", **tool, "strict": False} for tool in request.tools] or None,
@@ -35,7 +35,9 @@ def _items(item: Json | Reply) -> list[Json]:
         return items + list(map(_wire_call, base.given_calls(item)))
     content = content if isinstance(content, str) else list(map(_part, content))
     if item["role"] == "tool":
-        return [{"type": "function_call_output", "call_id": item["tool_call_id"], "output": content}]
+        return [
+            {"type": "function_call_output", "call_id": item["tool_call_id"], "output": content}
+        ]
     return [{"role": item["role"], "content": content}]
 
 
@@ -96,7 +98,7 @@ class ResponsesReader(base.Reader):
         # Ollama and llama.cpp say "completed" of a reply that the cap cut short.
         is_at_cap = (self.usage.output_tokens or 0) >= self.request.job.limits.max_tokens
         self.finish_reason = "max_output_tokens" if is_at_cap and reason == "completed" else reason
-        texts = []
+        texts: list[str] = []
         for item in self._items:
             for part in (*(item.get("summary") or ()), *(item.get("content") or ())):
                 if part.get("type") == "refusal":
@@ -109,7 +111,9 @@ class ResponsesReader(base.Reader):
         calls = []
         for item in self._items:
             if item["type"] == "function_call":
-                calls.append(base.make_call(item.get("call_id"), item["name"], item.get("arguments")))
+                calls.append(
+                    base.make_call(item.get("call_id"), item["name"], item.get("arguments"))
+                )
                 item |= _wire_call(calls[-1])
         return calls, self._items
 

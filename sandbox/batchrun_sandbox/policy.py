@@ -12,7 +12,14 @@ SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 _ETC = ("alternatives", "ld.so.cache", "passwd", "group", "nsswitch.conf", "localtime", "python3*")
-_ETC_NETWORK = ("resolv.conf", "hosts", "ssl/certs", "ssl/cert.pem", "pki/tls/certs", "pki/ca-trust")
+_ETC_NETWORK = (
+    "resolv.conf",
+    "hosts",
+    "ssl/certs",
+    "ssl/cert.pem",
+    "pki/tls/certs",
+    "pki/ca-trust",
+)
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,9 @@ class Launch:
 
 class Backend(Protocol):
     name: str
-    gaps: Sequence[str]  # what it does not enforce here
+
+    @property
+    def gaps(self) -> Sequence[str]:
+        """What it does not enforce here."""
 
     def launch(self, workspace: Workspace) -> Launch: ...

@@ -171,7 +171,9 @@ class Workspace:
                 break
         parts = [part for part in inside.split("/") if part not in ("", ".")]
         if inside.startswith("/") or ".." in parts or "\0" in path:
-            raise SandboxError(f"{path} is outside the workspace. Use a relative path without '..'.")
+            raise SandboxError(
+                f"{path} is outside the workspace. Use a relative path without '..'."
+            )
         if len(parts) > MAX_PATH_PARTS:
             raise SandboxError(f"The path has more than {MAX_PATH_PARTS} parts.")
         return parts

@@ -1,0 +1,136 @@
+"""The built-in tools. Their docstrings are what the model reads."""
+
+import functools
+from datetime import UTC, datetime
+from typing import Annotated
+
+import msgspec
+
+from batchrun.agent.site import Site
+from batchrun.clock import Clock
+from batchrun.errors import ToolError
+from batchrun.job import Job
+from batchrun.tools import Tool
+from batchrun_sandbox.output import Output
+from batchrun_sandbox.workspace import Workspace
+
+MAX_EDIT_BYTES = 16 * 2**20
+MAX_ENTRIES = 1000
+_CHUNK_BYTES = 2**20
+
+FromZero = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Bench(msgspec.Struct, frozen=True):
+    """Where one attempt's tools work."""
+
+    job: Job
+    site: Site
+    workspace: Workspace
+    clock: Clock
+
+
+def read_file(bench: Bench, path: str, offset: FromZero = 1, limit: FromZero = 0) -> str:
+    """Read a text file.
+
+    Args:
+        path: file name, relative to the working folder
+        offset: first line, from 1
+        limit: number of lines, 0 for all
+    """
+    output = Output(bench.site.settings.max_tool_output)
+    first = max(offset, 1)
+    with bench.workspace.open(path) as file:
+        if b"\0" in file.read(1024):
+            raise ToolError(f"{path} is not a text file.")
+        file.seek(0)
+        line = 1
+        while not limit or line < first + limit:
+            is_counting = limit or line < first
+            if not (chunk := (file.readline if is_counting else file.read)(_CHUNK_BYTES)):
+                break
+            if line >= first:
+                output.add(chunk)
+            line += chunk.endswith(b"\n")
+    if first > 1 and not output.text():
+        raise ToolError(f"{path} ends before line {first}.")
+    return output.text()
+
+
+def write_file(bench: Bench, path: str, content: str) -> str:
+    """Create or replace a text file.
+
+    Args:
+        path: file name, relative to the working folder
+        content: the whole text
+    """
+    data = content.encode()
+    bench.workspace.write(path, [data])
+    return f"Wrote {len(data)} bytes to {path}."
+
+
+def edit_file(bench: Bench, path: str, old: str, new: str) -> str:
+    """Replace one passage of a file.
+
+    Args:
+        path: file name, relative to the working folder
+        old: exact text, which must occur once
+        new: what to put in its place
+    """
+    with bench.workspace.open(path) as file:
+        content = file.read(MAX_EDIT_BYTES + 1)
+    if len(content) > MAX_EDIT_BYTES:
+        raise ToolError(f"{path} is over 16 MiB, too large to edit.")
+    if not old or (found := content.count(old.encode())) == 0:
+        raise ToolError(f"The old text is not in {path}. Read the file, and copy it exactly.")
+    if found > 1:
+        raise ToolError(f"The old text occurs {found} times in {path}. Include more around it.")
+    bench.workspace.write(path, [content.replace(old.encode(), new.encode())])
+    return f"Edited {path}."
+
+
+def list_files(bench: Bench, path: str = ".") -> str:
+    """List the files in a folder.
+
+    Args:
+        path: folder, relative to the working folder
+    """
+    names = bench.workspace.entries(path, MAX_ENTRIES + 1)
+    if len(names) > MAX_ENTRIES:
+        names[-1] = f"[more than {MAX_ENTRIES} entries; the rest are not shown]"
+    return clip("\n".join(names), bench) or "The folder is empty."
+
+
+async def bash(bench: Bench, command: str) -> str:
+    """Run a shell command in the working folder.
+
+    Args:
+        command: the bash command
+    """
+    timeout_s = bench.job.limits.tool_timeout
+    done = await bench.site.run(bench.workspace, command, timeout_s, bench.clock)
+    ending = f"exit code {done.exit_code}"
+    if done.stopped:
+        is_timeout = done.stopped == "timeout"
+        ending = f"timed out after {timeout_s:g} s" if is_timeout else f"killed: {done.stopped}"
+    output = done.output.removesuffix("\n")
+    return f"{output}\n[{ending}]" if output else f"[{ending}]"
+
+
+async def get_current_time() -> str:
+    """Give the current date and time."""
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ (%A, UTC)")
+
+
+def clip(text: str, bench: Bench) -> str:
+    output = Output(bench.site.settings.max_tool_output)
+    output.add(text.encode(errors="replace"))
+    return output.text()
+
+
+_FUNCTIONS = (read_file, write_file, edit_file, list_files, bash, get_current_time)
+
+
+@functools.cache
+def builtin_tool(name: str) -> Tool:
+    return Tool(next(f for f in _FUNCTIONS if f.__name__ == name), context="bench")

@@ -1,0 +1,96 @@
+"""Running a model's calls. Whatever is wrong with one goes back to the model as text."""
+
+import inspect
+import math
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+import anyio.to_thread
+import msgspec
+
+from batchrun.agent.builtin import Bench, builtin_tool, clip
+from batchrun.errors import ToolError
+from batchrun.messages import Json, Recorder, ToolCall
+from batchrun.tools import Tool
+from batchrun_sandbox.errors import SandboxError
+
+EMPTY_RESULT = "(no output)"  # servers refuse an empty one
+
+
+class Toolbox:
+    def __init__(self, bench: Bench, record: Recorder) -> None:
+        self._bench = bench
+        self._record = record
+        self._own = bench.site.own_tools
+        self._tools = {name: self._own.get(name) or builtin_tool(name) for name in bench.job.tools}
+        self.specs = [tool.spec for tool in self._tools.values()]
+
+    async def run(self, call: ToolCall) -> Json:
+        """Return the message that answers *call*."""
+        started = time.monotonic()
+        event: Json = {"id": call.id, "name": call.name, "arguments": call.arguments}
+        event |= {"output": "Error: the job ended during this call.", "is_error": True}
+        try:
+            event |= {"output": await self._call(call) or EMPTY_RESULT, "is_error": False}
+        except (ToolError, SandboxError) as exc:
+            event["output"] = clip(f"Error: {exc}", self._bench)
+            if call.name in self._own and exc.__cause__:
+                lines = traceback.format_exception(exc.__cause__)
+                event["traceback"] = clip("".join(lines), self._bench)
+        finally:
+            self._record("tool", {**event, "duration_s": round(time.monotonic() - started, 4)})
+        return {
+            "role": "tool",
+            "tool_call_id": call.id,
+            "name": call.name,
+            "content": event["output"],
+            "is_error": event["is_error"],
+        }
+
+    async def _call(self, call: ToolCall) -> str:
+        if (tool := self._tools.get(call.name)) is None:
+            offer = (
+                f"The tools are: {', '.join(self._tools)}." if self._tools else "There are none."
+            )
+            raise ToolError(f"unknown tool {call.name!r}. {offer}")
+        if call.unparsed is not None:
+            raise ToolError(f"the arguments are not a valid JSON object: {call.unparsed[:200]}")
+        arguments = tool.check(call.arguments)
+        if call.name in self._own:
+            return await self._call_own(tool, arguments)
+        function: Callable[[], Any] = partial(
+            tool.function, *([self._bench] if tool.wants_context else []), **arguments
+        )
+        if inspect.iscoroutinefunction(tool.function):
+            return str(await function())
+        with self._bench.clock.running():
+            return str(await anyio.to_thread.run_sync(function))
+
+    async def _call_own(self, tool: Tool, arguments: Json) -> str:
+        if tool.wants_context:
+            arguments["workspace"] = Path(self._bench.workspace.path)
+        timeout_s = self._bench.job.limits.tool_timeout
+        with self._bench.clock.running(), anyio.move_on_after(timeout_s):
+            try:
+                value = await _invoke(tool, arguments)
+                if not isinstance(value, str | None):
+                    value = msgspec.json.encode(value, enc_hook=str).decode()
+            except (Exception, SystemExit) as exc:
+                raise ToolError(f"{type(exc).__name__}: {exc}") from exc
+            return clip(value or "", self._bench)
+        raise ToolError(f"{tool.name} timed out after {timeout_s:g} s.")
+
+
+async def _invoke(tool: Tool, arguments: Json) -> Any:
+    call = partial(tool.function, **arguments)
+    if inspect.iscoroutinefunction(tool.function):
+        return await call()
+    # A thread cannot be killed, only left behind. Those must not use up the shared pool.
+    limiter = anyio.CapacityLimiter(math.inf)
+    value = await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
+    return await value if inspect.isawaitable(value) else value

@@ -1,0 +1,81 @@
+"""The loop: the model, then every call in its reply, until it answers or meets a limit."""
+
+from batchrun.agent import answers
+from batchrun.agent.outcome import Outcome
+from batchrun.agent.toolbox import Toolbox
+from batchrun.clock import Clock
+from batchrun.job import Job
+from batchrun.messages import Ask, Finish, Json, Model, Recorder, Reply
+from batchrun.result import Reason
+
+MAX_CORRECTIONS = 2
+_CROWDED_SHARE = 0.8
+
+
+async def run_turn(
+    job: Job, model: Model, tools: Toolbox, clock: Clock, record: Recorder, outcome: Outcome
+) -> None:
+    """Fill in *outcome*. A timeout or a failed request raises JobFailed."""
+    limits, system = job.limits, answers.system_prompt(job)
+    history: list[Json | Reply] = list(job.messages)
+    tokens = corrections = 0
+    while outcome.steps < limits.max_steps:
+        if limits.max_total_tokens is not None and tokens >= limits.max_total_tokens:
+            message = f"No answer within {limits.max_total_tokens} tokens. Raise max_total_tokens."
+            return outcome.fail(Reason.TOKEN_LIMIT, message)
+        ask = Ask(system, history, tools.specs, job.schema, answer_now=corrections > 0)
+        reply = await model.reply(ask, clock)
+        _note(reply, outcome)
+        tokens += reply.usage.tokens
+        history.append(reply)
+        if failure := _incomplete(reply, job):
+            return outcome.fail(*failure)
+        if reply.tool_calls and job.vendor:
+            outcome.output, outcome.tool_calls = reply.text, len(reply.tool_calls)
+            return None
+        for call in reply.tool_calls:
+            if outcome.tool_calls == limits.max_tool_calls:
+                message = f"No answer within {outcome.tool_calls} tool calls. Raise max_tool_calls."
+                return outcome.fail(Reason.TOOL_LIMIT, message)
+            outcome.tool_calls += 1
+            history.append(await tools.run(call))
+        if reply.tool_calls or reply.finish is Finish.PAUSE:
+            continue
+        if (miss := answers.accept(reply, job, outcome)) is None:
+            return None
+        if corrections == MAX_CORRECTIONS or outcome.steps == limits.max_steps or job.vendor:
+            message = f"The answer does not meet the schema: {miss}. Simplify it, or the task."
+            return outcome.fail(Reason.INVALID_OUTPUT, message)
+        corrections += 1
+        history.append({"role": "user", "content": answers.correction(miss)})
+        record("correction", {"text": answers.correction(miss)})
+    message = f"No answer within {limits.max_steps} steps. Raise max_steps, or simplify the task."
+    return outcome.fail(Reason.STEP_LIMIT, message)
+
+
+def _note(reply: Reply, outcome: Outcome) -> None:
+    outcome.steps += 1
+    outcome.output = reply.text or outcome.output
+    for warning in reply.warnings:
+        outcome.warn(warning)
+    if reply.context_tokens and reply.usage.tokens > _CROWDED_SHARE * reply.context_tokens:
+        outcome.warn(f"The context of {reply.context_tokens} tokens was over 80% full.")
+
+
+def _incomplete(reply: Reply, job: Job) -> tuple[Reason, str] | None:
+    """Why a reply is neither an answer nor safe to act on."""
+    match reply.finish:
+        case Finish.LENGTH:
+            cap, written = job.limits.max_tokens, reply.usage.output_tokens
+            if written is not None and written < cap - 1:
+                fix = "The context may be full: raise --num-ctx or the server's context size."
+                return Reason.TRUNCATED, f"The reply was cut short, below max_tokens. {fix}"
+            return Reason.TRUNCATED, f"The reply was cut at {cap} tokens. Raise max_tokens."
+        case Finish.OVERFLOW:
+            return Reason.CONTEXT_OVERFLOW, "The model's context filled up. Shorten the job."
+        case Finish.REFUSED:
+            return Reason.REFUSED, "The model or its filter refused to answer. Reword the job."
+        case Finish.UNKNOWN:
+            ending = f"The reply ended with {reply.finish_reason[:60]!r}, so it may be incomplete."
+            return Reason.SERVER_ERROR, f"{ending} Check the server's log."
+    return None
