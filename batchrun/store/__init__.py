@@ -1,0 +1,1 @@
+"""The run folder: its place, lock, manifest, results and traces."""

@@ -1,0 +1,107 @@
+"""The layout of a run folder, and the few ways in which files are made in it."""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+RESULTS = "results.jsonl"
+SUPERSEDED = "superseded.jsonl"
+JOBS = "jobs.jsonl"
+MANIFEST = "run.json"
+TRACES = "traces"
+KEPT_AREAS = ("artifacts", "workspaces")
+LOCK = ".batchrun-lock"
+
+_is_plain = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}").fullmatch
+
+
+def name_for(job_id: str, salt: str = "") -> str:
+    """A job's file name. No plain name has a dot, so none can equal a hashed one."""
+    if not salt and _is_plain(job_id):
+        return job_id
+    slug = re.sub(r"[^a-z0-9]+", "-", job_id.lower())[:40].strip("-") or "job"
+    return f"{slug}.{hashlib.sha256((job_id + salt).encode()).hexdigest()[:16]}"
+
+
+def trace_path(name: str) -> str:
+    return f"{TRACES}/{name}.jsonl"
+
+
+def name_in(trace: str) -> str:
+    return trace.rpartition("/")[2].removesuffix(".jsonl")
+
+
+class RunFolder:
+    def __init__(self, path: Path, shared: bool = False) -> None:
+        self.path = path
+        self.file_mode = 0o666 if shared else 0o600
+        self.folder_mode = 0o777 if shared else 0o700
+
+    def make_folder(self, folder: Path) -> None:
+        if not folder.is_dir():
+            self.make_folder(folder.parent)
+            folder.mkdir(self.folder_mode, exist_ok=True)
+
+    def descriptor(self, name: str, flags: int) -> int:
+        return os.open(f"{self.path}/{name}", flags | os.O_CREAT, self.file_mode)
+
+    def create(self, name: str) -> BinaryIO:
+        return open(self.descriptor(name, os.O_WRONLY | os.O_TRUNC), "wb")
+
+    @contextlib.contextmanager
+    def replacing(self, name: str) -> Iterator[BinaryIO]:
+        """Write a file that takes the place of *name* whole and on disk, or not at all."""
+        draft = f".{name}.new"
+        try:
+            with self.create(draft) as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.rename(self.path / draft, self.path / name)
+        finally:
+            (self.path / draft).unlink(missing_ok=True)
+        folder = os.open(self.path, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # not every file system can sync a folder
+            os.fsync(folder)
+        os.close(folder)
+
+    def keep(self, relative: str, source: BinaryIO) -> str:
+        self.make_folder((self.path / relative).parent)
+        with self.create(relative) as target:
+            shutil.copyfileobj(source, target)
+        return relative
+
+    def forget_kept(self, name: str) -> None:
+        """Remove an earlier attempt's files, so that they do not pass for this one's."""
+        for area in KEPT_AREAS:
+            shutil.rmtree(self.path / area / name, ignore_errors=True)
+
+
+def append(descriptor: int, data: bytes) -> None:
+    """Add *data* to a file opened for appending: all of it, or on an error none."""
+    written = 0
+    try:
+        while written < len(data):
+            written += os.write(descriptor, data[written:])
+    except OSError:
+        if written:
+            os.ftruncate(descriptor, os.fstat(descriptor).st_size - written)
+        raise
+
+
+def trim(descriptor: int) -> None:
+    """Cut off a last line that a killed run did not finish."""
+    size = end = os.fstat(descriptor).st_size
+    while end:
+        start = max(0, end - 2**16)
+        found = os.pread(descriptor, end - start, start).rfind(b"\n")
+        end = start + found + 1
+        if found >= 0:
+            break
+    if end < size:
+        os.ftruncate(descriptor, end)

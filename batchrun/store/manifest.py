@@ -1,0 +1,79 @@
+"""run.json: what a run was, and how it stands."""
+
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from batchrun import jsontext
+from batchrun.errors import UsageError
+from batchrun.result import Tally
+from batchrun.store.folder import MANIFEST, RunFolder
+from batchrun.version import __version__
+
+FORMAT = 1
+
+
+class Times(msgspec.Struct, kw_only=True):
+    started_at: str
+    resumed_at: str | None = None
+    finished_at: str | None = None
+    duration_s: float = 0.0  # of the invocations that ended by themselves
+
+
+class Spent(msgspec.Struct):
+    """Over the folder's whole life, replaced rows and killed runs included."""
+
+    tokens: int = 0
+    usd: float = 0.0
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    version: str = __version__
+    run_id: str
+    state: str = "running"
+    stop_reason: str | None = None
+    stop_message: str | None = None
+    source: str = ""
+    jobs: int = 0  # rows that results.jsonl has once the run ends
+    settings: dict[str, Any] = {}
+    sandbox: dict[str, Any] | None = None
+    times: Times
+    totals: Tally | None = None
+    spent: Spent = msgspec.field(default_factory=Spent)
+    warnings: list[str] = []
+    merged_from: list[str] = []
+
+    def encode(self) -> bytes:
+        fields, _ = jsontext.repair(msgspec.to_builtins(self))
+        return msgspec.json.format(jsontext.encode(fields)) + b"\n"
+
+    def save(self, folder: RunFolder) -> None:
+        with folder.replacing(MANIFEST) as file:
+            file.write(self.encode())
+
+
+def new_run_id() -> str:
+    return f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{os.urandom(3).hex()}"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        fields = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+        if fields.get("format") == FORMAT:
+            return msgspec.convert(fields, Manifest)
+    except OSError as exc:
+        raise UsageError(
+            f"{folder} is not a run folder ({MANIFEST}: {exc.strerror}). "
+            "Name the folder that holds results.jsonl, such as runs/jobs.latest."
+        ) from exc
+    except ValueError as exc:
+        raise UsageError(f"{path} is damaged: {exc}. Restore it, or start a new run.") from exc
+    raise UsageError(
+        f"{path} has format {fields.get('format')}, and this batchrun reads format {FORMAT}. "
+        "Upgrade batchrun."
+    )

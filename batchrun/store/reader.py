@@ -1,0 +1,129 @@
+"""Reading a run that is finished, stopped, live or killed, wherever it has been moved."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+import msgspec
+
+from batchrun.errors import UsageError
+from batchrun.messages import Json
+from batchrun.result import Result
+from batchrun.store.folder import LOCK, MANIFEST, RESULTS, name_for, name_in, trace_path
+from batchrun.store.manifest import read_manifest
+from batchrun.store.place import is_locked
+
+T = TypeVar("T")
+
+decode_row = msgspec.json.Decoder(Result).decode
+decode_object = msgspec.json.Decoder(Json).decode
+
+
+def read_lines(file: BinaryIO, decode: Callable[[bytes], T]) -> Iterator[tuple[int, T]]:
+    """Yield each whole line's offset and value."""
+    offset = 0
+    for number, line in enumerate(file, 1):
+        # NULs are blocks that a power cut kept from being written.
+        if line.endswith(b"\n") and b"\0" not in line and not line.isspace():
+            try:
+                yield offset, decode(line)
+            except ValueError as exc:
+                raise UsageError(
+                    f"{file.name}:{number}: this line is damaged ({exc}). Correct or remove it."
+                ) from exc
+        offset += len(line)
+
+
+def row_at(file: BinaryIO, offset: int) -> Result:
+    file.seek(offset)
+    return decode_row(file.readline())
+
+
+class StoredRun:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        given = Path(path).resolve()
+        self.path = given.parent if given.name in (RESULTS, MANIFEST) and given.is_file() else given
+        self.manifest = read_manifest(self.path)
+
+    @property
+    def is_live(self) -> bool:
+        return is_locked(self.path / LOCK)
+
+    @property
+    def state(self) -> str:
+        """running, finished, stopped or killed."""
+        if self.manifest.state != "running" or self.is_live:
+            return self.manifest.state
+        self.manifest = read_manifest(self.path)  # it may just have ended
+        return "killed" if self.manifest.state == "running" else self.manifest.state
+
+    def open_results(self) -> BinaryIO:
+        # A run killed in its first moments has no results yet.
+        path = self.path / RESULTS
+        return open(path if path.exists() else os.devnull, "rb")
+
+    def rows(self) -> Iterator[Result]:
+        with self.open_results() as file:
+            yield from (row for _, row in read_lines(file, decode_row))
+
+    def row_dicts(self) -> Iterator[Json]:
+        with self.open_results() as file:
+            yield from (row for _, row in read_lines(file, decode_object))
+
+    def events(self, trace: str | None) -> Iterator[Json]:
+        """The events of a row's `trace`. Only its last part is used, so it cannot lead outside."""
+        if trace is not None:
+            with contextlib.suppress(FileNotFoundError), self.trace_file(trace).open("rb") as file:
+                yield from (event for _, event in read_lines(file, decode_object))
+
+    def last_attempt(self, trace: str | None) -> list[Json]:
+        """The events that the job's row came from."""
+        attempt: list[Json] = []
+        for event in self.events(trace):
+            if event["kind"] == "job":
+                attempt.clear()
+            attempt.append(event)
+        return attempt
+
+    def follow(self, job_id: str, trace: str) -> Iterator[Json]:
+        """A trace's events as they are written, until the job has its row or the run is over."""
+        offset, has_ended = 0, False
+        while True:
+            is_over = not self.is_live or (has_ended and self.find(job_id)[0] is not None)
+            with contextlib.suppress(FileNotFoundError), self.trace_file(trace).open("rb") as file:
+                file.seek(offset)
+                for _, event in read_lines(file, decode_object):
+                    offset, has_ended = file.tell(), event["kind"] == "end"
+                    yield event
+            if is_over:
+                return
+            time.sleep(0.2)
+
+    def trace_file(self, trace: str) -> Path:
+        return self.path / trace_path(name_in(trace))
+
+    def find(self, job_id: str) -> tuple[Result | None, str | None]:
+        """A job's row and trace. One that is running has only the second."""
+        for row in self.rows():
+            if row.id == job_id:
+                return row, row.trace
+        trace = trace_path(name_for(job_id))
+        return None, trace if self.trace_file(trace).exists() else None
+
+    def previous(self) -> "StoredRun":
+        """The run of the same jobs file that started last before this one, in the same folder."""
+        earlier = []
+        for manifest in self.path.parent.glob(f"*/{MANIFEST}"):
+            with contextlib.suppress(UsageError):
+                run = StoredRun(manifest)
+                if run.manifest.times.started_at < self.manifest.times.started_at:
+                    earlier.append(run)
+        if not earlier:
+            raise UsageError(f"{self.path.parent} holds no earlier run. Name both OLD and NEW.")
+        source = self.manifest.source
+        return max(
+            earlier, key=lambda r: (r.manifest.source == source, r.manifest.times.started_at)
+        )

@@ -1,0 +1,197 @@
+"""Writing a live run, in batches and off the event loop, so that a slow disk stalls no request.
+
+A row reaches results.jsonl after its trace, whole or not at all. Rows are synced to disk;
+traces are not, so a power cut can lose the end of one.
+"""
+
+import contextlib
+import os
+from array import array
+from collections.abc import Callable, Iterable
+
+import anyio
+import anyio.to_thread
+import msgspec
+
+from batchrun import jsontext
+from batchrun.messages import Json
+from batchrun.result import Result, timestamp
+from batchrun.store.folder import RESULTS, RunFolder, append, name_in, trace_path, trim
+from batchrun.store.manifest import Manifest, Spent
+
+TRACE_DELAY_S = 0.1
+SYNC_INTERVAL_S = 0.5
+_SPENT = ".spent"
+_RESERVE = ".reserve"
+_RESERVE_BYTES = 2**20
+
+
+def read_spent(folder: RunFolder, manifest: Manifest | None) -> Spent:
+    """What the folder has cost. A killed run's figure is not in its manifest."""
+    with contextlib.suppress(OSError, ValueError):
+        return msgspec.json.decode((folder.path / _SPENT).read_bytes(), type=Spent)
+    return manifest.spent if manifest else Spent()
+
+
+class RowIndex:
+    """Where each job's row lies in results.jsonl."""
+
+    def __init__(self, jobs: int) -> None:
+        self.offsets = array("q", [0]) * jobs
+        self.lengths = array("I", [0]) * jobs  # 0 for a job with no row
+        self.end = 0
+
+    def add(self, index: int, length: int) -> None:
+        self.offsets[index], self.lengths[index] = self.end, length
+        self.end += length
+
+
+class RunWriter:
+    def __init__(
+        self,
+        folder: RunFolder,
+        index: RowIndex,
+        spent: Spent,
+        on_row: Callable[[Result], None],
+    ) -> None:
+        self.index = index
+        self._folder = folder
+        self._spent = spent
+        self._on_row = on_row
+        self._events: dict[str, list[bytes]] = {}
+        self._rows: list[Result] = []
+        self._has_rows = anyio.Event()
+        self._written = anyio.Event()
+        self._is_synced = True
+        self._threads = anyio.CapacityLimiter(2)  # so that busy tools cannot hold up rows
+        self.error: OSError | None = None
+        self._results = folder.descriptor(RESULTS, os.O_RDWR | os.O_APPEND)
+        self._spent_file = folder.descriptor(_SPENT, os.O_WRONLY)
+        self._saved_spent = b""
+        self._save_spent()
+        # Space to give back when the disk fills, so that answers in hand can still be saved.
+        with contextlib.suppress(OSError), folder.create(_RESERVE) as reserve:
+            disk = os.statvfs(folder.path)
+            reserve.write(os.urandom(min(_RESERVE_BYTES, disk.f_bavail * disk.f_frsize // 8)))
+
+    def record(self, name: str, kind: str, fields: Json) -> None:
+        line = jsontext.encode({"kind": kind, "at": timestamp(), **fields})
+        self._events.setdefault(name, []).append(line)
+
+    def submit(self, row: Result) -> anyio.Event:
+        """Queue a row. The event is set once it has been written, or has failed to be."""
+        self._rows.append(row)
+        self._has_rows.set()
+        return self._written
+
+    async def serve(self, on_error: Callable[[OSError], None]) -> None:
+        """Write until cancelled. `flush` must follow."""
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._sync_often)
+            due = 0.0
+            while True:
+                with anyio.move_on_after(TRACE_DELAY_S):
+                    await self._has_rows.wait()
+                # Most quick jobs end before their events are due, and cost one write.
+                if is_due := anyio.current_time() >= due:
+                    due = anyio.current_time() + TRACE_DELAY_S
+                await self.flush(all_traces=is_due)
+                if self.error:
+                    on_error(self.error)
+
+    async def flush(self, all_traces: bool = True) -> None:
+        rows, self._rows = self._rows, []
+        written, self._written, self._has_rows = self._written, anyio.Event(), anyio.Event()
+        if all_traces:
+            events, self._events = self._events, {}
+        else:
+            names = (name_in(row.trace) for row in rows if row.trace)
+            events = {name: self._events.pop(name) for name in names if name in self._events}
+        if rows or events:
+            with anyio.CancelScope(shield=True):
+                saved = await anyio.to_thread.run_sync(
+                    self._write, events, rows, limiter=self._threads
+                )
+            for row in saved:
+                self._on_row(row)
+        written.set()
+
+    def _write(self, events: dict[str, list[bytes]], rows: list[Result]) -> list[Result]:
+        for name, lines in events.items():
+            self._try(self._append_trace, name, lines)
+        self._try(self._save_spent)
+        if not rows or self._try(self._append_rows, rows):
+            return rows
+        return [row for row in rows if self._try(self._append_rows, [row])]
+
+    def _try(self, write: Callable[..., None], *arguments: object) -> bool:
+        for _ in range(2):
+            try:
+                write(*arguments)
+                return True
+            except OSError as exc:
+                self.error = self.error or exc
+                self.release_reserve()
+        return False
+
+    def _append_trace(self, name: str, lines: list[bytes]) -> None:
+        flags = os.O_RDWR | os.O_APPEND
+        try:
+            trace, is_new = self._folder.descriptor(trace_path(name), flags | os.O_EXCL), True
+        except FileExistsError:
+            trace, is_new = self._folder.descriptor(trace_path(name), flags), False
+        try:
+            if not is_new and lines[0].startswith(b'{"kind":"job"'):
+                trim(trace)
+            append(trace, b"\n".join([*lines, b""]))
+        finally:
+            os.close(trace)
+
+    def _append_rows(self, rows: list[Result]) -> None:
+        lines = [jsontext.encode(row) + b"\n" for row in rows]
+        append(self._results, b"".join(lines))
+        self._is_synced = False
+        for row, line in zip(rows, lines, strict=True):
+            self.index.add(row.index, len(line))
+
+    def _save_spent(self) -> None:
+        # Of fixed width and overwritten in place, so that it needs no space and is never torn.
+        if (record := jsontext.encode(self._spent).ljust(80)) != self._saved_spent:
+            os.pwrite(self._spent_file, record, 0)
+            self._saved_spent = record
+
+    async def _sync_often(self) -> None:
+        while True:
+            await anyio.sleep(SYNC_INTERVAL_S)
+            if not self._is_synced:
+                self._is_synced = True
+                await anyio.to_thread.run_sync(self._try, self._sync, limiter=self._threads)
+
+    def _sync(self) -> None:
+        os.fsync(self._results)
+        os.fsync(self._spent_file)
+
+    def release_reserve(self) -> None:
+        with contextlib.suppress(OSError):
+            (self._folder.path / _RESERVE).unlink()
+
+    def put_in_order(self, pending: Iterable[Result]) -> None:
+        """Replace results.jsonl by its rows and *pending*, in input order."""
+        waiting = iter(pending)
+        row = next(waiting, None)
+        with self._folder.replacing(RESULTS) as file, open(os.dup(self._results), "rb") as old:
+            for index, length in enumerate(self.index.lengths):
+                if length:
+                    old.seek(self.index.offsets[index])
+                    file.write(old.read(length))
+                elif row and row.index == index:
+                    file.write(jsontext.encode(row) + b"\n")
+                    row = next(waiting, None)
+
+    def close(self, manifest: Manifest) -> None:
+        self._try(self._sync)
+        os.close(self._results)
+        os.close(self._spent_file)
+        self.release_reserve()
+        manifest.save(self._folder)
+        (self._folder.path / _SPENT).unlink()
