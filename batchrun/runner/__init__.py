@@ -1,0 +1,1 @@
+"""A run: the worker pool, attempts, pacing, budgets and stopping."""

@@ -1,0 +1,78 @@
+"""What a run would do, found out without generating anything or touching the run folder."""
+
+import difflib
+from collections import Counter
+from pathlib import Path
+
+import anyio
+import anyio.to_thread
+import msgspec
+
+from batchrun import modelname
+from batchrun.errors import RateLimited, RunStopped, TransientModelError, Unreachable
+from batchrun.messages import Json
+from batchrun.result import StopReason
+from batchrun.runner.pacing import FIRST_CONTACT_S
+from batchrun.runner.servers import Server
+from batchrun.runner.setup import Order, set_up
+from batchrun.store.place import Place
+from batchrun.store.reader import StoredRun
+from batchrun.store.resume import Plan, Why
+
+
+class Forecast(msgspec.Struct, frozen=True):
+    jobs: int
+    selected: int
+    to_run: Counter[Why]
+    path: Path
+    resumes: bool
+    models: dict[str, str]
+    sandbox: Json | None
+
+
+async def check_jobs(order: Order) -> Forecast:
+    settings = order.config.settings
+    async with set_up(order) as setup:
+        place = Place(order.source.stem, settings)
+        place.check_unlocked()
+        folder, earlier = place.find()
+        plan = Plan(setup.jobs.selected)
+        if earlier:
+            run = StoredRun(folder.path)
+            await anyio.to_thread.run_sync(plan.compare, run, setup.jobs, settings.retry_failed)
+        models = {}
+        with order.stop.cancelling():
+            for model, server in setup.servers.by_model.items():
+                models[model] = await _look_for(model, server)
+        order.stop.check()
+        counts = (setup.jobs.count, setup.jobs.selected_count, plan.counts())
+        return Forecast(*counts, folder.path, earlier is not None, models, setup.sandbox)
+
+
+async def _look_for(model: str, server: Server) -> str:
+    endpoint, name = server.endpoint, modelname.split(model)[1]
+    if endpoint.family == "local":
+        return "the engine is installed; the model is fetched and loaded by the run"
+    try:
+        with anyio.fail_after(FIRST_CONTACT_S):
+            listed = await server.connection.list_models()
+    except RateLimited:
+        listed = None
+    except (TransientModelError, TimeoutError) as exc:
+        cause = (
+            str(exc)
+            if isinstance(exc, Unreachable)
+            else f"{endpoint.address} is not serving. {exc}"
+        )
+        raise RunStopped(StopReason.SERVER_DOWN, f"{cause} {endpoint.how_to_start}") from exc
+    if listed is None:
+        return f"{endpoint.address} answers, but does not list its models"
+    # Lists give Ollama's tag, Gemini's prefix and Anthropic's date, which a request may omit.
+    names = {entry.lower().removeprefix("models/").removesuffix(":latest") for entry in listed}
+    names |= {entry[:-9] for entry in names if entry[-8:].isdigit()}
+    if name.lower().removeprefix("models/").removesuffix(":latest") in names:
+        return f"found at {endpoint.address}"
+    near = ", ".join(difflib.get_close_matches(name, listed, n=3, cutoff=0)) or "no models"
+    fix = f"Run `ollama pull {name}`." if endpoint.family == "ollama" else "Check the name."
+    message = f"{endpoint.address} does not list {name}; it has {near}. {fix}"
+    raise RunStopped(StopReason.UNKNOWN_MODEL, message)
