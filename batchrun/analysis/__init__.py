@@ -1,0 +1,1 @@
+"""What happened in a run: summaries, comparisons, exports and the report."""

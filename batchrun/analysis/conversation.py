@@ -1,0 +1,115 @@
+"""A trace as a conversation: to read, or to train on."""
+
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from batchrun import jsontext
+from batchrun.analysis import wording
+from batchrun.messages import Json, text_of
+
+
+class Passage(msgspec.Struct, array_like=True):
+    style: str  # system, user, assistant, thinking, call, result, problem or note
+    title: str
+    text: str = ""
+
+
+def passages(event: Json) -> Iterator[Passage]:
+    match event["kind"]:
+        case "job":
+            attempt = f"attempt {event['attempt']}, {event['model']}, " if event["attempt"] else ""
+            yield Passage("note", f"{attempt}{event['at']}")
+            if event["system"]:
+                yield Passage("system", "system", event["system"])
+            for message in event["messages"]:
+                role = message["role"]
+                style = {"developer": "system", "tool": "result"}.get(role, role)
+                yield Passage(style, role, text_of(message.get("content")))
+                for call in message.get("tool_calls", ()):
+                    function = call["function"]
+                    yield Passage(
+                        "call", f"call {function['name']}", str(function.get("arguments"))
+                    )
+        case "request" if event.get("system"):
+            yield Passage("system", "system, as sent", event["system"])
+        case "response":
+            yield from _response(event)
+        case "tool":
+            title = f"{event['name']}, {wording.seconds(event['duration_s'])}"
+            yield Passage("problem" if event["is_error"] else "result", title, event["output"])
+        case "correction":
+            yield Passage("user", "correction", event["text"])
+        case "retry":
+            title = "another attempt" if "next_attempt" in event else "retry"
+            yield Passage("problem", title, event["error"] or "")
+        case "check":
+            title = f"check, {event['stopped'] or 'exit code ' + str(event['exit_code'])}"
+            text = f"$ {event['command']}\n{event['output']}"
+            yield Passage("result" if event["exit_code"] == 0 else "problem", title, text)
+        case "error":
+            yield Passage("problem", "error", event["traceback"])
+        case "end":
+            verdict = {True: "passed", False: "did not pass", None: None}[event["passed"]]
+            title = ", ".join(filter(None, (event["status"], event["reason"], verdict)))
+            is_good = event["status"] == "ok" and event["passed"] is not False
+            yield Passage("note" if is_good else "problem", title, event["error"] or "")
+
+
+def _response(event: Json) -> Iterator[Passage]:
+    if event["thinking"]:
+        yield Passage("thinking", "thinking", event["thinking"])
+    used, written = event["usage"]["input_tokens"], event["usage"]["output_tokens"]
+    facts = [wording.seconds(event["duration_s"])]
+    if used is not None and written is not None:
+        facts.append(f"{used:,} tokens in, {written:,} out")
+        if context := event["context_tokens"]:
+            facts.append(f"context {(used + written) / context:.0%} of {context:,}")
+    yield Passage("assistant", f"assistant, {', '.join(facts)}", event["text"])
+    for call in event["tool_calls"]:
+        arguments = call.get("unparsed") or jsontext.as_text(call["arguments"])
+        yield Passage("call", f"call {call['name']}", arguments)
+
+
+def chat_calls(response: Json) -> list[Json]:
+    return [
+        {
+            "id": call["id"],
+            "type": "function",
+            "function": {"name": call["name"], "arguments": jsontext.as_text(call["arguments"])},
+        }
+        for call in response["tool_calls"]
+    ]
+
+
+def training_example(attempt: Iterable[Json]) -> Json:
+    """One attempt's events as `messages` and `tools` in OpenAI's chat shape."""
+    system = None
+    messages: list[Json] = []
+    tools: list[Json] = []
+    for event in attempt:
+        match event["kind"]:
+            case "job":
+                system, messages = event["system"], list(event["messages"])
+            case "request":
+                system = event.get("system", system)
+                tools = tools or event.get("body", {}).get("tools") or []
+            case "response":
+                calls = {"tool_calls": chat_calls(event)} if event["tool_calls"] else {}
+                messages.append({"role": "assistant", "content": event["text"], **calls})
+            case "tool":
+                result = {"tool_call_id": event["id"], "content": event["output"]}
+                messages.append({"role": "tool", **result})
+            case "correction":
+                messages.append({"role": "user", "content": event["text"]})
+    opening = [{"role": "system", "content": system}] if system else []
+    offered = {"tools": list(map(_chat_tool, tools))} if tools else {}
+    return {"messages": opening + messages, **offered}
+
+
+def _chat_tool(tool: Json) -> Json:
+    """A tool from the shape of any protocol."""
+    function = tool.get("function", tool)
+    parameters = function.get("parameters", function.get("input_schema"))
+    described = {"name": function.get("name"), "description": function.get("description", "")}
+    return {"type": "function", "function": {**described, "parameters": parameters}}

@@ -1,0 +1,36 @@
+"""Writing a file that the user named: whole or not at all, and never over the run's own."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from batchrun.errors import UsageError
+from batchrun.store import folder as layout
+from batchrun.store.reader import StoredRun
+
+_OWN = (layout.RESULTS, layout.MANIFEST, layout.JOBS, layout.SUPERSEDED, layout.TRACES)
+
+
+@contextlib.contextmanager
+def writing(to: Path, run: StoredRun) -> Iterator[BinaryIO]:
+    try:
+        if str(to) == "-" or (to.exists() and not to.is_file()):
+            with open(os.dup(1) if str(to) == "-" else to, "wb") as file:
+                yield file
+            return
+        path = to.resolve()
+        if any(path.is_relative_to(run.path / name) for name in _OWN):
+            raise UsageError(f"{to} is one of the run's own files. Name another with --to.")
+        is_private = path.is_relative_to(run.path) and not run.manifest.settings.get("shared")
+        folder = layout.RunFolder(path.parent, shared=not is_private)
+        folder.make_folder(path.parent)
+        with folder.replacing(path.name) as file:
+            yield file
+    except BrokenPipeError:
+        pass  # the reader, such as head, has seen enough
+    except OSError as exc:
+        raise UsageError(
+            f"Cannot write {to}: {exc.strerror}. Name another file with --to."
+        ) from exc

@@ -1,0 +1,149 @@
+"""A run's rows in other formats. Each writer streams, and returns how many rows it left out."""
+
+import codecs
+import csv
+import io
+import itertools
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, BinaryIO
+
+import msgspec
+
+from batchrun import jsontext
+from batchrun.analysis.conversation import chat_calls, training_example
+from batchrun.errors import UsageError
+from batchrun.messages import Json
+from batchrun.result import Reason, Result, Status
+from batchrun.store.reader import StoredRun, decode_row, read_lines
+
+MAX_FIELD_COLUMNS = 200
+_COLUMNS = Result.__struct_fields__
+_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+_BATCH_ROWS = 2000
+_BATCH_CHARS = 2**23
+
+
+def write_csv(run: StoredRun, target: BinaryIO) -> int:
+    with run.open_results() as file:
+        data: dict[str, None] = {}
+        metadata: dict[str, None] = {}
+        count = 0
+        for _, row in read_lines(file, decode_row):
+            count += 1
+            for names, fields in ((data, row.data), (metadata, row.metadata)):
+                if isinstance(fields, dict) and len(names) < MAX_FIELD_COLUMNS:
+                    names |= dict.fromkeys(itertools.islice(fields, MAX_FIELD_COLUMNS))
+        file.seek(0)
+        target.write(codecs.BOM_UTF8)  # without it, Excel does not read UTF-8
+        text = io.TextIOWrapper(target, encoding="utf-8", newline="")
+        writer = csv.writer(text)
+        extra = [*(f"data.{n}" for n in data), *(f"metadata.{n}" for n in metadata)]
+        writer.writerow([*_COLUMNS, *extra])
+        # A live run may have grown since the columns were gathered.
+        for _, row in itertools.islice(read_lines(file, decode_row), count):
+            fields = row.data if isinstance(row.data, dict) else {}
+            values = (*msgspec.structs.astuple(row), *map(fields.get, data))
+            writer.writerow(map(_cell, (*values, *map(row.metadata.get, metadata))))
+        text.detach()
+    return 0
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):
+        is_formula = value.startswith(("\t", "\r")) or value.lstrip().startswith(_FORMULA_STARTS)
+        return f"'{value}" if is_formula else value
+    return jsontext.as_text(value) if isinstance(value, (dict, list, bool)) else value
+
+
+def write_parquet(run: StoredRun, target: BinaryIO) -> int:
+    try:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+    except ImportError as exc:
+        raise UsageError("Parquet needs the `parquet` extra: pip install '.[parquet]'.") from exc
+    counts = (
+        "index sample steps tool_calls attempts retries input_tokens output_tokens cached_tokens"
+    )
+    types = {
+        **dict.fromkeys(counts.split(), pa.int64()),
+        **dict.fromkeys(("cost_usd", "duration_s"), pa.float64()),
+        **dict.fromkeys(("artifacts", "warnings"), pa.list_(pa.string())),
+        "passed": pa.bool_(),
+        "started_at": pa.timestamp("ms", tz="UTC"),
+    }
+    schema = pa.schema([(name, types.get(name, pa.string())) for name in _COLUMNS])
+    rows = run.rows()
+    with pq.ParquetWriter(target, schema) as writer:
+        while batch := _next_batch(rows):
+            writer.write_table(pa.Table.from_pylist(batch, schema))
+    return 0
+
+
+def _next_batch(rows: Any) -> list[Json]:
+    batch, size = [], 0
+    for row in rows:
+        fields = msgspec.structs.asdict(row)
+        fields["data"] = None if row.data is None else jsontext.as_text(row.data)
+        fields["metadata"] = jsontext.as_text(row.metadata)
+        fields["started_at"] = row.started_at and datetime.fromisoformat(row.started_at)
+        batch.append(fields)
+        size += len(row.output or "") + len(fields["metadata"])
+        if len(batch) == _BATCH_ROWS or size > _BATCH_CHARS:
+            break
+    return batch
+
+
+def write_openai_batch(run: StoredRun, target: BinaryIO) -> int:
+    for row in run.rows():
+        line: Json = {"id": f"batch_req_{row.index}", "custom_id": row.id}
+        if row.status is Status.OK or row.reason == Reason.TRUNCATED:
+            request_id = f"{row.run_id}-{row.index}"
+            response = {"status_code": 200, "request_id": request_id, "body": _completion(row, run)}
+            line |= {"response": response, "error": None}
+        else:
+            line |= {"response": None, "error": {"code": row.reason, "message": row.error}}
+        target.write(jsontext.encode(line) + b"\n")
+    return 0
+
+
+def _completion(row: Result, run: StoredRun) -> Json:
+    message: Json = {"role": "assistant", "content": row.output}
+    finish = "stop" if row.status is Status.OK else "length"
+    # Only a vendor's request line can end well on a reply that holds calls.
+    if row.status is Status.OK and row.tool_calls and row.steps == 1:
+        for event in run.last_attempt(row.trace):
+            if event["kind"] == "response":
+                message["tool_calls"], finish = chat_calls(event), "tool_calls"
+    prompt, completion = row.input_tokens or 0, row.output_tokens or 0
+    return {
+        "id": f"chatcmpl-{row.run_id}-{row.index}",
+        "object": "chat.completion",
+        "created": int(datetime.fromisoformat(row.started_at).timestamp()) if row.started_at else 0,
+        "model": (row.model or "").partition(":")[2] or row.model,
+        "choices": [{"index": 0, "message": message, "finish_reason": finish}],
+        "usage": {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        },
+    }
+
+
+def write_messages(run: StoredRun, target: BinaryIO) -> int:
+    """Only jobs that ended ok, since an incomplete conversation is no example to train on."""
+    left_out = 0
+    for row in run.rows():
+        if row.status is Status.OK and (events := run.last_attempt(row.trace)):
+            target.write(jsontext.encode({"id": row.id, **training_example(events)}) + b"\n")
+        else:
+            left_out += 1
+    return left_out
+
+
+WRITERS: dict[str, Callable[[StoredRun, BinaryIO], int]] = {
+    "csv": write_csv,
+    "parquet": write_parquet,
+    "openai-batch": write_openai_batch,
+    "messages": write_messages,
+}
