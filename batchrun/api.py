@@ -1,0 +1,159 @@
+"""The Python interface. It prints nothing, and installs no signal handler."""
+
+import contextlib
+import json
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import anyio.from_thread
+import msgspec
+
+from batchrun import config
+from batchrun.errors import UsageError
+from batchrun.result import Tally
+from batchrun.runner.observer import Observer, describe_progress
+from batchrun.runner.session import run_jobs
+from batchrun.runner.setup import Order, Source
+from batchrun.runner.stopping import Stop
+from batchrun.store.manifest import Spent
+from batchrun.store.reader import StoredRun
+
+Jobs = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+Progress = Callable[[str], object]
+
+_PROGRESS_INTERVAL_S = 5.0
+
+
+class Run:
+    """A run folder. Every call reads it afresh, so a run that is still going can be watched."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path: Path = StoredRun(path).path
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """What `batchrun summary --json` prints."""
+        from batchrun.analysis.summary import summarize
+
+        return summarize(StoredRun(self.path))
+
+    def results(self) -> Iterator[dict[str, Any]]:
+        """The rows of results.jsonl, one at a time."""
+        return StoredRun(self.path).row_dicts()
+
+    def trace(self, id: str | int) -> list[dict[str, Any]]:
+        """One job's events. Raises KeyError if the run has no such job."""
+        stored = StoredRun(self.path)
+        row, trace = stored.find(str(id))
+        if row is None and trace is None:
+            raise KeyError(id)
+        return list(stored.events(trace))
+
+
+def load(path: str | os.PathLike[str]) -> Run:
+    """Open a run folder."""
+    return Run(path)
+
+
+def run(
+    jobs: Jobs,
+    model: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> Run:
+    """Run a jobs file, or an iterable of dicts, and return when it has finished or stopped.
+
+    *settings* are the command's flags, with underscores; `tools` may also hold functions.
+    *progress*, such as `print`, is given a line of text now and then. Bad input raises
+    ValueError before anything runs, and a locked folder RuntimeError.
+    """
+    # The run gets a thread and a loop of its own, so it works inside a notebook's loop too.
+    with (
+        _order(jobs, {**settings, "model": model, "out": out}, progress) as order,
+        anyio.from_thread.start_blocking_portal() as portal,
+    ):
+        return Run(portal.call(run_jobs, order).path)
+
+
+async def arun(
+    jobs: Jobs,
+    model: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> Run:
+    """Like `run`, on the caller's asyncio loop. Cancelling it leaves a run that can be resumed."""
+    with _order(jobs, {**settings, "model": model, "out": out}, progress) as order:
+        return Run((await run_jobs(order)).path)
+
+
+@contextlib.contextmanager
+def _order(jobs: Jobs, given: dict[str, Any], progress: Progress | None) -> Iterator[Order]:
+    if not (progress is None or callable(progress)):
+        raise UsageError("progress takes a function that is given lines of text, such as print.")
+    functions = []
+    if isinstance(tools := given.get("tools"), list | tuple):
+        functions = [item for item in tools if callable(item)]
+        given["tools"] = [getattr(item, "__name__", item) for item in tools]
+    observer = _Lines(progress) if progress else Observer()
+    if isinstance(jobs, str | os.PathLike):
+        resolved = config.resolve(given, dict(os.environ), Path(jobs))
+        yield Order(Source.of_path(Path(jobs)), resolved, observer, Stop(), functions)
+        return
+    resolved = config.resolve(given, dict(os.environ), None)
+    # Read here, since an iterable such as a database cursor may belong to the caller's thread.
+    with tempfile.TemporaryFile() as file:
+        _write_lines(jobs, file)
+        yield Order(Source("jobs", "jobs", lambda: file), resolved, observer, Stop(), functions)
+
+
+def _write_lines(jobs: Iterable[Mapping[str, Any]], file: IO[bytes]) -> None:
+    if isinstance(jobs, Mapping) or hasattr(jobs, "columns"):
+        raise UsageError("jobs takes a path or dicts: [job], or frame.to_dict('records').")
+    for number, job in enumerate(jobs, 1):
+        try:
+            file.write(json.dumps(job, default=_as_json).encode() + b"\n")
+        except (TypeError, ValueError, RecursionError) as exc:
+            raise UsageError(f"jobs:{number}: {exc}. Give values that JSON can hold.") from exc
+    file.seek(0)
+
+
+def _as_json(value: Any) -> Any:
+    """What data frames and databases hand out besides JSON's own types."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    for method in ("isoformat", "tolist"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    return msgspec.to_builtins(value)
+
+
+class _Lines(Observer):
+    def __init__(self, tell: Progress) -> None:
+        self._tell = tell
+        self._due = 0.0
+        self._last = ""
+
+    def warn(self, message: str) -> None:
+        self._tell(message)
+
+    def status(self, message: str) -> None:
+        self._tell(message)
+
+    def progress(self, tally: Tally, jobs: int, spent: Spent) -> None:
+        line = f"{tally.jobs}/{jobs} jobs: {describe_progress(tally, spent)}"
+        if line != self._last and (tally.jobs == jobs or time.monotonic() >= self._due):
+            self._due, self._last = time.monotonic() + _PROGRESS_INTERVAL_S, line
+            self._tell(line)

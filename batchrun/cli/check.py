@@ -1,0 +1,42 @@
+"""batchrun check"""
+
+from typing import Any
+
+from batchrun import jsontext
+from batchrun.cli import terminal
+from batchrun.cli.ordering import JobsArgument, JsonFlag, carry_out, make_order, with_settings
+
+
+@with_settings
+def command(jobs: JobsArgument, as_json: JsonFlag = False, **given: Any) -> None:
+    """Check the jobs, the server and the sandbox, and say what would run. Generates nothing."""
+    from batchrun.runner.dryrun import check_jobs
+
+    order, display = make_order(jobs, given)
+    forecast = None
+    try:
+        forecast = carry_out(check_jobs, order)
+    finally:
+        display.close(is_success=forecast is not None)
+    if order.config.settings.quiet:
+        return
+    why = {reason.name.lower(): count for reason, count in forecast.to_run.items()}
+    to_run = sum(why.values())
+    if as_json:
+        counts = {"jobs": forecast.jobs, "selected": forecast.selected, "to_run": to_run}
+        place = {"path": jsontext.repair_text(str(forecast.path)), "resumes": forecast.resumes}
+        found = {"models": forecast.models, "sandbox": forecast.sandbox}
+        terminal.out_json({**counts, "why": why, **place, **found})
+        return
+    reasons = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in why.items())
+    terminal.out(
+        f"{to_run:,} of {forecast.jobs:,} jobs would run" + (f": {reasons}" if why else "")
+    )
+    if forecast.resumes:
+        terminal.out(f"resumes {forecast.path}, keeping {forecast.selected - to_run:,} rows")
+    for model, finding in forecast.models.items():
+        terminal.out(f"model {model}: {finding}")
+    sandbox = forecast.sandbox or {"backend": "not needed", "not_enforced": ()}
+    terminal.out(f"sandbox: {sandbox['backend']}")
+    for gap in sandbox["not_enforced"]:
+        terminal.out(f"  note: {gap}")

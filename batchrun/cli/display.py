@@ -1,0 +1,94 @@
+"""Progress on standard error: a bar on a terminal, and elsewhere a plain line now and then."""
+
+import io
+import os
+import time
+from typing import Any
+
+from batchrun.cli import terminal
+from batchrun.result import Tally
+from batchrun.runner.observer import Observer, describe_progress
+from batchrun.store.manifest import Spent
+
+LINE_INTERVAL_S = 30.0
+
+
+class Quiet(Observer):
+    """Holds warnings back, in case the run ends badly."""
+
+    def __init__(self) -> None:
+        self._held: list[str] = []
+
+    def warn(self, message: str) -> None:
+        self._held.append(f"warning: {message}")
+
+    def close(self, is_success: bool) -> None:
+        for line in () if is_success else self._held:
+            terminal.say(line)
+
+
+class Lines(Quiet):
+    def __init__(self) -> None:
+        super().__init__()
+        self._due = time.monotonic() + LINE_INTERVAL_S
+        self._status_due: dict[str, float] = {}
+
+    def warn(self, message: str) -> None:
+        terminal.say(f"warning: {message}")
+
+    def status(self, message: str) -> None:
+        topic = message.partition(" ")[0]
+        if time.monotonic() >= self._status_due.get(topic, 0):
+            self._status_due[topic] = time.monotonic() + LINE_INTERVAL_S
+            terminal.say(message)
+
+    def progress(self, tally: Tally, jobs: int, spent: Spent) -> None:
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + LINE_INTERVAL_S
+            terminal.say(f"{tally.jobs:,}/{jobs:,} jobs: {describe_progress(tally, spent)}")
+
+
+class _Screen(io.TextIOBase):
+    encoding = "utf-8"
+
+    def write(self, text: str) -> int:
+        terminal.write_error(text, wait_s=0)
+        return len(text)
+
+    def fileno(self) -> int:
+        return 2
+
+
+class Bar(Lines):
+    def __init__(self) -> None:
+        super().__init__()
+        self._bar: Any = None
+        self._status = ""
+        self._status_tokens: int | None = None
+
+    def status(self, message: str) -> None:
+        self._status, self._status_tokens = terminal.safe(message), None
+
+    def progress(self, tally: Tally, jobs: int, spent: Spent) -> None:
+        if self._bar is None:
+            from tqdm import tqdm
+
+            layout = "{percentage:3.0f}%|{bar}| {n}/{total} [{elapsed}<{remaining}] {desc}"
+            self._bar = tqdm(total=jobs, initial=tally.jobs, file=_Screen(), bar_format=layout)
+        # A status stands until the model is heard from again.
+        if self._status_tokens is None:
+            self._status_tokens = spent.tokens
+        is_waiting = self._status and self._status_tokens == spent.tokens
+        self._bar.ncols = (os.get_terminal_size(2).columns if os.isatty(2) else 0) or 100
+        self._bar.n = tally.jobs
+        self._bar.set_description_str(
+            self._status if is_waiting else describe_progress(tally, spent)
+        )
+
+    def close(self, is_success: bool) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def choose(quiet: bool) -> Quiet:
+    return Quiet() if quiet else Bar() if os.isatty(2) else Lines()

@@ -1,0 +1,37 @@
+"""batchrun export"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from batchrun.cli import terminal
+from batchrun.cli.ordering import RunArgument
+from batchrun.errors import UsageError
+from batchrun.store.reader import StoredRun
+
+
+def command(
+    run: RunArgument,
+    to: Annotated[Path, typer.Option(metavar="FILE", help="Where to write; - is standard output.")],
+    kind: Annotated[
+        str | None,
+        typer.Option(
+            "--format",
+            metavar="FORMAT",
+            help="csv, parquet, openai-batch or messages. The first two follow from FILE's ending.",
+        ),
+    ] = None,
+) -> None:
+    """The rows as CSV, Parquet, OpenAI Batch output, or conversations to train on."""
+    from batchrun.analysis.destination import writing
+    from batchrun.analysis.export import WRITERS
+
+    if (write := WRITERS.get((kind or to.suffix[1:]).lower())) is None:
+        raise UsageError(f"--format must be one of {', '.join(WRITERS)}.")
+    stored = StoredRun(run)
+    with writing(to, stored) as file:
+        if left_out := write(stored, file):
+            terminal.say(f"{left_out:,} job(s) that did not end ok were left out.")
+    if str(to) != "-":
+        terminal.out(str(to))

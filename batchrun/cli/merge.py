@@ -1,0 +1,32 @@
+"""batchrun merge"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from batchrun.cli import terminal
+from batchrun.errors import UsageError
+from batchrun.store.folder import RESULTS
+from batchrun.store.reader import StoredRun
+
+
+def command(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="The runs to join.")],
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="A new run folder.")],
+) -> None:
+    """Join runs, such as the shards of one file, into one."""
+    from batchrun.store.merge import merge
+
+    sources = list({stored.path: stored for stored in map(StoredRun, runs)}.values())
+    for stored in sources:
+        if stored.state != "finished":
+            terminal.say(f"warning: {stored.path} is {stored.state}, so some jobs may be pending.")
+    shards = [shard for stored in sources if (shard := stored.manifest.settings.get("shard"))]
+    if len(shards) == len(sources) and len({number for number, _ in shards}) < shards[0][1]:
+        terminal.say(f"warning: not all of the {shards[0][1]} shards are among these runs.")
+    try:
+        merge(sources, out.absolute())
+    except OSError as exc:
+        raise UsageError(f"Cannot merge into {out}: {exc.strerror}. Name another --out.") from exc
+    terminal.out(str(out.absolute() / RESULTS))

@@ -1,0 +1,103 @@
+"""batchrun run"""
+
+import itertools
+import os
+import shlex
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from batchrun import api, jsontext
+from batchrun.analysis import wording
+from batchrun.cli import terminal
+from batchrun.cli.exits import Exit, exit_for
+from batchrun.cli.ordering import JobsArgument, carry_out, make_order, with_settings
+from batchrun.providers.endpoints import public_url
+from batchrun.result import Tally
+from batchrun.runner.session import Ending, run_jobs
+from batchrun.settings import Settings
+from batchrun.store.folder import JOBS, RESULTS
+
+
+@with_settings
+def command(
+    jobs: JobsArgument,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the summary, not the path.")
+    ] = False,
+    **given: Any,
+) -> None:
+    """Run the jobs, and print the path of results.jsonl."""
+    order, display = make_order(jobs, given)
+    settings = order.config.settings
+    code: int = Exit.BUG
+    try:
+        ending = carry_out(run_jobs, order)
+        complaint = _outside_limits(ending.tally, settings)
+        code = Exit.OUTSIDE_LIMITS if complaint else Exit.OK
+        code = exit_for(ending.stopped_by) if ending.stopped_by else code
+    finally:
+        display.close(is_success=code == Exit.OK)
+    if code != Exit.OK or not settings.quiet:
+        lines = _closing_lines(ending)
+        if ending.stopped_by:
+            lines.append(f"Stopped ({ending.stopped_by.reason}): {ending.stopped_by}")
+            lines.append(f"Resume with: {_resume_command(jobs, ending)}")
+        elif complaint:
+            lines.append(complaint)
+        terminal.say("\n".join(lines))
+        if as_json:
+            terminal.out_json(api.load(ending.path).summary)
+        else:
+            terminal.write_output(os.fsencode(ending.path / RESULTS) + b"\n")
+    raise typer.Exit(code)
+
+
+def _outside_limits(tally: Tally, settings: Settings) -> str | None:
+    if tally.failed and tally.failed / tally.jobs > settings.max_failed:
+        share = wording.percent(tally.failed / tally.jobs)
+        return f"{share} of the jobs failed; --max-failed allows {settings.max_failed * 100:g}%."
+    if settings.fail_under and tally.jobs and not tally.checked:
+        return "--fail-under has nothing to judge: no job has expect, expect_regex or check."
+    if settings.fail_under and tally.checked and tally.passed / tally.checked < settings.fail_under:
+        share = wording.percent(tally.passed / tally.checked)
+        return (
+            f"{share} of the checked jobs passed; --fail-under asks {settings.fail_under * 100:g}%."
+        )
+    return None
+
+
+def _closing_lines(ending: Ending) -> list[str]:
+    tally = ending.tally
+    facts = [f"{tally.ok:,} ok", f"{tally.failed:,} failed"]
+    facts += [f"{tally.pending:,} pending"] if tally.pending else []
+    facts += [f"{tally.passed:,} of {tally.checked:,} passed"] if tally.checked else []
+    facts += [f"{tally.warned:,} with warnings"] if tally.warned else []
+    facts += [f"{tally.tokens:,} tokens"] if tally.tokens else []
+    facts += [wording.dollars(tally.cost_usd)] if tally.cost_usd else []
+    lines = [f"{', '.join(facts)} in {wording.seconds(ending.duration_s)}"]
+    if ending.commonest_failure:
+        row, count = ending.commonest_failure
+        example = f"{jsontext.shorten(row.id, 60)}: {jsontext.shorten(row.error or '', 500)}"
+        lines.append(f"Commonest failure: {row.reason} ({count:,}), as in job {example}")
+    return lines
+
+
+def _resume_command(jobs: str, ending: Ending) -> str:
+    """The command as typed, aimed at this very folder. Cron mails it, so it holds no secret."""
+    typed: list[str] = []
+    for word in sys.argv[1:]:
+        typed += (
+            word.split("=", 1) if word.startswith(("--out=", "--env=", "--base-url=")) else [word]
+        )
+    words = ["batchrun"]
+    for before, word in itertools.pairwise(["", *typed]):
+        if before == "--env":
+            words.append(word.partition("=")[0])
+        elif before == "--base-url":
+            words.append(public_url(word))
+        elif not {before, word} & {"-o", "--out"} and word not in ("--resume", "--no-resume"):
+            words.append(word)
+    line = shlex.join([*words, "--out", str(ending.path), "--resume"])
+    return f"{line} < {shlex.quote(str(ending.path / JOBS))}" if jobs == "-" else line

@@ -1,0 +1,82 @@
+"""batchrun show"""
+
+import difflib
+import itertools
+import os
+import textwrap
+from typing import Annotated
+
+import typer
+
+from batchrun import jsontext
+from batchrun.cli import terminal
+from batchrun.cli.ordering import RunArgument
+from batchrun.errors import UsageError
+from batchrun.store.folder import TRACES, name_for, trace_path
+from batchrun.store.reader import StoredRun
+from batchrun.store.requests import rebuild
+
+_COLOURS = {"user": "blue", "assistant": "green", "call": "yellow", "problem": "red"}
+
+
+def command(
+    run: RunArgument,
+    job_id: Annotated[str, typer.Argument(metavar="ID", help="The job's id.")],
+    request: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Print the Nth request's body instead.")
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Watch until the job ends.")
+    ] = False,
+) -> None:
+    """One job's conversation."""
+    from batchrun.analysis.conversation import passages
+
+    stored, job_id = StoredRun(run), jsontext.repair_text(job_id)
+    row, trace = stored.find(job_id)
+    if row is None and trace is None:
+        message = f"No job {job_id!r} has started in {run}.{_suggestion(stored, job_id)}"
+        if not (follow and stored.is_live):
+            raise UsageError(message)
+        terminal.say(f"{message} Waiting for it.")
+        trace = trace_path(name_for(job_id))
+    if request is not None:
+        return _print_request(stored, trace, request)
+    terminal.out(f"job {job_id}", "bold")
+    if row and trace is None:
+        terminal.out(f"{row.status}, {row.reason}: {row.error}")
+    for event in (
+        stored.follow(job_id, trace) if follow and trace and not row else stored.events(trace)
+    ):
+        for passage in passages(event):
+            is_read = terminal.out(f"\n[{passage.title}]", _COLOURS.get(passage.style, "dim"))
+            if not is_read:
+                return None
+            if passage.text:
+                style = "dim" if passage.style == "thinking" else ""
+                terminal.out(textwrap.indent(passage.text.rstrip("\n"), "  "), style)
+    for warning in row.warnings if row else ():
+        terminal.out(f"warning: {warning}", "yellow")
+    for artifact in row.artifacts if row else ():
+        terminal.out(f"artifact: {artifact}")
+    return None
+
+
+def _print_request(run: StoredRun, trace: str | None, number: int) -> None:
+    sent = 0
+    for sent, body in enumerate(rebuild(run.events(trace)), 1):
+        if sent == number and os.isatty(1):
+            return terminal.out_json(body)
+        if sent == number:
+            terminal.write_output(jsontext.encode(body) + b"\n")
+            return None
+    raise UsageError(f"The job sent {sent} request(s), so there is no request {number}.")
+
+
+def _suggestion(run: StoredRun, job_id: str) -> str:
+    running = (path.stem for path in (run.path / TRACES).glob("*.jsonl") if "." not in path.stem)
+    ids = itertools.chain((row.id for row in run.rows()), running if run.is_live else ())
+    known = {known.lower(): known for known in ids}
+    near = [known[text] for text in difflib.get_close_matches(job_id.lower(), known, n=3)]
+    near = near or [known[first] for first in (f"{job_id.lower()}#1",) if first in known]
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
