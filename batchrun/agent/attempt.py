@@ -73,7 +73,7 @@ async def _keep(
         kept = await anyio.to_thread.run_sync(
             staging.keep, bench.workspace, globs, area, transfer, max_bytes, outcome
         )
-    return kept
+    return kept  # noqa: RET504
 
 
 async def _check(bench: Bench, command: str, record: Recorder, outcome: Outcome) -> bool:

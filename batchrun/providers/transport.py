@@ -4,12 +4,14 @@ The transport that pyreqwest ships holds back the first 64 KiB of a stream, so a
 stalls or times out would lose its text so far. This one hands over each chunk as it comes.
 """
 
+import asyncio
 import os
 import urllib.request
 from collections.abc import AsyncIterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 
+import anyio.lowlevel
 import httpx
 from pyreqwest import exceptions
 from pyreqwest.client import ClientBuilder
@@ -80,6 +82,9 @@ class Transport(httpx.AsyncBaseTransport):
             response = await exchange.__aenter__()
         except exceptions.PyreqwestError as exc:
             raise _translate(exc) from exc
+        except asyncio.CancelledError:
+            await _restore_cancellation()
+            raise
         headers = list(response.headers.items())
         return httpx.Response(response.status, headers=headers, stream=_Body(exchange, response))
 
@@ -100,12 +105,20 @@ class _Body(httpx.AsyncByteStream):
             chunk = await self._reader.read_chunk()
         except exceptions.PyreqwestError as exc:
             raise _translate(exc, has_begun=True) from exc
+        except asyncio.CancelledError:
+            await _restore_cancellation()
+            raise
         if chunk is None:
             raise StopAsyncIteration
         return bytes(chunk)
 
     async def aclose(self) -> None:
         await self._exchange.__aexit__(None, None, None)
+
+
+async def _restore_cancellation() -> None:
+    """pyreqwest raises a CancelledError of its own, which anyio's scopes would not know as theirs."""
+    await anyio.lowlevel.checkpoint_if_cancelled()
 
 
 def _translate(error: exceptions.PyreqwestError, has_begun: bool = False) -> httpx.TransportError:

@@ -1,0 +1,88 @@
+import itertools
+import os
+import subprocess
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import batchrun
+from tests.support.helpers import COMMAND, write_jobs
+from tests.support.server import Server
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has a folder and a TMPDIR of its own, and none of the user's settings or keys."""
+    for name in list(os.environ):
+        if name.startswith(("BATCHRUN_", "OPENAI_", "ANTHROPIC_", "OLLAMA_")):
+            monkeypatch.delenv(name)
+    for name in ("work", "tmp"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A scripted server, which every provider's address names. The model is openai:m."""
+    scripted = Server()
+    monkeypatch.setenv("BATCHRUN_MODEL", "openai:m")
+    monkeypatch.setenv("OPENAI_BASE_URL", scripted.url)
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", scripted.url.removesuffix("/v1"))
+    monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{scripted.port}")
+    yield scripted
+    scripted.stop()
+
+
+@pytest.fixture
+def run(server):
+    """Run jobs through the public API, into a new folder unless `out` is given."""
+    numbers = itertools.count()
+
+    def run_jobs(jobs, **options):
+        options.setdefault("out", f"run{next(numbers)}")
+        return batchrun.run(jobs if isinstance(jobs, str) else write_jobs(jobs), **options)
+
+    return run_jobs
+
+
+@pytest.fixture
+def one(run):
+    """Run a single job with these fields, and return its row."""
+
+    def run_one(settings=None, **fields):
+        job = fields if "messages" in fields else {"prompt": "go", **fields}
+        (row,) = run([job], **(settings or {})).results()
+        return row
+
+    return run_one
+
+
+@pytest.fixture
+def start():
+    """Start the command in the background. It is killed when the test ends."""
+    started = []
+
+    def start_command(*arguments, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+        started.append(subprocess.Popen([*COMMAND, *map(str, arguments)], **options))
+        return started[-1]
+
+    yield start_command
+    for process in started:
+        with process:
+            process.kill()

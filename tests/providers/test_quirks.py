@@ -1,0 +1,193 @@
+"""What single servers do differently."""
+
+import json
+
+import pytest
+
+from batchrun.job import Job, Limits
+from batchrun.messages import Ask
+from batchrun.providers.base import Request
+from batchrun.providers.dialects import build_body
+from batchrun.providers.endpoints import locate
+from batchrun.providers.failures import retry_after_s
+from batchrun.settings import Settings
+from tests.support.server import Raw, steps, tries
+from tests.support.wire import Say, call
+
+
+def stream(*deltas, finish="stop", **last):
+    frames = [{"choices": [{"delta": delta}]} for delta in deltas]
+    frames.append({"choices": [{"delta": {}, "finish_reason": finish}], **last})
+    body = "".join(f": keep-alive\n\ndata: {json.dumps(frame)}\n\n" for frame in frames)
+    return Raw(body=body.encode(), headers={"content-type": "text/event-stream"})
+
+
+def fragment(arguments, name=None, **fields):
+    return {"tool_calls": [{**fields, "function": {"name": name, "arguments": arguments}}]}
+
+
+A, B, READ = '{"path": "a"}', '{"path": "b"}', "read_file"
+
+
+@pytest.mark.parametrize(
+    "deltas",
+    [
+        [fragment(A, READ, id="1", index=0), fragment(B, READ, id="2", index=0)],
+        [fragment(A, READ), fragment(B[:4], READ), fragment(B[4:])],
+        [fragment({"path": "a"}, READ, index=0), fragment({"path": "b"}, READ, index=0)],
+        [
+            fragment(A[:4], READ, id="1", index=0),
+            fragment(None, READ, id="2", index=1),
+            fragment(A[4:], "", id="", index=0),
+            fragment(B, READ, id="2"),
+        ],
+    ],
+    ids=["one index", "no index or id", "objects", "interleaved"],
+)
+def test_fragments_become_the_right_calls(one, server, deltas):
+    server.script = steps(stream(*deltas), Say("done"))
+    one(files={"a": "A", "b": "B"})
+    assert server.requests[1].results == ["A", "B"]
+    assert len({made["id"] for made in server.requests[1].messages[1]["tool_calls"]}) == 2
+
+
+def test_signatures_and_reasoning_are_echoed_as_they_came(one, server):
+    signature = {"google": {"thought_signature": "s"}}
+    server.script = steps(
+        stream(
+            {"reasoning": "why", "reasoning_details": [{"n": 1}]},
+            {"reasoning_details": [{"n": 2}], **fragment("", "list_files", id="1")},
+            {"tool_calls": [{"extra_content": signature}]},
+        ),
+        Say("done"),
+    )
+    one()
+    echo = server.requests[1].messages[1]
+    assert (echo["reasoning"], echo["reasoning_details"]) == ("why", [{"n": 1}, {"n": 2}])
+    assert echo["tool_calls"][0]["extra_content"] == signature
+    assert echo["tool_calls"][0]["function"]["arguments"] == "{}"
+
+
+def error(status, **fields):
+    return Raw(status, {"error": fields})
+
+
+@pytest.mark.parametrize(
+    ("reply", "reason"),
+    [
+        (stream({"content": "a"}, finish="content_filter"), "refused"),
+        (stream({"refusal": "no"}), "refused"),
+        (stream({"content": "a"}, finish="abort"), "server_error"),
+        (stream({"content": "a"}, finish="insufficient_system_resource"), "server_error"),
+        (stream({"reasoning": "only thought"}), "empty_answer"),
+        (error(400, message="This model's maximum context length is 8"), "context_overflow"),
+        (error(403, message="flagged by moderation"), "refused"),
+        (error(413, message="too big"), "bad_request"),
+        (error(429, message="Request too large for m on tokens per min"), "bad_request"),
+        (Raw(401, {"error": "Unauthorized"}), "auth"),
+        (Raw(400, [{"error": {"details": [{"reason": "API_KEY_INVALID"}]}}]), "auth"),
+        (error(429, type="insufficient_quota"), "quota"),
+        (error(429, details={"error_code": "enforced_spend_limit_reached"}), "quota"),
+        (error(429, details=[{"quotaId": "RequestsPerDayPerProject"}]), "quota"),
+        (error(200, code=402, message="no credits"), "quota"),
+        (error(400, message="model 'x' not found"), "unknown_model"),
+        (error(500, message="tools param requires --jinja flag"), "unsupported"),
+        (error(400, message="requires --enable-auto-tool-choice"), "unsupported"),
+        (Raw(301, headers={"location": "/moved"}), "unsupported"),
+        (Raw(429, headers={"retry-after": 86400}), "rate_limited"),
+    ],
+)
+def test_each_ending_gets_its_reason_after_one_request(one, server, reply, reason):
+    server.script = steps(reply)
+    row = one({"retries": 0})
+    assert (row["reason"], len(server.requests)) == (reason, 1)
+
+
+def test_a_rate_limit_that_speaks_of_quota_is_waited_out(one, server):
+    limited = error(
+        429, message="You exceeded your current quota", details=[{"retryDelay": "0.3s"}]
+    )
+    server.script = tries(limited, Say("fine"))
+    assert one({"retries": 0})["status"] == "ok"
+    assert server.requests[1].at - server.requests[0].at >= 0.29
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"retry-after-ms": "250", "retry-after": "9"}, 0.25),
+        ({"retry-after": "1.5"}, 1.5),
+        ({"retry-after": "Wed, 21 Oct 2015 07:28:00 GMT"}, 0),
+        *(({"retry-after": value}, None) for value in ("-1", "inf", "nan", "soon")),
+    ],
+)
+def test_retry_after(headers, seconds):
+    assert retry_after_s(headers) == seconds
+
+
+def test_ollama_never_cuts_a_prompt_silently(one, server):
+    server.script = steps(Say("fine", tokens=(420, 5)))
+    row = one(model="ollama:m", num_ctx=512, think=False, params={"top_k": 3, "keep_alive": "1h"})
+    body = server.requests[0].body
+    assert (body["truncate"], body["shift"], body["think"]) == (False, False, False)
+    assert body["options"] == {"num_predict": 4096, "num_ctx": 512, "top_k": 3}
+    assert body["keep_alive"] == "1h"
+    assert "80% full" in row["warnings"][0]
+
+    server.script = steps(Raw(400, {"error": "the input length exceeds the context length"}))
+    assert "--num-ctx" in one(model="ollama:m")["error"]
+
+
+def test_anthropic_caches_tool_loops_and_marks_errors(one, server, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "key")
+    server.script = steps(call("read_file", path="absent"), Say("done"))
+    one(model="anthropic:m")
+    request = server.requests[1]
+    assert (request.headers["x-api-key"], request.headers["anthropic-version"]) == (
+        "key",
+        "2023-06-01",
+    )
+    assert request.body["cache_control"] == {"type": "ephemeral"}
+    assert [block["type"] for block in request.messages[1]["content"]] == ["tool_use"]
+    assert request.messages[2]["content"][0]["is_error"] is True
+
+
+def test_responses_stores_nothing_and_a_reply_at_the_cap_is_cut(one, server):
+    server.script = steps(Say("so far", tokens=(10, 5)))
+    assert one(model="openai-responses:m", max_tokens=5)["reason"] == "truncated"
+    assert server.requests[0].body["store"] is False
+
+
+@pytest.mark.parametrize(
+    ("model", "url", "protocol", "fields"),
+    [
+        ("openai:m", "", "responses", {"reasoning": {"effort": "none"}, "max_output_tokens": 9}),
+        ("openai-chat:m", "", "chat", {"reasoning_effort": "none", "max_completion_tokens": 9}),
+        ("openai:m", "https://openrouter.ai/api/v1", "chat", {"reasoning": {"enabled": False}}),
+        ("openai:m", "https://api.deepseek.com", "chat", {"thinking": {"type": "disabled"}}),
+        ("openai:m", "http://gpu/v1", "chat", {"chat_template_kwargs": {"enable_thinking": False}}),
+    ],
+)
+def test_each_host_gets_its_own_fields(model, url, protocol, fields):
+    endpoint = locate("openai", Settings(), {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "k"}, True)
+    limits = Limits(1, 1, 1, 1, 9, None)
+    job = Job(id="1", index=0, source_id="1", limits=limits, model=model, think=False)
+    assert endpoint.protocol(job) == protocol
+    body = build_body(protocol, Request(job, Ask(None, [], []), "m", endpoint, False))
+    assert body.items() >= fields.items()
+
+
+@pytest.mark.parametrize(
+    ("written", "url"),
+    [
+        ("", "http://127.0.0.1:11434"),
+        (' "0.0.0.0" ', "http://127.0.0.1:11434"),
+        (":5000", "http://127.0.0.1:5000"),
+        ("::1", "http://[::1]:11434"),
+        ("gpu/prefix/", "http://gpu:11434/prefix"),
+        ("http://gpu", "http://gpu"),
+        ("ollama.com", "https://ollama.com"),
+    ],
+)
+def test_ollama_host_is_read_as_ollama_reads_it(written, url):
+    assert locate("ollama", Settings(), {"OLLAMA_HOST": written}, True).url == url

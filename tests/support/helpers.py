@@ -1,0 +1,77 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests" / "fixtures"
+COMMAND = [sys.executable, "-m", "batchrun"]
+
+
+def write_jobs(jobs, path="jobs.jsonl"):
+    """Write jobs to a file. A string stands for a job with that id and prompt."""
+    lines = [
+        json.dumps({"id": job, "prompt": job} if isinstance(job, str) else job) for job in jobs
+    ]
+    Path(path).write_text("".join(line + "\n" for line in lines))
+    return str(path)
+
+
+def numbered(count):
+    return [f"j{number}" for number in range(count)]
+
+
+def read_lines(path):
+    """The whole lines of a JSONL file."""
+    data = Path(path).read_bytes() if Path(path).exists() else b""
+    return [json.loads(line.decode()) for line in data.split(b"\n")[:-1]]
+
+
+def rows_of(folder="out"):
+    return read_lines(Path(folder, "results.jsonl"))
+
+
+def manifest_of(folder="out"):
+    return json.loads(Path(folder, "run.json").read_text())
+
+
+def column(rows, name):
+    return [row[name] for row in rows]
+
+
+def cli(*arguments, expect=0, **options):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == expect, done.stderr
+    return done
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)
+    return value
+
+
+def missing(what):
+    """Skip for want of a program, except in CI, which installs them all."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def processes_with(marker):
+    """Ids of live processes whose command line holds *marker*."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        try:
+            if marker.encode() in (entry / "cmdline").read_bytes():
+                found.append(int(entry.name))
+        except OSError:
+            continue
+    return found
