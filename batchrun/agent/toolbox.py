@@ -1,7 +1,6 @@
 """Running a model's calls. Whatever is wrong with one goes back to the model as text."""
 
 import inspect
-import math
 import time
 import traceback
 from collections.abc import Callable
@@ -16,6 +15,7 @@ import msgspec
 from batchrun.agent.builtin import Bench, builtin_tool, clip
 from batchrun.errors import ToolError
 from batchrun.messages import Json, Recorder, ToolCall
+from batchrun.threads import run_abandonable
 from batchrun.tools import Tool
 from batchrun_sandbox.errors import SandboxError
 
@@ -90,7 +90,5 @@ async def _invoke(tool: Tool, arguments: Json) -> Any:
     call = partial(tool.function, **arguments)
     if inspect.iscoroutinefunction(tool.function):
         return await call()
-    # A thread cannot be killed, only left behind. Those must not use up the shared pool.
-    limiter = anyio.CapacityLimiter(math.inf)
-    value = await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
+    value = await run_abandonable(call)
     return await value if inspect.isawaitable(value) else value

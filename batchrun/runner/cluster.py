@@ -26,6 +26,7 @@ from batchrun.result import Reason, StopReason
 from batchrun.runner.attempts import WorkerLost
 from batchrun.runner.cluster_worker import Input, Step, Worker
 from batchrun.settings import Settings
+from batchrun.threads import run_abandonable
 from batchrun.tools import MODULE_PREFIX, Tool
 
 _CONNECT_S = 30.0
@@ -63,7 +64,7 @@ class Cluster:
         say(f"Connecting to Ray at {self._settings.ray}")
         try:
             with anyio.fail_after(_CONNECT_S):
-                cores = await anyio.to_thread.run_sync(self._connect, abandon_on_cancel=True)
+                cores = await run_abandonable(self._connect)
         except (OSError, ValueError, RuntimeError) as exc:
             raise RunStopped(
                 StopReason.SERVER_DOWN,

@@ -25,6 +25,7 @@ from batchrun.store.place import Place
 from batchrun.store.reader import StoredRun
 from batchrun.store.resume import Plan
 from batchrun.store.writer import RowIndex, RunWriter, read_spent
+from batchrun.threads import run_abandonable
 
 _PROGRESS_INTERVAL_S = 0.2
 
@@ -115,9 +116,9 @@ class _Session:
             async with anyio.create_task_group() as helpers:
                 helpers.start_soon(self._writer.serve, self._cannot_write)
                 helpers.start_soon(self._report_progress)
-                helpers.start_soon(anyio.to_thread.run_sync, setup.site.workspaces.sweep)
                 with stop.cancelling():
                     async with anyio.create_task_group() as workers:
+                        workers.start_soon(run_abandonable, setup.site.workspaces.sweep)
                         for _ in range(min(setup.concurrency, self._plan.counts().total())):
                             workers.start_soon(self._work, runner, waiting)
                 helpers.cancel_scope.cancel()

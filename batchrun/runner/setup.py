@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-import anyio.to_thread
+import anyio
 import msgspec
 
 from batchrun import modelname
@@ -23,6 +23,7 @@ from batchrun.runner.attempts import Engine
 from batchrun.runner.observer import Observer
 from batchrun.runner.servers import Servers, default_concurrency
 from batchrun.runner.stopping import Stop, cannot_write, is_disk_full
+from batchrun.threads import run_abandonable
 from batchrun.tools import Function, own_tools
 
 _SPARE_DESCRIPTORS = 40
@@ -101,7 +102,7 @@ async def _prepare(order: Order, stack: contextlib.AsyncExitStack) -> Setup:
             raise cannot_write(exc, tmpdir) from exc
         raise UsageError(f"Cannot write to {tmpdir}: {exc.strerror}. Set TMPDIR.") from exc
     stack.callback(jobs.close)
-    await anyio.to_thread.run_sync(_read, order.source, jobs, tmpdir, abandon_on_cancel=True)
+    await run_abandonable(partial(_read, order.source, jobs, tmpdir))
 
     servers, site = Servers(), Site(settings, tools, tmpdir)
     stack.push_async_callback(servers.aclose)

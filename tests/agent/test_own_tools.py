@@ -110,3 +110,10 @@ def test_a_bad_tool_file_is_refused(run, source, cause):
     Path("mine.py").write_text(f"import batchrun\n{source}")
     with pytest.raises(ValueError, match=cause):
         run(["a"], tools_from="mine.py")
+
+
+def test_a_tool_that_never_returns_does_not_keep_the_command_from_exiting(server, start):
+    Path("mine.py").write_text("import batchrun, time\n@batchrun.tool\ndef hang(): time.sleep(600)")
+    server.script = steps(call("hang"), Say("done"))
+    runner = start("run", write_jobs(["a"]), "--tools-from", "mine.py", "--tool-timeout", 0.1)
+    assert runner.wait(timeout=30) == 0

@@ -1,0 +1,68 @@
+import functools
+import os
+import sys
+
+import pytest
+
+from batchrun_sandbox.choose import Unconfined
+from batchrun_sandbox.command import run_command
+from batchrun_sandbox.errors import SandboxError
+from batchrun_sandbox.policy import Policy
+from batchrun_sandbox.workspace import Workspaces
+from tests.support.helpers import missing
+
+LIMITS = {
+    "max_output_bytes": 4096,
+    "max_memory_bytes": 2**30,
+    "max_processes": 64,
+    "max_file_bytes": 2**26,
+    "max_workspace_bytes": 2**27,
+}
+
+
+class Shell:
+    """One workspace under one back end."""
+
+    def __init__(self, name, workspaces):
+        self.name, self.workspaces, self.workspace = name, workspaces, workspaces.new()
+
+    def backend(self, policy):
+        if self.name == "none":
+            return Unconfined()
+        if sys.platform != "linux":
+            missing("Linux")
+        from batchrun_sandbox.bwrap import Bubblewrap
+        from batchrun_sandbox.landlock import Landlock
+
+        try:
+            if self.name == "bwrap":
+                return Bubblewrap(policy, os.environ["PATH"])
+            return Landlock(policy, max_abi=4 if self.name == "landlock-abi4" else None)
+        except SandboxError as error:
+            return missing(f"{self.name}: {error}")
+
+    async def __call__(self, command, timeout_s=30, stdin=b"", **changes):
+        policy = Policy(**LIMITS | changes)
+        run = functools.partial(run_command, self.backend(policy), policy, self.workspace)
+        try:
+            await run("true", 30)
+        except SandboxError as error:
+            missing(f"a working {self.name}: {error}")
+        return await run(command, timeout_s, stdin)
+
+
+@pytest.fixture
+def workspaces():
+    made = Workspaces(os.environ["TMPDIR"], max_file_bytes=2**26)
+    yield made
+    made.close()
+
+
+@pytest.fixture(params=["bwrap", "landlock", "landlock-abi4"])
+def shell(request, workspaces):
+    return Shell(request.param, workspaces)
+
+
+@pytest.fixture
+def unconfined(workspaces):
+    return Shell("none", workspaces)

@@ -1,0 +1,190 @@
+import json
+import random
+import shutil
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.helpers import cli, column, numbered, read_lines, rows_of, wait_until, write_jobs
+from tests.support.server import Raw, steps
+from tests.support.wire import Say, call
+
+
+@pytest.fixture
+def resume(run, server):
+    """Run into the one folder. Returns the prompts that were asked."""
+
+    def resume_with(jobs, **options):
+        server.requests.clear()
+        run(jobs, out="out", resume=True, retries=0, **options)
+        return sorted(set(server.prompts))
+
+    return resume_with
+
+
+def test_only_new_and_edited_jobs_run_and_replaced_rows_are_kept(resume):
+    resume(["a", "b", "c", "gone"])
+    jobs = [
+        "new",
+        {"id": "c", "prompt": "c", "metadata": {"m": 1}, "max_steps": 3, "timeout": 9},
+        {"id": "b", "prompt": "b2"},
+        "a",
+    ]
+    assert resume(jobs) == ["b2", "new"]
+    assert column(rows_of(), "output") == ["echo: new", "echo: c", "echo: b2", "echo: a"]
+    assert (rows_of()[1]["index"], rows_of()[1]["metadata"]) == (1, {"m": 1})
+    assert column(read_lines("out/superseded.jsonl"), "output") == ["echo: b", "echo: gone"]
+    assert column(read_lines("out/traces/b.jsonl"), "kind").count("end") == 2
+
+
+def test_a_changed_input_or_setting_is_an_edit(resume):
+    jobs = [{"prompt": "a", "inputs": "data"}, "b"]
+    Path("data").write_text("1")
+    resume(jobs)
+    Path("data").write_text("2")
+    assert resume(jobs, concurrency=3, stream=False) == ["a"]
+    assert resume(jobs, temperature=0) == ["a", "b"]
+
+
+def test_which_failures_run_again(resume, server):
+    replies = {
+        "500": Raw(500),
+        "400": Raw(400),
+        "cut": Say("so far", is_cut=True),
+        "loop": call("list_files"),
+        "ok": Say("fine"),
+    }
+    server.script = lambda request: replies[request.prompt]
+    resume(replies, max_steps=2)
+    assert resume(replies, max_steps=1) == ["500"]
+    assert resume(replies, max_steps=3) == ["500", "loop"]
+    assert resume(replies, max_steps=3, max_tokens=5000) == ["500", "cut"]
+    assert resume(replies, max_steps=3, retry_failed=True) == ["400", "500", "cut", "loop"]
+
+
+def test_selection_applies_to_the_file_and_keeps_other_rows(resume):
+    assert resume(numbered(6), limit=2) == ["j0", "j1"]
+    assert resume(numbered(6), limit=2) == []
+    assert resume(numbered(6), shard="1/2", only=["j2", "j3", "j5"], limit=1, system="x") == ["j3"]
+    assert column(rows_of(), "id") == ["j0", "j1", "j3"]
+    assert resume(numbered(6)) == ["j2", "j3", "j4", "j5"]
+
+
+def test_without_out_only_an_unfinished_run_is_continued(run):
+    first = run(["a", "b"], out=None, resume=True, budget_tokens=0).path
+    assert run(["a", "b"], out=None, resume=True).path == first
+    assert run(["a", "b"], out=None, retry_failed=True).path == first
+    assert run(["a", "b"], out=None, resume=True).path != first
+
+
+def test_unfinished_last_lines_are_trimmed(resume):
+    resume(["a", "b"])
+    for path in map(Path, ("out/results.jsonl", "out/traces/b.jsonl")):
+        path.write_bytes(path.read_bytes()[:-20])
+    assert resume(["a", "b"]) == ["b"]
+    assert column(read_lines("out/traces/b.jsonl"), "kind").count("job") == 2
+
+
+JOBS = st.lists(
+    st.tuples(st.sampled_from([None, None, None, "x", "y"]), st.sampled_from("abc")),
+    min_size=1,
+    max_size=6,
+)
+
+
+@settings(max_examples=40)
+@given(st.lists(JOBS, min_size=2, max_size=4))
+def test_after_any_edits_no_work_is_repeated_and_each_trace_is_its_jobs(resume, server, files):
+    shutil.rmtree("out", ignore_errors=True)
+    before = []
+    for written in files:
+        named = {name: prompt for name, prompt in written if name}
+        nameless = [prompt for name, prompt in written if not name]
+        resume(
+            [{"prompt": p} for p in nameless] + [{"id": n, "prompt": p} for n, p in named.items()]
+        )
+        unchanged = [pair for pair in before if pair in named.items()]
+        spare = Counter(prompt for name, prompt in before if (name, prompt) not in unchanged)
+        edited = Counter(
+            prompt for name, prompt in named.items() if (name, prompt) not in unchanged
+        )
+        assert Counter(server.prompts) == edited + (Counter(nameless) - spare)
+
+        before = [*((None, prompt) for prompt in nameless), *named.items()]
+        assert column(rows_of(), "id") == [name or str(n) for n, (name, _) in enumerate(before, 1)]
+        for row, (_, prompt) in zip(rows_of(), before, strict=True):
+            answers = [e["text"] for e in read_lines(Path("out", row["trace"])) if "text" in e]
+            assert row["output"] == answers[-1] == f"echo: {prompt}"
+        assert len(set(column(rows_of(), "trace"))) == len(before)
+
+
+def test_fingerprints_never_change(run):
+    """A change here makes every user pay again for every job that they resume."""
+    Path("data").write_text("content")
+    everything = {
+        "messages": [{"role": "user", "content": "é"}], "system": "s", "model": "ollama:x",
+        "tools": ["get_current_time", "bash"], "files": {"b": "1", "a": "2"}, "inputs": ["data"],
+        "outputs": ["*"], "schema": {"type": "object"}, "expect": "e", "expect_regex": "r",
+        "check": "true", "check_files": {"c": ""}, "temperature": 0, "seed": 0, "think": False,
+        "num_ctx": 8, "params": {"top_p": 0.1},
+    }  # fmt: skip
+    vendor = {"custom_id": "v", "body": {"model": "x", "messages": everything["messages"]}}
+    done = run([{"prompt": "a"}, everything, vendor], budget_tokens=0, sandbox="none")
+    assert column(done.results(), "fingerprint") == ["v1:16fd19f525ef5f6df20a3fdbb39b60c9"]
+
+
+def test_killed_at_random_moments_no_job_is_lost_doubled_or_asked_again(server, start):
+    dice = random.Random(1)
+    server.script = steps(call("list_files"), Say("done"))
+    results, kills, round_ = Path("out/results.jsonl"), 0, 0
+
+    def stamp(name):
+        path = Path("out", name)
+        return path.stat().st_mtime_ns if path.exists() else None
+
+    while kills < 60:
+        # Each round edits every tenth job, so that rows are also superseded.
+        round_ += 1
+        prompts = [f"j{n} v{round_ if n % 10 == 0 else 0}" for n in range(300 + 20 * round_)]
+        write_jobs({"id": f"j{n}", "prompt": prompt} for n, prompt in enumerate(prompts))
+        answered = set()
+        while True:
+            server.requests.clear()
+            before = stamp("run.json")
+            runner = start("run", "jobs.jsonl", "-o", "out", "--resume", "-c", 8)
+            while stamp("run.json") == before and runner.poll() is None:
+                time.sleep(0.001)
+            # The aim is at the resume, the work, or the final rewrite.
+            aim = dice.choice(["resume", "work", "work", "rewrite"])
+            if aim == "rewrite":
+                wait_until(lambda r=runner: r.poll() is not None or Path("out/.reserve").exists())
+                while Path("out/.reserve").exists() and runner.poll() is None:
+                    time.sleep(0.0002)
+            time.sleep(dice.uniform(0, {"resume": 0.03, "work": 0.25, "rewrite": 0.004}[aim]))
+            runner.kill()
+            runner.communicate()
+            assert runner.returncode in (0, -9)
+            assert not answered & set(server.prompts)
+            rows = read_lines(results)
+            assert len(set(column(rows, "id"))) == len(rows)
+            now = {prompt for prompt in prompts if prompt.endswith("v0")}
+            have = {f"{row['id']} v0" for row in rows} & now
+            assert answered <= have
+            answered = have
+            kills += runner.returncode == -9
+            if (
+                json.loads(Path("out/run.json").read_text())["state"] == "finished"
+                or aim == "rewrite"
+            ):
+                break
+    cli("run", "jobs.jsonl", "-o", "out", "--resume")
+    assert column(rows_of(), "id") == numbered(len(prompts))
+    assert set(column(rows_of(), "output")) == {"done"}
+    superseded = Path("out/superseded.jsonl").read_text().splitlines()
+    assert len(set(superseded)) == len(superseded) > 0
+    for row in rows_of():
+        assert read_lines(Path("out", row["trace"]))[-1]["status"] == "ok"
