@@ -117,7 +117,7 @@ class _Body(httpx.AsyncByteStream):
 
 
 async def _restore_cancellation() -> None:
-    """pyreqwest raises a CancelledError of its own, which anyio's scopes would not know as theirs."""
+    """pyreqwest raises a CancelledError of its own, which anyio's scopes do not recognise."""
     await anyio.lowlevel.checkpoint_if_cancelled()
 
 

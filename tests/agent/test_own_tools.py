@@ -89,8 +89,8 @@ def test_sync_tools_do_not_block_each_other(run, server):
 
 
 def test_tools_from_a_file_are_offered_and_keep_off_standard_output(server):
-    source = "import batchrun\n@batchrun.tool\nasync def double(n: int):\n    print('hi')\n    return 2 * n"
-    Path("mine.py").write_text(source)
+    source = "async def double(n: int):\n    print('hi')\n    return 2 * n"
+    Path("mine.py").write_text(f"import batchrun\n@batchrun.tool\n{source}")
     server.script = lambda r: Say(r.results[0]) if r.results else call("double", n=21)
     done = cli("run", write_jobs(["a"]), "--tools-from", "mine.py", "-o", "out")
     assert rows_of()[0]["output"] == "42"

@@ -129,7 +129,8 @@ def test_a_full_disk_stops_the_run_and_loses_no_answer(server):
     write_jobs(numbered(700))
     done = on_a_small_disk(
         "batchrun run jobs.jsonl -o disk/out -c 4; echo exit $?; cp -r disk/out stopped;"
-        "mount -o remount,size=20m disk; batchrun run jobs.jsonl -o disk/out --resume; cp -r disk/out ."
+        "mount -o remount,size=20m disk;"
+        "batchrun run jobs.jsonl -o disk/out --resume; cp -r disk/out ."
     )
     assert "exit 3" in done.stdout
     assert "No space left on device" in done.stderr

@@ -104,7 +104,8 @@ async def change(shell, command):
     (
         "chattr",
         python(
-            "import fcntl,os; fcntl.ioctl(os.open('{0}',0),0x40086602,fcntl.ioctl(os.open('{0}',0),0x80086601,bytes(8)))"
+            "from fcntl import ioctl; f = open('{0}');"
+            "ioctl(f, 0x40086602, ioctl(f, 0x80086601, bytes(8)))"
         ),
     ),
 )

@@ -134,7 +134,11 @@ def test_fingerprints_never_change(run):
     }  # fmt: skip
     vendor = {"custom_id": "v", "body": {"model": "x", "messages": everything["messages"]}}
     done = run([{"prompt": "a"}, everything, vendor], budget_tokens=0, sandbox="none")
-    assert column(done.results(), "fingerprint") == ["v1:16fd19f525ef5f6df20a3fdbb39b60c9"]
+    assert column(done.results(), "fingerprint") == [
+        "v1:16fd19f525ef5f6df20a3fdbb39b60c9",
+        "v1:d2641d31dd8f0d5c28fe4180e21b2a7f",
+        "v1:49d943bf373f1ad0a2d5e74d5d9d9928",
+    ]
 
 
 def test_killed_at_random_moments_no_job_is_lost_doubled_or_asked_again(server, start):
