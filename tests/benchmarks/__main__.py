@@ -1,0 +1,26 @@
+"""python -m tests.benchmarks [NAME...]"""
+
+import argparse
+import compileall
+import resource
+
+from tests.benchmarks import alone, race
+from tests.benchmarks.harness import HERE
+
+ALONE = {f.__name__: f for f in (alone.sandbox, alone.pacing, alone.growth, alone.million)}
+
+parser = argparse.ArgumentParser(description="Time batchrun, alone and beside its peers.")
+parser.add_argument("names", nargs="*", help=f"of: {', '.join([*race.RACES, *ALONE])}")
+parser.add_argument("--repeats", type=int, default=3)
+parser.add_argument("--with-inspect", action="store_true", help="in every race, which is slow")
+options = parser.parse_args()
+
+hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 10_240) if hard > 0 else 10_240, hard))
+for package in ("batchrun", "sandbox"):
+    compileall.compile_dir(HERE.parents[1] / package, quiet=1)
+for name in options.names or [*race.RACES, *ALONE]:
+    if name in ALONE:
+        ALONE[name](options.repeats)
+    else:
+        race.race(name, options.repeats, options.with_inspect)

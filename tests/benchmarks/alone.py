@@ -1,0 +1,104 @@
+"""batchrun by itself: growth, pacing, the sandbox, and reading a large run."""
+
+import statistics
+import subprocess
+import sys
+import time
+
+from tests.benchmarks import harness
+from tests.benchmarks.harness import BATCHRUN
+
+
+def _run_plain(count, server, folder):
+    jobs = harness.write_jobs(folder, "plain", count)
+    command = harness.batchrun_command(jobs, server.url, 64, "--no-stream")
+    cost = harness.measure(command, folder)
+    harness.check_work(folder / "out/results.jsonl", count)
+    return command, cost
+
+
+def growth(repeats):
+    costs = {10_000: [], 100_000: []}
+    with harness.Server() as server, harness.scratch() as top:
+        for turn in range(repeats):
+            for count, measured in costs.items():
+                (folder := top / f"{count}-{turn}").mkdir()
+                measured.append(_run_plain(count, server, folder)[1])
+        small, large = map(harness.median, costs.values())
+        print(f"growth\n   10,000 jobs {small}\n  100,000 jobs {large}")
+        more_mb = large.peak_mb - small.peak_mb
+        print(
+            f"  {large.wall_s / small.wall_s:.1f} times as long (target 12), {more_mb:.0f} MB more (25)"
+        )
+        print("reading 100,000 rows (targets: 5 s, 150 MB)")
+        commands = {"summary": ["summary", "out"], "diff": ["diff", top / "100000-0/out", "out"]}
+        for kind in ("csv", "parquet", "openai-batch"):
+            commands[f"export {kind}"] = ["export", "out", "--format", kind, "--to", kind]
+        for name, words in {**commands, "report": ["report", "out"]}.items():
+            cost = harness.median(harness.measure(BATCHRUN + words, folder) for _ in range(repeats))
+            print(f"  {name:20}{cost}", flush=True)
+
+
+def million(repeats):
+    """Run once, whatever *repeats*: it takes minutes, and 5 GB of disk."""
+    with harness.Server() as server, harness.scratch() as folder:
+        command, cost = _run_plain(1_000_000, server, folder)
+        print(f"a million jobs (target: 300 MB)\n  run    {cost}", flush=True)
+        harness.write_jobs(folder, "plain", 1_001_000)
+        cost = harness.measure([*command, "--resume"], folder)
+        harness.check_work(folder / "out/results.jsonl", 1_001_000)
+        print(f"  resume {cost}, with 1,000 new jobs", flush=True)
+
+
+def pacing(repeats):
+    print("pacing: 1,000 jobs at -c 100 against a server that takes 10 (targets: 80%, 500)")
+    for retry_after in ([], [1]):
+        shares, refusals = [], []
+        for _ in range(repeats):
+            with harness.Server(10, *retry_after) as server, harness.scratch() as folder:
+                jobs = harness.write_jobs(folder, "paced", 1000)
+                harness.measure(harness.batchrun_command(jobs, server.url, 100), folder)
+                harness.check_work(folder / "out/results.jsonl", 1000)
+                figures = server.figures()
+            shares.append(figures["busy_s"] / figures["span_s"] / 10)
+            refusals.append(figures["refused"])
+        used, refused = statistics.median(shares), statistics.median(refusals)
+        print(
+            f"  Retry-After {retry_after}: {used:.0%} of capacity used, {refused} refusals",
+            flush=True,
+        )
+
+
+def sandbox(repeats):
+    # In a process of its own, since a child's peak memory starts from its parent's.
+    subprocess.run([sys.executable, "-m", __name__, str(30 * repeats)], check=True)
+
+
+async def _time_commands(count):
+    from batchrun_sandbox.choose import choose
+    from batchrun_sandbox.command import run_command
+    from batchrun_sandbox.policy import Policy
+    from batchrun_sandbox.workspace import Workspaces
+
+    print("bash -c true (target: 20 ms)")
+    policy = Policy(2**14, 2**31, 256, 2**28, 2**30)
+    with harness.scratch() as folder:
+        workspaces = Workspaces(str(folder), 2**28)
+        for name in ("bare", "bwrap", "landlock"):
+            backend = name != "bare" and await choose(name, policy, workspaces, "")
+            workspace, times = workspaces.new(), []
+            for _ in range(count):
+                began = time.perf_counter()
+                if backend:
+                    assert (await run_command(backend, policy, workspace, "true", 9)).exit_code == 0
+                else:
+                    subprocess.run(["/bin/bash", "-c", "true"], check=True)
+                times.append(time.perf_counter() - began)
+            print(f"  {name:9}{statistics.median(times) * 1000:5.1f} ms", flush=True)
+        workspaces.close()
+
+
+if __name__ == "__main__":
+    import uvloop
+
+    uvloop.run(_time_commands(int(sys.argv[1])))
