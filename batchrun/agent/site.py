@@ -14,11 +14,12 @@ from batchrun.messages import Json
 from batchrun.settings import Settings
 from batchrun.tools import Tool
 from batchrun_sandbox.errors import SandboxError
-from batchrun_sandbox.policy import Backend, Policy
+from batchrun_sandbox.policy import Policy
 from batchrun_sandbox.workspace import Workspace, Workspaces
 
 if TYPE_CHECKING:
     from batchrun_sandbox.command import Completed
+    from batchrun_sandbox.process import Backend
 
 
 class Site:
@@ -49,6 +50,11 @@ class Site:
             if os.geteuid() == 0:
                 gaps.append("as root, the process limit is polled rather than held by the kernel")
         return {"backend": backend.name, "not_enforced": gaps}
+
+    def close(self) -> None:
+        if self._sandbox:
+            self._sandbox[0].close()
+        self.workspaces.close()
 
     async def run(
         self, workspace: Workspace, command: str, timeout_s: float, clock: Clock, stdin: bytes = b""

@@ -114,7 +114,7 @@ class Worker:
         return attempt.last
 
     async def close(self) -> None:
-        self._site.workspaces.close()
+        self._site.close()
 
     async def _next_step(self, key: int) -> Step:
         step = await self._attempts[key].next_step()

@@ -106,7 +106,7 @@ async def _prepare(order: Order, stack: contextlib.AsyncExitStack) -> Setup:
 
     servers, site = Servers(), Site(settings, tools, tmpdir)
     stack.push_async_callback(servers.aclose)
-    stack.callback(site.workspaces.close)
+    stack.callback(site.close)
     servers.connect(jobs.models, config, order.observer.status)
     warnings = [*config.warnings, *builder.warnings]
     engine = partial(run_attempt, site)

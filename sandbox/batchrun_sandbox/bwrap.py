@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from batchrun_sandbox import seccomp
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.launcher import syscalls
-from batchrun_sandbox.policy import DEVICES, SYSTEM_FOLDERS, SYSTEM_PATH, Launch, Policy
+from batchrun_sandbox.policy import DEVICES, SYSTEM_FOLDERS, SYSTEM_PATH, Policy
+from batchrun_sandbox.process import Child, Command, Process, shell_argv
 from batchrun_sandbox.workspace import MOUNT_POINT, Workspace
 
 _SMALL_TMPFS = ["--size", str(64 * 2**20), "--tmpfs"]
@@ -30,6 +31,7 @@ class Bubblewrap:
             raise SandboxError("bwrap is not installed")
         if os.uname().machine not in syscalls.MACHINES:
             raise SandboxError("it supports only x86-64 and aarch64")
+        self._policy = policy
         granted = policy.granted_paths()
         # Nothing is mounted below a folder that a command can write: a link planted there
         # would redirect the next mount.
@@ -50,14 +52,22 @@ class Bubblewrap:
         self._filter = seccomp.for_bwrap(not (policy.allow_network or policy.allow_read))
         self.gaps = ["a FIFO in an --allow-read folder can be written"] if policy.allow_read else []
 
-    def launch(self, workspace: Workspace) -> Launch:
+    def start(self, command: Command) -> Process:
+        workspace = command.workspace
         argv = [*self._argv, *(self._own_devices(workspace) if os.geteuid() == 0 else [])]
         argv += ["--bind", workspace.scratch, self._home, "--bind", workspace.path, self._work]
         argv += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", self._work]
         theirs, ours = os.pipe()
         os.write(ours, self._filter)
         os.close(ours)
-        return Launch([*argv, "--seccomp", str(theirs), "--"], self._home, [theirs], other_tasks=0)
+        try:
+            argv += ["--seccomp", str(theirs), "--", *shell_argv(command, self._policy, 0)]
+            return Child(argv, self._policy.environment(self._home), command, [theirs])
+        finally:
+            os.close(theirs)
+
+    def close(self) -> None:
+        """Nothing is held between commands."""
 
     def _own_devices(self, workspace: Workspace) -> list[str]:
         """Root owns the host's device files, and could chmod them through their mounts."""

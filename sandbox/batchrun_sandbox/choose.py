@@ -8,8 +8,9 @@ import sys
 
 from batchrun_sandbox.command import run_command
 from batchrun_sandbox.errors import SandboxError
-from batchrun_sandbox.policy import Backend, Launch, Policy
-from batchrun_sandbox.workspace import Workspace, Workspaces
+from batchrun_sandbox.policy import Policy
+from batchrun_sandbox.process import Backend, Child, Command, Process, shell_argv
+from batchrun_sandbox.workspace import Workspaces
 
 _PROBE_TIMEOUT_S = 20.0
 
@@ -18,21 +19,31 @@ class Unconfined:
     name = "none"
     gaps = ("nothing is confined: commands have every right of the user",)
 
-    def launch(self, workspace: Workspace) -> Launch:
-        return Launch([], workspace.scratch)
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+
+    def start(self, command: Command) -> Process:
+        env = self._policy.environment(command.workspace.scratch)
+        return Child(shell_argv(command, self._policy), env, command)
+
+    def close(self) -> None:
+        """Nothing is held between commands."""
 
 
 async def choose(name: str, policy: Policy, workspaces: Workspaces, search_path: str) -> Backend:
     """Return the first back end that passes the probe. `auto` never gives `none`."""
     if name == "none":
-        return Unconfined()
+        return Unconfined(policy)
     automatic = ["seatbelt"] if sys.platform == "darwin" else ["bwrap", "landlock"]
     causes = []
     for candidate in automatic if name == "auto" else [name]:
         try:
-            backend = _build(candidate, policy, search_path)
-            await probe(backend, policy, workspaces)
-            return backend
+            with contextlib.ExitStack() as on_failure:
+                backend = _build(candidate, policy, search_path)
+                on_failure.callback(backend.close)
+                await probe(backend, policy, workspaces)
+                on_failure.pop_all()
+                return backend
         except (SandboxError, OSError) as exc:
             causes.append(f"{candidate}: {exc}")
     raise SandboxError("; ".join(causes))

@@ -1,15 +1,19 @@
 """The built-in Linux back end: Landlock for files, seccomp for the rest. It needs no program."""
 
 import contextlib
+import marshal
 import os
+import signal
+import socket
+import subprocess
 import sys
 import time
 
 from batchrun_sandbox import seccomp
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.launcher import confine, syscalls
-from batchrun_sandbox.policy import DEVICES, SYSTEM_FOLDERS, Launch, Policy
-from batchrun_sandbox.workspace import Workspace
+from batchrun_sandbox.policy import DEVICES, SYSTEM_FOLDERS, Policy
+from batchrun_sandbox.process import Command, Process, shell_argv
 
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _START = (
@@ -38,18 +42,51 @@ class Landlock:
             *(f"r{path}" for path in readable),
             *(f"d{path}" for path in DEVICES),
         ]
+        self._policy = policy
+        self._launcher: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._tasks = (0.0, 0)
         self.gaps = [
             "stat works outside the workspace, so the existence, size and times of files show",
             "the process limit is headroom over all of the user's processes",
         ]
 
-    def launch(self, workspace: Workspace) -> Launch:
-        own = [f"w{workspace.path}", f"w{workspace.scratch}"]
+    def start(self, command: Command) -> Process:
+        workspace = command.workspace
         other_tasks = None if os.geteuid() == 0 else self._count_own_tasks()
-        theirs, ours = os.pipe()
-        argv = [sys.executable, "-I", "-S", "-c", _START, str(theirs), *self._arguments, *own, "--"]
-        return Launch(argv, workspace.scratch, [theirs], ours, other_tasks)
+        argv = shell_argv(command, self._policy, other_tasks)
+        env = self._policy.environment(workspace.scratch)
+        ours, theirs = socket.socketpair()
+        with theirs, open(os.memfd_create("order"), "wb") as order:
+            order.write(marshal.dumps((argv, env, [workspace.path, workspace.scratch])))
+            order.flush()
+            descriptors = [order.fileno(), command.stdin, command.output, theirs.fileno()]
+            socket.send_fds(self._orders(), [b"."], descriptors)
+        return _Supervised(ours)
+
+    def close(self) -> None:
+        if self._launcher:
+            (process, orders), self._launcher = self._launcher, None
+            orders.close()
+            process.kill()
+            process.wait()
+
+    def _orders(self) -> socket.socket:
+        """The line to the launcher, which is started again should it have died."""
+        if self._launcher is None or self._launcher[0].poll() is not None:
+            self.close()
+            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-I", "-S", "-c", _START, *self._arguments],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    cwd="/",
+                    env={k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"},
+                    start_new_session=True,
+                )
+            self._launcher = process, ours
+        return self._launcher[1]
 
     def _count_own_tasks(self) -> int:
         """Threads of this user, all of which RLIMIT_NPROC counts. Recounted once a second."""
@@ -62,3 +99,32 @@ class Landlock:
             self._tasks = (time.monotonic() + 1, count)
         # The margin is for the runner's other commands. The watcher holds the exact limit.
         return self._tasks[1] + 256
+
+
+class _Supervised:
+    """A command as its supervisor reports it: first an id, then an exit code."""
+
+    def __init__(self, line: socket.socket) -> None:
+        self._line: socket.socket | None = line
+        self._said = b""
+        line.setblocking(False)
+
+    @property
+    def pid(self) -> int | None:
+        return int(self._said.split()[0]) if self._said else None
+
+    def poll(self) -> int | None:
+        while self._line:
+            try:
+                self._said += (data := self._line.recv(64))
+            except BlockingIOError:
+                return None
+            if not data:
+                self._line.close()
+                self._line = None
+        words = self._said.split()
+        return int(words[1]) if len(words) == 2 else 128 + signal.SIGKILL
+
+    def kill(self) -> None:
+        if self._line:
+            self._line.shutdown(socket.SHUT_WR)

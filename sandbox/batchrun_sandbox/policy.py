@@ -1,12 +1,9 @@
-"""What commands may do, and what a back end must provide."""
+"""What commands may do."""
 
 import glob
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
-
-from batchrun_sandbox.workspace import Workspace
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
@@ -51,24 +48,3 @@ class Policy:
             "GIT_CONFIG_NOSYSTEM": "1",  # git gives up on a file that it can see but not read
             **self.env,
         }
-
-
-@dataclass(frozen=True)
-class Launch:
-    """How to start one command."""
-
-    argv: Sequence[str]  # goes before the shell's own arguments
-    home: str  # the scratch folder, as the command sees it
-    pass_fds: Sequence[int] = ()  # closed by the caller once the process has started
-    lifeline: int | None = None  # closing it ends the command; without one, its group is killed
-    other_tasks: int | None = None  # what RLIMIT_NPROC counts besides; None leaves it unset
-
-
-class Backend(Protocol):
-    name: str
-
-    @property
-    def gaps(self) -> Sequence[str]:
-        """What it does not enforce here."""
-
-    def launch(self, workspace: Workspace) -> Launch: ...

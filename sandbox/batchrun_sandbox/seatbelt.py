@@ -3,8 +3,8 @@
 import os
 
 from batchrun_sandbox.errors import SandboxError
-from batchrun_sandbox.policy import DEVICES, Launch, Policy
-from batchrun_sandbox.workspace import Workspace
+from batchrun_sandbox.policy import DEVICES, Policy
+from batchrun_sandbox.process import Child, Command, Process, shell_argv
 
 _PROGRAM = "/usr/bin/sandbox-exec"
 _SYSTEM = (
@@ -56,9 +56,15 @@ class Seatbelt:
             f'(allow file-read* file-map-executable (subpath (param "READ{number}")))'
             for number in readable
         ]
+        self._policy = policy
         self._argv = [_PROGRAM, "-p", "\n".join(rules)]
         self._argv += [f"-DREAD{number}={path}" for number, path in readable.items()]
 
-    def launch(self, workspace: Workspace) -> Launch:
+    def start(self, command: Command) -> Process:
+        workspace = command.workspace
         own = [f"-DWORK={workspace.path}", f"-DHOME={workspace.scratch}"]
-        return Launch([*self._argv, *own, "--"], workspace.scratch)
+        argv = [*self._argv, *own, "--", *shell_argv(command, self._policy)]
+        return Child(argv, self._policy.environment(workspace.scratch), command)
+
+    def close(self) -> None:
+        """Nothing is held between commands."""

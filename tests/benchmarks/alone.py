@@ -28,7 +28,7 @@ def growth(repeats):
         print(f"growth\n   10,000 jobs {small}\n  100,000 jobs {large}")
         more_mb = large.peak_mb - small.peak_mb
         print(
-            f"  {large.wall_s / small.wall_s:.1f} times as long (target 12), {more_mb:.0f} MB more (25)"
+            f"  {large.wall_s / small.wall_s:.1f} x the time (target 12), {more_mb:.0f} MB more (25)"
         )
         print("reading 100,000 rows (targets: 5 s, 150 MB)")
         commands = {"summary": ["summary", "out"], "diff": ["diff", top / "100000-0/out", "out"]}
@@ -95,6 +95,8 @@ async def _time_commands(count):
                     subprocess.run(["/bin/bash", "-c", "true"], check=True)
                 times.append(time.perf_counter() - began)
             print(f"  {name:9}{statistics.median(times) * 1000:5.1f} ms", flush=True)
+            if backend:
+                backend.close()
         workspaces.close()
 
 

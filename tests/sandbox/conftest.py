@@ -1,10 +1,11 @@
+import contextlib
 import functools
 import os
 import sys
 
 import pytest
 
-from batchrun_sandbox.choose import Unconfined
+from batchrun_sandbox.choose import Unconfined, probe
 from batchrun_sandbox.command import run_command
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.policy import Policy
@@ -28,7 +29,7 @@ class Shell:
 
     def backend(self, policy):
         if self.name == "none":
-            return Unconfined()
+            return Unconfined(policy)
         if sys.platform != "linux":
             missing("Linux")
         from batchrun_sandbox.bwrap import Bubblewrap
@@ -43,12 +44,17 @@ class Shell:
 
     async def __call__(self, command, timeout_s=30, stdin=b"", **changes):
         policy = Policy(**LIMITS | changes)
-        run = functools.partial(run_command, self.backend(policy), policy, self.workspace)
-        try:
-            await run("true", 30)
-        except SandboxError as error:
-            missing(f"a working {self.name}: {error}")
-        return await run(command, timeout_s, stdin)
+        with contextlib.closing(self.backend(policy)) as backend:
+            run = functools.partial(run_command, backend, policy, self.workspace)
+            try:
+                await run("true", 30)
+            except SandboxError as error:
+                missing(f"a working {self.name}: {error}")
+            return await run(command, timeout_s, stdin)
+
+    async def probe(self, policy):
+        with contextlib.closing(self.backend(policy)) as backend:
+            await probe(backend, policy, self.workspaces)
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from batchrun_sandbox.choose import probe
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.launcher import syscalls
 from batchrun_sandbox.policy import SYSTEM_PATH, Policy
@@ -129,12 +128,12 @@ async def test_a_command_that_cannot_be_passed_is_refused(shell):
 async def test_the_probe_passes_a_sandbox_and_fails_closed(shell, unconfined, workspaces):
     await shell("true")
     policy = Policy(4096, 2**30, 64, 2**20, 2**20)
-    await probe(shell.backend(policy), policy, workspaces)
+    await shell.probe(policy)
     with pytest.raises(SandboxError, match="read another job's file"):
-        await probe(unconfined.backend(policy), policy, workspaces)
+        await unconfined.probe(policy)
     too_open = dataclasses.replace(policy, allow_read=[workspaces.tmpdir])
     with pytest.raises(SandboxError, match="TMPDIR under --allow-read"):
-        await probe(shell.backend(too_open), too_open, workspaces)
+        await shell.probe(too_open)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,5 @@
-"""The program that confines one command with Landlock and seccomp, and supervises it.
+"""The program that confines commands with Landlock and seccomp, and supervises them.
 
-It starts once for each command, so it imports as little as it can: `_socket` and `_signal`
-rather than their wrappers, and not `typing`.
+Python takes longer to start than most commands take to run, so one launcher serves a whole run
+and forks for each command. It imports little, which keeps those forks quick.
 """

@@ -1,43 +1,55 @@
-"""Starts the confined command, stays outside, and leaves none of its processes behind.
+"""For each command, a supervisor that stays outside and leaves none of its processes behind.
 
-It ends the command when the lifeline closes: on a timeout, a cancel or the runner's death.
-Killing the supervisor itself would let the command's children live on, still confined.
+It ends the command when its line to the runner closes: on a timeout, a cancel or the runner's
+death. Killing a supervisor itself would let the command's children live on, still confined.
 """
 
-import _signal  # type: ignore[import-not-found]
-import _socket
+import marshal
 import os
 import select
-import struct
+import signal
+import socket
 import sys
 
 from batchrun_sandbox.launcher import broker, confine
 from batchrun_sandbox.launcher.syscalls import call
 
 CANNOT_START = 126
+_IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE, signal.SIGXFSZ)
 
 
 def main() -> None:
-    """Arguments: lifeline, ABI, network (0 or 1), filter in hex, grants..., --, command..."""
-    split = sys.argv.index("--")
-    lifeline, abi, network, program, *grants = sys.argv[1:split]
-    os.set_inheritable(int(lifeline), False)
-    for number in (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP):
-        _signal.signal(number, _signal.SIG_IGN)
-    call("prctl", confine.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    ours, theirs = _socket.socketpair()
-    child = os.fork()
-    if child == 0:
+    """Serve orders on standard input. Arguments: ABI, network (0 or 1), filter in hex, grants."""
+    for number in (*_IGNORED, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_IGN)
+    orders = socket.socket(fileno=0)
+    while descriptors := socket.recv_fds(orders, 1, 4)[1]:
         try:
-            os.setsid()
-            call("prctl", confine.PR_SET_PDEATHSIG, _signal.SIGKILL, 0, 0, 0)
-            confine.drop_privileges()
-            confine.restrict_files(int(abi), network == "1", grants)
-            listener = struct.pack("i", confine.restrict_calls(bytes.fromhex(program)))
-            theirs.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, listener)])
-            for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGPIPE", "SIGXFSZ"):
-                _signal.signal(getattr(_signal, name), _signal.SIG_DFL)
-            os.execv(sys.argv[split + 1], sys.argv[split + 1 :])
+            if os.fork() == 0:
+                try:
+                    _supervise(*descriptors)
+                finally:
+                    os._exit(0)
+        except OSError as exc:
+            os.write(descriptors[2], f"{exc}\n".encode())
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _supervise(order: int, stdin: int, output: int, line: int) -> None:
+    """Reports its own id on *line*, and at the end the command's exit code."""
+    for source, target in ((stdin, 0), (output, 1), (output, 2)):
+        os.dup2(source, target)
+    for descriptor in (order, stdin, output, line):
+        os.set_inheritable(descriptor, False)
+    os.write(line, b"%d " % os.getpid())
+    argv, env, folders = marshal.loads(os.pread(order, os.fstat(order).st_size, 0))
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    call("prctl", confine.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    ours, theirs = socket.socketpair()
+    if (child := os.fork()) == 0:
+        try:
+            _become_command(argv, env, folders, theirs)
         except OSError as exc:
             os.write(2, f"{exc}\n".encode())
         finally:
@@ -45,23 +57,39 @@ def main() -> None:
     theirs.close()
     code = CANNOT_START
     try:
-        if received := ours.recvmsg(1, _socket.CMSG_SPACE(4))[1]:
-            folders = [grant[1:] for grant in grants if grant[0] == "w"]
-            code = _serve(child, int(lifeline), struct.unpack("i", received[0][2])[0], folders)
+        if listener := socket.recv_fds(ours, 1, 1)[1]:
+            code = _serve(child, line, listener[0], folders)
     finally:
         _kill_all()
-    os._exit(code)
+    os.write(line, b"%d " % code)
+    # Closed now, since the runner waits for this and a Python process takes a while to go.
+    for descriptor in (line, output, 1, 2):
+        os.close(descriptor)
 
 
-def _serve(child: int, lifeline: int, listener: int, folders: list[str]) -> int:
-    exited = os.pidfd_open(child)
+def _become_command(
+    argv: list[str], env: dict[str, str], folders: list[str], supervisor: socket.socket
+) -> None:
+    abi, network, program, *grants = sys.argv[1:]
+    os.setsid()
+    os.chdir(folders[0])
+    call("prctl", confine.PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    confine.drop_privileges()
+    confine.restrict_files(int(abi), network == "1", grants + [f"w{path}" for path in folders])
+    socket.send_fds(supervisor, [b"."], [confine.restrict_calls(bytes.fromhex(program))])
+    for number in _IGNORED:
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(argv[0], argv, env)
+
+
+def _serve(child: int, line: int, listener: int, folders: list[str]) -> int:
     poller = select.poll()
-    for descriptor in (exited, lifeline, listener):
+    for descriptor in (os.pidfd_open(child), line, listener):
         poller.register(descriptor, select.POLLIN)
     while True:
         events = dict(poller.poll(200))
-        if lifeline in events:
-            return 128 + 9
+        if line in events:
+            return 128 + signal.SIGKILL
         if events.get(listener, 0) & select.POLLIN:
             broker.answer(listener, folders)
         # Adopted orphans are reaped too, or they would count against the process limit.
@@ -82,7 +110,7 @@ def _kill_all() -> None:
             try:
                 # By group, since that also catches a process that forks faster than this scan.
                 group = os.getpgid(pid)
-                os.kill(pid if group == os.getpgrp() else -group, _signal.SIGKILL)
+                os.kill(pid if group == os.getpgrp() else -group, signal.SIGKILL)
             except OSError:
                 continue
         select.select([], [], [], 0.001)
