@@ -3,6 +3,7 @@
 Waiting for a rate limit, an outage or a free command slot happens outside `running`.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,13 +22,13 @@ class Clock:
     def running(self) -> Iterator[None]:
         """Charge the block to the attempt, and cut it short when the allowance ends."""
         if self.left_s > 0:
-            deadline = anyio.current_time() + self.left_s
+            began = time.monotonic()
             try:
-                with anyio.CancelScope(deadline=deadline):
+                with anyio.move_on_after(self.left_s):
                     yield
                     return
             finally:
-                self.left_s = deadline - anyio.current_time()
+                self.left_s -= time.monotonic() - began
         raise JobFailed(
             Reason.TIMEOUT, f"The job did not end within {self.timeout_s:g} s. Raise timeout."
         )

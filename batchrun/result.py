@@ -1,6 +1,7 @@
 """A job's row in results.jsonl. Columns and reasons may be added, never changed."""
 
-from datetime import UTC, datetime
+import functools
+import time
 from enum import StrEnum
 from typing import Any
 
@@ -125,4 +126,10 @@ class Tally(msgspec.Struct):
 
 def timestamp() -> str:
     """The present in RFC 3339, always with milliseconds, so that every row parses alike."""
-    return datetime.now(UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
+    second, millisecond = divmod(time.time_ns() // 10**6, 1000)
+    return f"{_to_the_second(second)}.{millisecond:03}Z"
+
+
+@functools.lru_cache(maxsize=1)
+def _to_the_second(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))

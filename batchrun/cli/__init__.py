@@ -44,6 +44,8 @@ def main() -> None:
     terminal.occupy_standard_streams()
     # A run makes few cycles, and with many jobs in flight frequent collections show.
     gc.set_threshold(50_000, 20, 100)
+    # httpx loads a command line of its own wherever click is installed, which takes a while.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
         app(prog_name="batchrun")
     except BatchrunError as exc:
@@ -52,3 +54,5 @@ def main() -> None:
     except Exception:  # noqa: BLE001
         terminal.say(f"{traceback.format_exc()}This is a bug in batchrun. Please report it.")
         sys.exit(Exit.BUG)
+    finally:
+        gc.freeze()  # spares the collection at exit

@@ -9,7 +9,7 @@ import httpx
 
 from batchrun.errors import BatchrunError, Dropped, JobFailed, TransientModelError, Unreachable
 from batchrun.messages import Reply
-from batchrun.providers import anthropic, failures, framing
+from batchrun.providers import failures, framing
 from batchrun.providers.base import Reader, ServerSaidError
 from batchrun.providers.endpoints import Endpoint
 from batchrun.result import Reason
@@ -26,13 +26,6 @@ class HttpConnection:
         self._endpoint = endpoint
         self._transport = transport
         self._urls: dict[str, httpx.URL] = {}
-        self._headers = httpx.Headers({"content-type": "application/json"})
-        if endpoint.family == "anthropic":
-            self._headers["anthropic-version"] = anthropic.VERSION
-        if endpoint.key and endpoint.family == "anthropic":
-            self._headers["x-api-key"] = endpoint.key
-        elif endpoint.key:
-            self._headers["authorization"] = f"Bearer {endpoint.key}"
 
     async def open(self) -> None:
         """Connections are made as requests need them."""
@@ -84,7 +77,7 @@ class HttpConnection:
         if (url := self._urls.get(path)) is None:
             root, mark, query = self._endpoint.url.partition("?")
             url = self._urls[path] = httpx.URL(root + path + mark + query)
-        request = httpx.Request(method, url, headers=self._headers, content=body)
+        request = httpx.Request(method, url, stream=httpx.ByteStream(body))
         response = await self._transport.handle_async_request(request)
         status = response.status_code
         if status == 200:

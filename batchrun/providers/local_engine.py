@@ -56,7 +56,7 @@ def download(name: str, channel: Channel) -> Path:
             super().__init__(*args, **{**options, "file": io.StringIO(), "mininterval": 0.5})
 
         def display(self, *args: Any, **options: Any) -> None:
-            if self.unit == "B" and self.n > 1e7 and "Downloading" not in self.desc:
+            if self.unit == "B" and self.n > 1e7 and self.total and "Downloading" not in self.desc:
                 sizes = f"{self.n / 1e6:,.0f} of {self.total / 1e6:,.0f} MB"
                 channel.send(status=f"Downloading {name}: {sizes}")
 

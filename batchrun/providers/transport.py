@@ -20,6 +20,7 @@ from pyreqwest.request import StreamRequest
 from pyreqwest.response import Response
 
 from batchrun.errors import UsageError
+from batchrun.providers import anthropic
 from batchrun.providers.endpoints import Endpoint
 from batchrun.version import __version__
 
@@ -41,7 +42,20 @@ def proxy_for(endpoint: Endpoint, environ: Mapping[str, str]) -> str | None:
     return proxy if "://" in proxy else f"http://{proxy}"
 
 
+def _headers(endpoint: Endpoint) -> dict[str, str]:
+    headers = {"content-type": "application/json"}
+    if endpoint.family == "anthropic":
+        headers["anthropic-version"] = anthropic.VERSION
+    if endpoint.key and endpoint.family == "anthropic":
+        headers["x-api-key"] = endpoint.key
+    elif endpoint.key:
+        headers["authorization"] = f"Bearer {endpoint.key}"
+    return headers
+
+
 class Transport(httpx.AsyncBaseTransport):
+    """Serves one endpoint, and sends that endpoint's headers rather than a request's own."""
+
     def __init__(
         self, endpoint: Endpoint, environ: Mapping[str, str], stall_timeout_s: float, stream: bool
     ) -> None:
@@ -50,6 +64,7 @@ class Transport(httpx.AsyncBaseTransport):
         builder = (
             ClientBuilder()
             .user_agent(f"batchrun/{__version__}")
+            .default_headers(_headers(endpoint))
             .follow_redirects(False)
             .connect_timeout(timedelta(seconds=CONNECT_TIMEOUT_S))
             .read_timeout(timedelta(seconds=stall_timeout_s))
@@ -74,8 +89,7 @@ class Transport(httpx.AsyncBaseTransport):
         try:
             exchange = (
                 self._client.request(request.method, str(request.url))
-                .headers(request.headers.multi_items())
-                .body_bytes(request.content)
+                .body_bytes(request.read())
                 .streamed_read_buffer_limit(self._buffer_bytes)
                 .build_streamed()
             )
@@ -85,7 +99,10 @@ class Transport(httpx.AsyncBaseTransport):
         except asyncio.CancelledError:
             await _restore_cancellation()
             raise
-        headers = list(response.headers.items())
+        # Of a good reply only this header is read, and httpx is slow to take in the others.
+        headers = [("content-type", response.get_header("content-type") or "")]
+        if response.status != 200:
+            headers = list(response.headers.items())
         return httpx.Response(response.status, headers=headers, stream=_Body(exchange, response))
 
     async def aclose(self) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 from collections.abc import Callable
 
 import anyio
@@ -102,7 +103,7 @@ class Gate:
         self._rates = Rates(settings.rpm, settings.tpm)
         self._queue = anyio.Lock(fast_acquire=True)
         self._changed: anyio.Event | None = None
-        self._in_flight = 0
+        self._waiting = self._in_flight = 0
         self._paused_until = 0.0
         self._answers = 0
         self._has_spoken = False
@@ -115,25 +116,29 @@ class Gate:
 
     async def enter(self, ticket: Ticket) -> None:
         """Wait for the request's turn. `leave` must follow."""
-        async with self._queue:
-            while True:
-                now = anyio.current_time()
-                wait_s = max(self._paused_until, self._rates.ready_at) - now
-                if self._in_flight >= (1 if self._is_down else self._window.size):
-                    wait_s = math.inf
-                if wait_s <= 0:
-                    break
-                self._changed = anyio.Event()
-                with anyio.move_on_after(wait_s):
-                    await self._changed.wait()
-            self._in_flight += 1
-            self._window.peak = max(self._window.peak, self._in_flight)
-            ticket.reserved = self._rates.reserve(now, ticket.guess, ticket.max_tokens)
+        if self._waiting or self._wait_s() > 0:
+            self._waiting += 1
+            try:
+                async with self._queue:
+                    while (wait_s := self._wait_s()) > 0:
+                        self._changed = anyio.Event()
+                        with anyio.move_on_after(wait_s):
+                            await self._changed.wait()
+            finally:
+                self._waiting -= 1
+        self._in_flight += 1
+        self._window.peak = max(self._window.peak, self._in_flight)
+        ticket.reserved = self._rates.reserve(time.monotonic(), ticket.guess, ticket.max_tokens)
+
+    def _wait_s(self) -> float:
+        if self._in_flight >= (1 if self._is_down else self._window.size):
+            return math.inf
+        return max(self._paused_until, self._rates.ready_at) - time.monotonic()
 
     def leave(
         self, ticket: Ticket, tokens: int, is_answered: bool, error: TransientModelError | None
     ) -> None:
-        now = anyio.current_time()
+        now = time.monotonic()
         self._in_flight -= 1
         self._rates.settle(ticket.reserved, ticket.guess, tokens)
         if is_answered:
@@ -227,7 +232,7 @@ class Gate:
 
     def _check_hope(self, error: TransientModelError) -> None:
         is_pause_too_long = (error.retry_after_s or 0) > self._outage_timeout_s
-        if anyio.current_time() < self._give_up_at and not is_pause_too_long:
+        if time.monotonic() < self._give_up_at and not is_pause_too_long:
             return
         if not self._has_spoken:
             raise RunStopped(StopReason.SERVER_DOWN, f"{error} {self._endpoint.how_to_start}")
