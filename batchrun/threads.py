@@ -1,17 +1,49 @@
-"""Blocking calls that may never return, such as a user's tool or a read of standard input."""
+"""Blocking calls, kept from stalling the event loop."""
 
 import asyncio
 import contextvars
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
+
+import anyio
 
 T = TypeVar("T")
 
+_PATIENCE_S = 0.005
+
+
+class Disk:
+    """Runs file operations in threads, to their end even if the caller is cancelled.
+
+    The loop waits a moment for each before it turns to other work. A thread that runs beside a
+    busy loop must win back the GIL after every system call, which costs both more than the wait.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="batchrun-disk")
+        self._overdue = 0
+
+    async def run(self, function: Callable[..., T], *arguments: object) -> T:
+        future = self._pool.submit(function, *arguments)
+        try:
+            future.exception(timeout=_PATIENCE_S / (1 + self._overdue))
+        except TimeoutError:
+            self._overdue += 1
+            try:
+                with anyio.CancelScope(shield=True):
+                    await asyncio.shield(asyncio.wrap_future(future))
+            finally:
+                self._overdue -= 1
+        return future.result()
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
 
 async def run_abandonable(function: Callable[[], T]) -> T:
-    """Call *function* in a thread that is left behind on cancellation.
+    """Make a call that may never return, in a thread that is left behind on cancellation.
 
     A pool's thread would not do: left behind, it keeps the process from exiting.
     """

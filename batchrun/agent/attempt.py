@@ -2,7 +2,6 @@
 
 import math
 
-import anyio
 import anyio.to_thread
 
 from batchrun import jsontext
@@ -53,8 +52,7 @@ async def run_attempt(
             await _keep(bench, ("**",), "workspaces", transfer, outcome)
     finally:
         if workspace.folders:
-            with anyio.CancelScope(shield=True):
-                await anyio.to_thread.run_sync(workspace.remove)
+            await site.disk.run(workspace.remove)
 
 
 async def _stage(bench: Bench, transfer: staging.Transfer) -> None:
@@ -69,17 +67,15 @@ async def _keep(
     bench: Bench, globs: tuple[str, ...], area: str, transfer: staging.Transfer, outcome: Outcome
 ) -> list[str]:
     max_bytes = bench.site.settings.max_workspace_size
-    with anyio.CancelScope(shield=True):
-        kept = await anyio.to_thread.run_sync(
-            staging.keep, bench.workspace, globs, area, transfer, max_bytes, outcome
-        )
-    return kept  # noqa: RET504
+    return await bench.site.disk.run(
+        staging.keep, bench.workspace, globs, area, transfer, max_bytes, outcome
+    )
 
 
 async def _check(bench: Bench, command: str, record: Recorder, outcome: Outcome) -> bool:
     job, answer = bench.job, (outcome.output or "").encode()
     try:
-        await anyio.to_thread.run_sync(staging.write_files, bench.workspace, job.check_files)
+        await bench.site.disk.run(staging.write_files, bench.workspace, job.check_files)
         timeout_s = job.limits.tool_timeout
         done = await bench.site.run(bench.workspace, command, timeout_s, Clock(math.inf), answer)
     except SandboxError as exc:

@@ -12,6 +12,7 @@ from batchrun.clock import Clock
 from batchrun.errors import UsageError
 from batchrun.messages import Json
 from batchrun.settings import Settings
+from batchrun.threads import Disk
 from batchrun.tools import Tool
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.policy import Policy
@@ -27,6 +28,7 @@ class Site:
         self.settings = settings
         self.own_tools = own_tools
         self.workspaces = Workspaces(tmpdir, settings.max_file_size)
+        self.disk = Disk(threads=32)
         self._slots = anyio.Semaphore(settings.command_concurrency or 4 * (os.cpu_count() or 1))
         self._sandbox: tuple[Backend, Policy] | None = None
 
@@ -54,6 +56,7 @@ class Site:
     def close(self) -> None:
         if self._sandbox:
             self._sandbox[0].close()
+        self.disk.close()
         self.workspaces.close()
 
     async def run(

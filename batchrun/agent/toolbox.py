@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import anyio
-import anyio.to_thread
 import msgspec
 
 from batchrun.agent.builtin import Bench, builtin_tool, clip
@@ -69,7 +68,7 @@ class Toolbox:
         if inspect.iscoroutinefunction(tool.function):
             return str(await function())
         with self._bench.clock.running():
-            return str(await anyio.to_thread.run_sync(function))
+            return str(await self._bench.site.disk.run(function))
 
     async def _call_own(self, tool: Tool, arguments: Json) -> str:
         if tool.wants_context:

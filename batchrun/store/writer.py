@@ -18,6 +18,7 @@ from batchrun.messages import Json
 from batchrun.result import Result, timestamp
 from batchrun.store.folder import RESULTS, RunFolder, append, name_in, trace_path, trim
 from batchrun.store.manifest import Manifest, Spent
+from batchrun.threads import Disk
 
 TRACE_DELAY_S = 0.1
 SYNC_INTERVAL_S = 0.5
@@ -63,7 +64,7 @@ class RunWriter:
         self._has_rows = anyio.Event()
         self._written = anyio.Event()
         self._is_synced = True
-        self._threads = anyio.CapacityLimiter(2)  # so that busy tools cannot hold up rows
+        self._disk = Disk(threads=1)  # its own, so that busy tools cannot hold up rows
         self.error: OSError | None = None
         self._results = folder.descriptor(RESULTS, os.O_RDWR | os.O_APPEND)
         self._spent_file = folder.descriptor(_SPENT, os.O_WRONLY)
@@ -108,11 +109,7 @@ class RunWriter:
             names = (name_in(row.trace) for row in rows if row.trace)
             events = {name: self._events.pop(name) for name in names if name in self._events}
         if rows or events:
-            with anyio.CancelScope(shield=True):
-                saved = await anyio.to_thread.run_sync(
-                    self._write, events, rows, limiter=self._threads
-                )
-            for row in saved:
+            for row in await self._disk.run(self._write, events, rows):
                 self._on_row(row)
         written.set()
 
@@ -165,7 +162,7 @@ class RunWriter:
             await anyio.sleep(SYNC_INTERVAL_S)
             if not self._is_synced:
                 self._is_synced = True
-                await anyio.to_thread.run_sync(self._try, self._sync, limiter=self._threads)
+                await anyio.to_thread.run_sync(self._try, self._sync)
 
     def _sync(self) -> None:
         os.fsync(self._results)
@@ -189,6 +186,7 @@ class RunWriter:
                     row = next(waiting, None)
 
     def close(self, manifest: Manifest) -> None:
+        self._disk.close()
         self._try(self._sync)
         os.close(self._results)
         os.close(self._spent_file)

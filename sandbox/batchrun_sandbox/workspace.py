@@ -14,7 +14,6 @@ import stat
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from typing import BinaryIO
 
 from batchrun_sandbox import tree
@@ -85,20 +84,22 @@ class Workspace:
         self.folders: list[str] = []
         self.size_bytes = 0  # as measured after the last command
 
-    @cached_property
+    @property
     def path(self) -> str:
-        self.folders.append(self._parent.make_folder())
+        if not self.folders:
+            self.folders.append(self._parent.make_folder())
         return self.folders[0]
 
-    @cached_property
+    @property
     def scratch(self) -> str:
         """The HOME and TMPDIR of commands, apart from the job's files."""
         return self.add_folder("tmp")
 
     def add_folder(self, suffix: str) -> str:
-        path = f"{self.path}.{suffix}"
-        os.mkdir(path, 0o700)
-        self.folders.append(path)
+        """A folder beside the workspace, made once and removed with it."""
+        if (path := f"{self.path}.{suffix}") not in self.folders:
+            os.mkdir(path, 0o700)
+            self.folders.append(path)
         return path
 
     def remove(self) -> None:
