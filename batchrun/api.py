@@ -134,6 +134,8 @@ def _as_json(value: Any) -> Any:
         return dict(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if type(value).__name__ in ("NAType", "NaTType"):  # how pandas says null
+        return None
     for method in ("isoformat", "tolist"):
         if hasattr(value, method):
             return getattr(value, method)()

@@ -1,7 +1,9 @@
+import contextlib
 import json
 import os
 import subprocess
 import sys
+import termios
 import time
 from pathlib import Path
 
@@ -10,6 +12,10 @@ import pytest
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 COMMAND = [sys.executable, "-m", "batchrun"]
+
+# Text that must stay text.
+MARKUP = '</script><img src=x onerror="document.title=1"><b>bold</b>'
+ESCAPES = "\x1b[2J\x1b]0;title\x07\x9b1m\u202e"
 
 
 def write_jobs(jobs, path="jobs.jsonl"):
@@ -50,6 +56,24 @@ def cli(*arguments, expect=0, **options):
     assert "Traceback" not in done.stderr, done.stderr
     assert done.returncode == expect, done.stderr
     return done
+
+
+def cli_json(*arguments, **options):
+    return json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+def on_terminal(*arguments):
+    """What the command writes when both of its streams are a terminal."""
+    ours, theirs = os.openpty()
+    termios.tcsetwinsize(theirs, (24, 120))
+    with subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=theirs, stderr=theirs):
+        os.close(theirs)
+        shown = b""
+        with contextlib.suppress(OSError):  # how Linux says that the other end has closed
+            while data := os.read(ours, 2**16):
+                shown += data
+    os.close(ours)
+    return shown.decode()
 
 
 def wait_until(condition, seconds=30):

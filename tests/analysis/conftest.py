@@ -1,0 +1,74 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.helpers import ESCAPES, MARKUP, rows_of, wait_until, write_jobs
+from tests.support.server import Raw
+from tests.support.wire import Say, call
+
+
+def night_script(request):
+    match request.prompt:
+        case "read" if not request.results:
+            return Say(thinking="let me look", calls=[("read_file", {"path": "note"})])
+        case "read":
+            return Say(f"it says {request.results[0]}", tokens=(90, 5), cached=40)
+        case "spin":
+            return call("read_file", path="absent")
+        case "refused":
+            return Raw(400, {"error": {"message": f"no {MARKUP}"}})
+        case "slow":
+            return Say("at last", delay=0.4)
+    return Say(request.prompt)
+
+
+@pytest.fixture
+def night(server, run):
+    """The folder of a finished run with one job of each kind."""
+    server.script = night_script
+    jobs = [
+        {"id": "007", "prompt": "read", "files": {"note": "4711"}, "expect": "4711", "team": "a"},
+        {"id": "miss", "prompt": "wrong", "expect": "right", "team": "a"},
+        {"id": "spin", "prompt": "spin", "max_steps": 2, "team": "b"},
+        {"id": "refused", "prompt": "refused", "team": "b"},
+        {"id": "slow", "prompt": "slow", "model": "anthropic:other"},
+        {"id": MARKUP + ESCAPES, "prompt": MARKUP + ESCAPES, "team": ESCAPES},
+    ]
+    return run(jobs, out="night", price="1,2", num_ctx=1000).path
+
+
+@pytest.fixture
+def live(server, start):
+    """A run in `out` whose job `quick` has ended, and whose job `held` waits for `release`."""
+    released = Path("released").absolute()
+
+    def script(request):
+        if request.prompt == "held" and not request.results:
+            return call("list_files")
+        if request.prompt == "held":
+            wait_until(lambda: released.exists() or server.stopped.is_set(), 120)
+        return Say(f"answer to {request.prompt}")
+
+    server.script = script
+    process = start("run", write_jobs(["quick", "held"]), "-o", "out")
+    trace = Path("out/traces/held.jsonl")
+    wait_until(lambda: rows_of() and trace.exists() and '"kind":"tool"' in trace.read_text())
+    process.release = released.touch
+    return process
+
+
+@pytest.fixture
+def grown(run):
+    """Make a large run from a real row, with the fields that `change(number)` gives."""
+
+    def grow(count, change, out="grown"):
+        folder = run(["seed"], out=out).path
+        (row,) = rows_of(folder)
+        with (folder / "results.jsonl").open("w") as file:
+            for n in range(count):
+                named = {"id": f"j{n}", "source_id": f"j{n}", "index": n}
+                print(json.dumps(row | named | change(n)), file=file)
+        return folder
+
+    return grow

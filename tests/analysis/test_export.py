@@ -1,0 +1,73 @@
+import csv
+import json
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from tests.support.helpers import cli, read_lines, rows_of
+from tests.support.wire import Say
+
+
+def as_csv(folder):
+    cli("export", folder, "--to", "rows.csv")
+    with open("rows.csv", encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_csv_has_a_column_for_each_field_of_data_and_metadata(server, run):
+    answers = {"a": {"label": 'é,\n"x"', "n": -3}, "b": {"late": [1, True]}}
+    server.script = lambda request: Say(json.dumps(answers[request.prompt]))
+    jobs = [{"prompt": "a"}, {"prompt": "b", "team": "x"}]
+    first, second = as_csv(run(jobs, schema={"type": "object"}).path)
+    assert (first["data.label"], first["data.n"], first["data.late"]) == ('é,\n"x"', "-3", "")
+    assert (second["data.late"], second["metadata.team"]) == ("[1,true]", "x")
+
+
+def test_csv_holds_no_formula(server, run):
+    formulas = ["=1+1", "+1", "-1+1", "@SUM(A1)", " =1", "\t=1", "\r=1", "\uff1d1"]
+    server.script = lambda request: Say(request.prompt)
+    rows = as_csv(run([{"id": f, "prompt": f, "metadata": {"=k": f}} for f in formulas]).path)
+    for row, formula in zip(rows, formulas, strict=True):
+        assert row["id"] == row["output"] == row["metadata.=k"] == "'" + formula
+
+
+def test_parquet_has_one_schema_whatever_the_rows(night, run):
+    tables = []
+    for folder in (night, run([], allow_empty=True).path, run(["j"], budget_tokens=0).path):
+        cli("export", folder, "--format", "parquet", "--to", "rows")
+        tables.append(pq.read_table("rows"))
+    assert tables[0].schema == tables[1].schema == tables[2].schema
+    for exported, row in zip(tables[0].to_pylist(), rows_of(night), strict=True):
+        assert exported.pop("started_at").isoformat()[:19] == row.pop("started_at")[:19]
+        assert exported | {"metadata": json.loads(exported["metadata"])} == row
+
+
+def test_openai_batch_lines_hold_a_response_or_an_error(night):
+    cli("export", night, "--format", "openai-batch", "--to", "batch.jsonl")
+    lines = {line["custom_id"]: line for line in read_lines("batch.jsonl")}
+    body = lines["007"]["response"]["body"]
+    assert body["choices"][0]["message"] == {"role": "assistant", "content": "it says 4711"}
+    assert (body["model"], body["usage"]["total_tokens"], lines["007"]["error"]) == ("m", 110, None)
+    assert (lines["spin"]["response"], lines["spin"]["error"]["code"]) == (None, "step_limit")
+
+
+def test_messages_leaves_out_jobs_that_did_not_end_ok(night):
+    done = cli("export", night, "--format", "messages", "--to", "train.jsonl")
+    assert "2 job(s)" in done.stderr
+    roles = [[m["role"] for m in line["messages"]] for line in read_lines("train.jsonl")]
+    assert roles == [["user", "assistant", "tool", "assistant"]] + [["user", "assistant"]] * 3
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--to", "rows.xlsx"], "--format must be one of"),
+        (["--format", "csv", "--to", "night/results.jsonl"], "the run's own files"),
+        (["--format", "csv", "--to", "night"], "Is a directory"),
+    ],
+)
+def test_a_bad_destination_is_refused_and_nothing_is_lost(night, options, cause):
+    before = Path("night/results.jsonl").read_bytes()
+    assert cause in cli("export", night, *options, expect=2).stderr
+    assert Path("night/results.jsonl").read_bytes() == before

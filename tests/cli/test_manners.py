@@ -1,0 +1,101 @@
+"""What cron, pipes and terminals ask of the command."""
+
+import contextlib
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import batchrun
+from tests.support.helpers import (
+    COMMAND,
+    cli,
+    cli_json,
+    column,
+    numbered,
+    on_terminal,
+    rows_of,
+    write_jobs,
+)
+from tests.support.server import steps
+from tests.support.wire import Say, call
+
+
+def test_standard_output_is_one_line(server):
+    done = cli("run", write_jobs(["a"]), "-o", "out")
+    assert done.stdout == f"{Path.cwd()}/out/results.jsonl\n"
+    assert done.stderr.startswith("1 ok, 0 failed, 15 tokens in ")
+    assert done.stderr.count("\n") == 1
+    assert cli_json("run", "jobs.jsonl")["ok"] == 1
+    assert cli("--version").stdout == f"batchrun {batchrun.__version__}\n"
+
+
+def test_quiet_speaks_only_when_the_exit_code_is_not_0(server):
+    jobs = write_jobs([{"prompt": "a", "temprature": 1}])
+    done = cli("run", jobs, "--quiet")
+    assert done.stdout == done.stderr == ""
+    server.script = lambda request: Say("")
+    said = cli("run", jobs, "--quiet", expect=1).stderr
+    assert "empty_answer" in said and "Did you mean temperature?" in said
+
+
+def test_a_terminal_gets_a_bar_with_counts_and_spend(server):
+    shown = on_terminal("run", write_jobs(numbered(3)), "--price", "1000,1000")
+    assert "100%|" in shown and "3 ok, 0 failed, 45 tokens, $0.0450" in shown
+
+
+@pytest.mark.parametrize("redirection", ["2>&-", "<&- >&- 2>&-", "2>/dev/full", ">/dev/full"])
+def test_closed_and_full_streams_harm_no_run(server, redirection):
+    jobs = write_jobs([{"prompt": "a", "temprature": 1}])
+    command = ["sh", "-c", f'"$@" {redirection}', "sh", *COMMAND, "run", jobs, "-o", "out"]
+    assert subprocess.run(command, capture_output=True, timeout=60).returncode == 0
+    assert column(rows_of(), "output") == ["echo: a"]
+    assert Path("out/jobs.jsonl").read_text() == Path(jobs).read_text()
+
+
+@pytest.mark.parametrize("is_read", [True, False], ids=["unread", "broken"])
+def test_a_pipe_that_takes_nothing_harms_no_run(server, start, is_read):
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    with contextlib.suppress(BlockingIOError):
+        for _ in range(1000):
+            os.write(writing, b"x" * 4096)
+    os.set_blocking(writing, True)
+    with open(reading) as reader, open(writing, "w") as writer:
+        if not is_read:
+            reader.close()
+        assert start("run", write_jobs(["a"]), "-o", "out", stderr=writer).wait(60) == 0
+    assert column(rows_of(), "status") == ["ok"]
+
+
+def test_a_bare_environment_and_any_working_folder_will_do(server):
+    server.script = steps(call("read_file", path="é"), Say("→"))
+    jobs, out = Path(write_jobs([{"prompt": "é", "files": {"é": "ü"}}])).absolute(), Path.cwd()
+    options = ["-m", "openai:m", "--base-url", server.url, "-o", out / "out"]
+    cli("run", jobs, *options, env={}, cwd="/")
+    assert (column(rows_of(), "output"), server.requests[-1].results) == (["→"], ["ü"])
+
+
+@pytest.mark.parametrize(("hard", "is_lowered"), [(1000, False), (100, True)])
+def test_the_limit_on_open_files_is_raised_or_else_concurrency_lowered(server, hard, is_lowered):
+    server.script = lambda request: Say("fine", delay=0.2)
+    done = cli(
+        *("run", write_jobs(numbered(150)), "-c", 150, "-o", "out"),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard)),
+    )
+    assert ("Concurrency is lowered" in done.stderr) == is_lowered
+    assert set(column(rows_of(), "retries")) == {0}
+
+
+def test_a_plain_run_imports_no_library_of_another_feature(server):
+    command = [sys.executable, "-X", "importtime", "-m", "batchrun", "run", write_jobs(["a"])]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("| ")[2].strip() for line in log.splitlines()}
+    others = "jinja2 jsonschema referencing genai_prices dotenv pyarrow ray mistralrs tqdm"
+    assert "httpx" in imported
+    assert not imported & set(others.split())
+    # Nor anything that exists only on Linux.
+    assert not [name for name in imported if name.startswith("batchrun_sandbox.l")]
