@@ -27,9 +27,8 @@ def growth(repeats):
         small, large = map(harness.median, costs.values())
         print(f"growth\n   10,000 jobs {small}\n  100,000 jobs {large}")
         more_mb = large.peak_mb - small.peak_mb
-        print(
-            f"  {large.wall_s / small.wall_s:.1f} x the time (target 12), {more_mb:.0f} MB more (25)"
-        )
+        times = large.wall_s / small.wall_s
+        print(f"  {times:.1f} x the time (target 12), {more_mb:.0f} MB more (target 25)")
         print("reading 100,000 rows (targets: 5 s, 150 MB)")
         commands = {"summary": ["summary", "out"], "diff": ["diff", top / "100000-0/out", "out"]}
         for kind in ("csv", "parquet", "openai-batch"):

@@ -1,0 +1,136 @@
+"""Run these with tests/isolated, which gives them a network of their own."""
+
+import importlib.util
+import os
+import signal
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from tests.support import ray_cluster
+from tests.support.helpers import (
+    cli,
+    column,
+    manifest_of,
+    missing,
+    numbered,
+    read_lines,
+    rows_of,
+    wait_until,
+    write_jobs,
+)
+from tests.support.server import Raw, steps
+from tests.support.wire import Say, call
+
+pytestmark = pytest.mark.ray
+ON_RAY = ["--ray", ray_cluster.ADDRESS]
+TOOLS = """
+import os, batchrun
+
+def node():
+    return os.environ.get("NODE")
+
+@batchrun.tool
+def double(number: int) -> int:
+    return 2 * number
+
+@batchrun.tool
+def where() -> str:
+    return f"{node()} {os.getpid()}"
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def nodes():
+    if importlib.util.find_spec("ray") is None:
+        missing("the `ray` extra")
+    if not ray_cluster.is_isolated():
+        missing("a network of its own: run it through tests/isolated")
+    with ray_cluster.two_nodes(), mock.patch.dict(os.environ, ray_cluster.VARIABLES):
+        yield
+
+
+@pytest.fixture
+def tools():
+    Path("mine.py").write_text(TOOLS)
+    return ["--tools-from", "mine.py"]
+
+
+def test_rows_traces_and_artifacts_equal_a_local_runs(server, tools):
+    canary = Path("canary").absolute()
+    canary.write_text("secret")
+    Path("given.txt").write_text("given\n")
+
+    def script(request):
+        if request.prompt == "j0":
+            return Raw(400, {"error": "no"})
+        command = f"cat given.txt {canary} >made.txt 2>/dev/null; cat made.txt"
+        last = Say(" ".join(request.results), is_cut=request.prompt == "j1")
+        return steps(call("bash", command=command), call("double", number=21), last)(request)
+
+    server.script = script
+    common = ["run", write_jobs(numbered(12)), *tools, "--tools", "all", "--check", "grep 42"]
+    common += ["--inputs", "given.txt", "--outputs", "made.txt", "--price", "1,1"]
+    cli(*common, "-o", "local", expect=1)
+    done = cli(*common, "-o", "out", *ON_RAY, expect=1)
+
+    def lasting(folder):
+        for row in rows_of(folder):
+            kinds = column(read_lines(Path(folder, row["trace"])), "kind")
+            made = [Path(folder, path).read_text() for path in row["artifacts"]]
+            yield row | dict.fromkeys(("run_id", "started_at", "duration_s")), kinds, made
+
+    assert list(lasting("out")) == list(lasting("local"))
+    last, _, made = list(lasting("out"))[-1]
+    assert (last["output"], last["passed"], made) == ("given\n[exit code 0] 42", True, ["given\n"])
+    assert manifest_of()["sandbox"] == manifest_of("local")["sandbox"]
+    assert done.stdout.count("\n") == 1
+
+
+def test_both_nodes_work_and_a_killed_worker_loses_no_job(server, tools):
+    killed = []
+
+    def script(request):
+        if not request.results:
+            return call("where")
+        node, pid = request.results[0].split()
+        with server.mutex:
+            if node == "second" and len(server.requests) > 30 and not killed:
+                os.kill(int(pid), signal.SIGKILL)
+                killed.append(request.prompt)
+        return Say(node, delay=0.1)
+
+    server.script = script
+    cli("run", write_jobs(numbered(60)), *tools, "-c", 8, "-o", "out", *ON_RAY)
+    rows = {row["id"]: row for row in rows_of()}
+    assert column(rows_of(), "id") == numbered(60)
+    assert set(column(rows_of(), "output")) == {"head", "second"}
+    assert rows[killed[0]]["attempts"] == 2
+    assert Counter(column(rows_of(), "attempts"))[1] >= 52
+    assert server.peak <= 8
+
+
+def test_a_budget_holds_for_the_whole_run_and_resume_repeats_nothing(server):
+    common = ["run", write_jobs(numbered(40)), "-c", 4, "-o", "out", *ON_RAY]
+    cli(*common, "--budget-tokens", 150, expect=3)
+    assert 10 <= len(server.requests) <= 13
+    assert (len(rows_of()), manifest_of()["stop_reason"]) == (40, "budget")
+    cli(*common, "--resume")
+    assert sorted(server.prompts) == sorted(numbered(40))
+
+
+def test_a_signal_stops_the_workers_and_keeps_their_outputs(server, start):
+    server.script = steps(call("write_file", path="draft", content="half"), Say("late", delay=60))
+    process = start("run", write_jobs(["a", "b"]), "--outputs", "draft", "-o", "out", *ON_RAY)
+    wait_until(lambda: len(server.requests) == 4, 120)
+    process.terminate()
+    assert process.wait(30) == 143
+    assert column(rows_of(), "status") == ["pending", "pending"]
+    assert Path("out/artifacts/a/draft").read_text() == "half"
+
+
+def test_a_cluster_that_is_not_there_is_named(server):
+    said = cli("run", write_jobs(["a"]), "--ray", "127.0.0.1:6380", expect=3).stderr
+    assert "Cannot join Ray at 127.0.0.1:6380" in said
