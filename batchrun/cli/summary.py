@@ -49,8 +49,8 @@ def _headlines(s: Json) -> Iterator[tuple[str, str]]:
         yield "passed", f"{s['passed']:,} of {s['checked']:,} ({rate})"
     if s["per_job"]:
         yield "", ", ".join(f"pass@{k} {percent(share)}" for k, share in s["pass_at_k"].items())
-    tokens = (count(s[f"{kind}_tokens"]) for kind in ("input", "cached", "output"))
-    yield "tokens", "{} in ({} cached), {} out".format(*tokens)
+    cached = f" ({s['cached_tokens']:,} cached)" if s["cached_tokens"] else ""
+    yield "tokens", f"{count(s['input_tokens'])} in{cached}, {count(s['output_tokens'])} out"
     if s["cost_usd"] is not None:
         unpriced = f", without {s['unpriced']:,} jobs that have no price" if s["unpriced"] else ""
         yield "cost", dollars(s["cost_usd"]) + unpriced
