@@ -19,7 +19,11 @@ def system_prompt(job: Job) -> str | None:
     if job.schema is None or job.vendor:
         return job.system
     schema = jsontext.as_text(job.schema)
-    rule = f"Give your final answer as JSON and nothing else. It must meet this schema: {schema}"
+    # The schema does not come last, or a small model answers with a copy of it.
+    rule = (
+        f"Your final answer must be valid under this JSON Schema: {schema}\n"
+        "Reply with the JSON data alone. Do not repeat the schema."
+    )
     return f"{job.system}\n\n{rule}" if job.system else rule
 
 

@@ -36,7 +36,7 @@ def test_the_first_example_passes_and_reads_its_file(rows):
 
 def test_an_answer_meets_its_schema(rows):
     (row,) = rows(ROOT / "jobs/tickets/tickets.jsonl", limit=1)
-    assert (row["data"] or {}).get("team") == "billing", row
+    assert (row["status"], set(row["data"] or ())) == ("ok", {"team", "urgent"}), row
 
 
 def test_a_reply_at_the_cap_is_truncated(rows):
