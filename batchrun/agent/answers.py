@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import unicodedata
 from typing import Any
 
 from batchrun import jsontext
@@ -56,8 +57,11 @@ def accept(reply: Reply, job: Job, outcome: Outcome) -> str | None:
 
 
 def meets_expectations(job: Job, answer: str) -> bool:
-    has_text = job.expect is None or job.expect in answer
-    return has_text and (job.expect_regex is None or bool(re.search(job.expect_regex, answer)))
+    # An accent looks the same as a character of its own, which is how macOS often saves it.
+    text, pattern, answer = (
+        unicodedata.normalize("NFC", part or "") for part in (job.expect, job.expect_regex, answer)
+    )
+    return text in answer and re.search(pattern, answer) is not None
 
 
 def _call_in(text: str, job: Job) -> str | None:

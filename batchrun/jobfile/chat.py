@@ -29,9 +29,10 @@ def _check(given: Any, where: str) -> Json:
     if not isinstance(given, dict):
         raise ValueError(f"{where} is not an object. Write messages as {_SHAPE}.")
     message = {key.lower(): value for key, value in given.items() if value is not None}
-    message["role"] = role = str(message.get("role")).lower()
+    message["role"] = role = str(message.get("role", "")).strip().lower()
     if role not in ROLES:
-        raise ValueError(f"{where} needs a role: one of {', '.join(ROLES)}.")
+        found = f", not {role[:30]!r}" if role else ""
+        raise ValueError(f"{where} needs a role: one of {', '.join(ROLES)}{found}.")
     calls = message.get("tool_calls", [])
     if not isinstance(calls, list) or not all(map(_is_call, calls)):
         raise ValueError(f"{where}: each of tool_calls needs an id and a function with a name.")

@@ -16,6 +16,9 @@ _OTHER_FORMATS = {
     b"PK\x03\x04": "a spreadsheet or zip archive. Export it as JSONL.",
     b"PAR1": "Parquet. Export it as JSONL.",
 }
+_ARRAY = f"this is a JSON array. {ONE_A_LINE}; `jq -c '.[]'` converts it."
+_PRETTY = f"this is pretty-printed JSON. {ONE_A_LINE}; `jq -c .` converts it."
+_SPREAD_OVER_LINES = {b"[": _ARRAY, b"{": _PRETTY}
 _needs_repair = re.compile(r"\\u[dD][89a-fA-F]").search
 
 
@@ -45,6 +48,8 @@ def _check_format(start: bytes) -> None:
             raise WrongFormat(f"the file is {advice}")
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in start[:4]:
         raise WrongFormat("the file is UTF-16 or UTF-32. Save it again as UTF-8.")
+    if (opening := start.removeprefix(codecs.BOM_UTF8).strip()) in _SPREAD_OVER_LINES:
+        raise WrongFormat(_SPREAD_OVER_LINES[opening])
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -92,7 +97,7 @@ def decode(line: bytes) -> tuple[dict[str, Any], bool]:
     except RecursionError:
         raise ValueError(f"{jsontext.TOO_DEEP}. Flatten it.") from None
     if isinstance(row, list):
-        raise ValueError(f"this is a JSON array. {ONE_A_LINE}; `jq -c '.[]'` converts it.")
+        raise ValueError(_ARRAY)
     if not isinstance(row, dict):
         raise ValueError('this is not a JSON object. Write a job as {"prompt": "..."}.')
     if _needs_repair(text) or text.count("{") + text.count("[") > jsontext.MAX_DEPTH:
@@ -106,9 +111,9 @@ def decode(line: bytes) -> tuple[dict[str, Any], bool]:
 def _explain(text: str, error: json.JSONDecodeError) -> str:
     rest = text[error.pos :]
     if text.startswith("["):
-        return f"this starts a JSON array. {ONE_A_LINE}; `jq -c '.[]'` converts it."
+        return _ARRAY
     if text in ("{", "}", "},") or re.match(r'"[^"]*"\s*:', text):
-        return f"this is part of pretty-printed JSON. {ONE_A_LINE}; `jq -c .` converts it."
+        return _PRETTY
     if error.msg == "Extra data" and "\r" in text:
         return "lines end in CR alone. Save the file with LF or CRLF line endings."
     if error.msg == "Extra data" and text.startswith("{"):

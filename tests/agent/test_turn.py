@@ -83,6 +83,13 @@ def test_a_missed_expectation_leaves_the_status_ok(one, fields, passed):
     assert (row["status"], row["passed"]) == ("ok", passed)
 
 
+@pytest.mark.parametrize("field", ["expect", "expect_regex"])
+def test_an_accent_matches_however_it_is_composed(one, field):
+    assert one(prompt="caf\u00e9", **{field: "cafe\u0301"})["passed"] is True
+    assert one(prompt="cafe\u0301", **{field: "caf\u00e9"})["passed"] is True
+    assert one(prompt="cafe", **{field: "caf\u00e9"})["passed"] is False
+
+
 def test_fail_under_judges_the_checked_jobs(server):
     path = write_jobs([{"prompt": "a", "expect": "a"}, {"prompt": "b", "expect": "z"}, "c"])
     cli("run", path, "--fail-under", 0.5)

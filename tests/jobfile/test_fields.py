@@ -20,6 +20,7 @@ USER = {"role": "user", "content": "hi"}
         ({"messages": [USER]}, "both prompt and messages"),
         ({"prompt": None, "messages": [USER, {"role": "assistant", "content": "a"}]}, "training"),
         ({"prompt": None, "messages": [{"from": "human"}]}, "needs a role"),
+        ({"prompt": None, "messages": [{"role": "human", "content": "a"}]}, "not 'human'"),
         ({"prompt": None, "messages": [{"role": "user", "content": [1]}]}, "bad part"),
         ({"id": True}, "text or a whole number"),
         ({"id": ""}, "1 to 1000"),

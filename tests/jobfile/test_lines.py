@@ -76,6 +76,18 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(run, server, data, line, 
     assert not Path("out").exists()
 
 
+@pytest.mark.parametrize(
+    "data", [b'[\r\n{"prompt": "a"},\n{"prompt": "b"}\n]', b'{\n"prompt": "a"\n}']
+)
+def test_json_spread_over_lines_gets_one_message_and_is_not_skipped(server, data):
+    said = cli("run", saved(data), "--skip-invalid", expect=2).stderr
+    assert (said.count("\n"), "jq -c" in said, server.requests) == (1, True, [])
+
+
+def test_a_role_may_have_spaces_and_capitals(one):
+    assert one(messages=[{"role": " User ", "content": "hi"}])["output"] == "echo: hi"
+
+
 def test_nesting_of_exactly_the_limit_is_accepted(run):
     (row,) = run(saved(b'{"prompt": "a", "x": ' + b"[" * 99 + b"]" * 99 + b"}")).results()
     assert row["status"] == "ok"
