@@ -1,13 +1,11 @@
 """What changed between two runs, by job id."""
 
-from array import array
-
 import msgspec
 
 from batchrun import jsontext
-from batchrun.analysis.statistics import percentile
+from batchrun.analysis.statistics import Group, latency
 from batchrun.messages import Json
-from batchrun.result import Result, Status, Tally
+from batchrun.result import Result, Status
 from batchrun.store.reader import StoredRun, decode_row, read_lines, row_at
 
 KINDS = ("regressions", "fixes", "changed", "new", "missing", "not_compared")
@@ -23,31 +21,11 @@ class _Seen(msgspec.Struct, gc=False):
     answer: int
 
 
-class _Totals:
-    def __init__(self) -> None:
-        self._tally = Tally()
-        self._durations = array("d")
-
-    def add(self, row: Result) -> None:
-        self._tally.add(row)
-        if row.duration_s is not None and row.attempts and row.status is not Status.PENDING:
-            self._durations.append(row.duration_s)
-
-    def figures(self) -> dict[str, float | None]:
-        ordered = sorted(self._durations)
-        return {
-            "cost_usd": self._tally.cost_usd,
-            "tokens": self._tally.tokens,
-            "latency_p50_s": percentile(ordered, 50),
-            "latency_p95_s": percentile(ordered, 95),
-        }
-
-
 def compare(old: StoredRun, new: StoredRun) -> Json:
     """Ids under each of KINDS, details of the first few, and the change in the totals."""
     ids: dict[str, list[str]] = {kind: [] for kind in KINDS}
     examples: dict[str, list[Json]] = {kind: [] for kind in KINDS[:3]}
-    before, after = _Totals(), _Totals()
+    before, after = Group(), Group()
     unchanged = 0
     with old.open_results() as file:
         seen = {}
@@ -69,7 +47,7 @@ def compare(old: StoredRun, new: StoredRun) -> Json:
                 )
     ids["missing"] = list(seen)
     totals = {}
-    for (name, then), now in zip(before.figures().items(), after.figures().values(), strict=True):
+    for (name, then), now in zip(_totals(before).items(), _totals(after).values(), strict=True):
         change = None if then is None or now is None else round(now - then, 10)
         totals[name] = {"old": then, "new": now, "change": change}
     return {
@@ -79,6 +57,16 @@ def compare(old: StoredRun, new: StoredRun) -> Json:
         "unchanged": unchanged,
         **totals,
         "examples": examples,
+    }
+
+
+def _totals(group: Group) -> dict[str, float | None]:
+    seconds = latency(group.durations)
+    return {
+        "cost_usd": group.tally.cost_usd,
+        "tokens": group.tally.tokens,
+        "latency_p50_s": seconds["p50"],
+        "latency_p95_s": seconds["p95"],
     }
 
 

@@ -1,10 +1,38 @@
 """The arithmetic of a summary."""
 
 import math
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+import msgspec
+
 from batchrun.messages import Json
+from batchrun.result import Result, Status, Tally
+
+
+class Group:
+    """The totals of some rows."""
+
+    def __init__(self) -> None:
+        self.tally = Tally()
+        self.durations = array("d")
+
+    def add(self, row: Result) -> None:
+        self.tally.add(row)
+        if row.duration_s is not None and row.attempts and row.status is not Status.PENDING:
+            self.durations.append(row.duration_s)
+
+    def figures(self) -> Json:
+        tally = self.tally
+        return {
+            "jobs": tally.jobs,
+            **msgspec.structs.asdict(tally),
+            "cost_usd": None if tally.cost_usd is None else round(tally.cost_usd, 10),
+            "reasons": dict(Counter(tally.reasons).most_common()),
+            "pass_rate": tally.passed / tally.checked if tally.checked else None,
+            "latency_s": latency(self.durations),
+        }
 
 
 def latency(durations: Iterable[float]) -> Json:

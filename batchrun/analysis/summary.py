@@ -1,17 +1,16 @@
 """A run's figures, from one pass over its rows."""
 
 import heapq
-from array import array
 from collections import Counter, defaultdict
 from typing import Any
 
 import msgspec
 
 from batchrun import jsontext
-from batchrun.analysis.statistics import latency, pass_statistics
+from batchrun.analysis.statistics import Group, pass_statistics
 from batchrun.errors import UsageError
 from batchrun.messages import Json
-from batchrun.result import Result, Status, Tally
+from batchrun.result import Status
 from batchrun.store.folder import RunFolder
 from batchrun.store.reader import StoredRun
 from batchrun.store.writer import read_spent
@@ -20,28 +19,6 @@ TOP = 5
 MAX_GROUPS = 1000
 MAX_TRACES_READ = 2000
 _MAX_DISTINCT_TEXTS = 5000
-
-
-class _Group:
-    def __init__(self) -> None:
-        self.tally = Tally()
-        self.durations = array("d")
-
-    def add(self, row: Result) -> None:
-        self.tally.add(row)
-        if row.duration_s is not None and row.attempts and row.status is not Status.PENDING:
-            self.durations.append(row.duration_s)
-
-    def figures(self) -> Json:
-        tally = self.tally
-        return {
-            "jobs": tally.jobs,
-            **msgspec.structs.asdict(tally),
-            "cost_usd": None if tally.cost_usd is None else round(tally.cost_usd, 10),
-            "reasons": dict(Counter(tally.reasons).most_common()),
-            "pass_rate": tally.passed / tally.checked if tally.checked else None,
-            "latency_s": latency(self.durations),
-        }
 
 
 class _Commonest:
@@ -67,9 +44,9 @@ class _Commonest:
 
 def summarize(run: StoredRun, by: str | None = None) -> Json:
     state = run.state
-    whole, errors, warnings = _Group(), _Commonest(), _Commonest()
-    models: dict[str, _Group] = defaultdict(_Group)
-    groups: dict[str, _Group] = defaultdict(_Group)
+    whole, errors, warnings = Group(), _Commonest(), _Commonest()
+    models: dict[str, Group] = defaultdict(Group)
+    groups: dict[str, Group] = defaultdict(Group)
     samples: dict[str, tuple[int, int]] = {}
     counts = dict.fromkeys(("steps", "tool_calls", "retries", "attempts", "unpriced"), 0)
     slowest: list[tuple[float, str]] = []
