@@ -56,7 +56,9 @@ def download(name: str, channel: Channel) -> Path:
             super().__init__(*args, **{**options, "file": io.StringIO(), "mininterval": 0.5})
 
         def display(self, *args: Any, **options: Any) -> None:
-            if self.unit == "B" and self.n > 1e7 and self.total and "Downloading" not in self.desc:
+            # A full bar is drawn once more when it is collected, by which time loading has begun.
+            is_under_way = 1e7 < self.n < (self.total or 0)
+            if self.unit == "B" and is_under_way and "Downloading" not in self.desc:
                 sizes = f"{self.n / 1e6:,.0f} of {self.total / 1e6:,.0f} MB"
                 channel.send(status=f"Downloading {name}: {sizes}")
 
