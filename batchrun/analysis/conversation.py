@@ -51,7 +51,7 @@ def passages(event: Json) -> Iterator[Passage]:
             yield Passage("problem", "error", event["traceback"])
         case "end":
             verdict = {True: "passed", False: "did not pass", None: None}[event["passed"]]
-            title = ", ".join(filter(None, (event["status"], event["reason"], verdict)))
+            title = ", ".join(filter(None, (event["status"], event["reason"] or verdict)))
             is_good = event["status"] == "ok" and event["passed"] is not False
             yield Passage("note" if is_good else "problem", title, event["error"] or "")
 

@@ -57,9 +57,10 @@ def download(name: str, channel: Channel) -> Path:
 
         def display(self, *args: Any, **options: Any) -> None:
             # A full bar is drawn once more when it is collected, by which time loading has begun.
-            is_under_way = 1e7 < self.n < (self.total or 0)
+            total = self.total or 0
+            is_under_way = 1e7 < self.n < total
             if self.unit == "B" and is_under_way and "Downloading" not in self.desc:
-                sizes = f"{self.n / 1e6:,.0f} of {self.total / 1e6:,.0f} MB"
+                sizes = f"{self.n / 1e6:,.0f} of {total / 1e6:,.0f} MB"
                 channel.send(status=f"Downloading {name}: {sizes}")
 
     options: Json = {"allow_patterns": _WEIGHT_FILES, "ignore_patterns": ["*/*"]}

@@ -68,5 +68,5 @@ def check_budget(spent: Spent, settings: Settings) -> None:
         used = f"{spent.tokens} tokens of its budget of {settings.budget_tokens}"
         raise RunStopped(StopReason.BUDGET, f"The run has used {used}. Raise --budget-tokens.")
     if settings.budget_usd is not None and spent.usd >= settings.budget_usd:
-        used = f"${spent.usd:.4g} of its budget of ${settings.budget_usd:g}"
+        used = f"${spent.usd:,.4f} of its budget of ${settings.budget_usd:,}"
         raise RunStopped(StopReason.BUDGET, f"The run has cost {used}. Raise --budget-usd.")

@@ -23,7 +23,7 @@ function badge(row) {
 const formats = {
   steps: String,
   tokens: (value) => value.toLocaleString("en"),
-  cost: (value) => `$${value.toFixed(4)}`,
+  cost: (value) => `$${value.toFixed(value && value < 0.001 ? 6 : 4)}`,
   seconds: (value) => (value < 1 ? `${Math.round(value * 1000)} ms` : `${value.toFixed(1)} s`),
 };
 
