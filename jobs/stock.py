@@ -14,4 +14,4 @@ def count_stock(item: str) -> str:
     """
     if item.lower() not in SHELVES:
         raise LookupError(f"there is no {item}; the items are {', '.join(SHELVES)}")
-    return f"{SHELVES[item.lower()]} in stock"
+    return f"The number of {item}s in stock is {SHELVES[item.lower()]}."

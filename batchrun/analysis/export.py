@@ -35,7 +35,8 @@ def write_csv(run: StoredRun, target: BinaryIO) -> int:
                 if isinstance(fields, dict) and len(names) < MAX_FIELD_COLUMNS:
                     names |= dict.fromkeys(itertools.islice(fields, MAX_FIELD_COLUMNS))
         file.seek(0)
-        target.write(codecs.BOM_UTF8)  # without it, Excel does not read UTF-8
+        # Excel needs the mark to read a file as UTF-8. A program behind a pipe would trip on it.
+        target.write(codecs.BOM_UTF8 if target.seekable() else b"")
         text = io.TextIOWrapper(target, encoding="utf-8", newline="")
         writer = csv.writer(text)
         extra = [*(f"data.{n}" for n in data), *(f"metadata.{n}" for n in metadata)]

@@ -24,6 +24,12 @@ def test_csv_has_a_column_for_each_field_of_data_and_metadata(server, run):
     assert (second["data.late"], second["metadata.team"]) == ("[1,true]", "x")
 
 
+def test_csv_has_a_byte_order_mark_except_in_a_pipe(night):
+    cli("export", night, "--to", "rows.csv")
+    assert Path("rows.csv").read_text(encoding="utf-8").startswith("\ufeffid,index,")
+    assert cli("export", night, "--format", "csv", "--to", "-").stdout.startswith("id,index,")
+
+
 def test_csv_holds_no_formula(server, run):
     formulas = ["=1+1", "+1", "-1+1", "@SUM(A1)", " =1", "\t=1", "\r=1", "\uff1d1"]
     server.script = lambda request: Say(request.prompt)
