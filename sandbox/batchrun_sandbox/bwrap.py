@@ -1,5 +1,6 @@
 """The bubblewrap back end. Bubblewrap has no policy of its own: these arguments are the policy."""
 
+import contextlib
 import os
 import shutil
 import stat
@@ -44,8 +45,15 @@ class Bubblewrap:
             is_link = os.path.islink(folder)
             self._argv += ["--symlink", os.readlink(folder)] if is_link else ["--ro-bind", folder]
             self._argv += [folder]
+        # A mount costs more than a copy of one of the small files in /etc.
+        self._copied: list[str] = []
+        etc = policy.etc_paths()
         for path in granted:
-            if not _reach_into([path], *SYSTEM_FOLDERS, *(set(granted) - {path})):
+            if _reach_into([path], *SYSTEM_FOLDERS, *(set(granted) - {path})):
+                continue
+            if path in etc and os.path.isfile(path):
+                self._copied.append(path)
+            else:
                 self._argv += ["--ro-bind", path, path]
         # A read-only mount still lets a socket in it be reached, and a shared network
         # namespace brings the host's abstract sockets.
@@ -56,15 +64,21 @@ class Bubblewrap:
         workspace = command.workspace
         argv = [*self._argv, *(self._own_devices(workspace) if os.geteuid() == 0 else [])]
         argv += ["--bind", workspace.scratch, self._home, "--bind", workspace.path, self._work]
-        argv += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", self._work]
         theirs, ours = os.pipe()
         os.write(ours, self._filter)
         os.close(ours)
+        passed = [theirs]
         try:
+            for path in self._copied:
+                with contextlib.suppress(FileNotFoundError, PermissionError):
+                    passed.append(os.open(path, os.O_RDONLY))
+                    argv += ["--perms", "0444", "--file", str(passed[-1]), path]
+            argv += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", self._work]
             argv += ["--seccomp", str(theirs), "--", *shell_argv(command, self._policy, 0)]
-            return Child(argv, self._policy.environment(self._home), command, [theirs])
+            return Child(argv, self._policy.environment(self._home), command, passed)
         finally:
-            os.close(theirs)
+            for descriptor in passed:
+                os.close(descriptor)
 
     def close(self) -> None:
         """Nothing is held between commands."""

@@ -31,12 +31,17 @@ class Policy:
     python_folders: Sequence[str] = ()  # a virtual environment, then its base Python
     env: Mapping[str, str] = field(default_factory=dict)
 
-    def granted_paths(self) -> list[str]:
-        """What is readable besides the system folders. /etc holds secrets, so not all of it."""
+    def etc_paths(self) -> list[str]:
+        """What programs need of /etc. It holds secrets, so they do not get all of it."""
         names = _ETC + _ETC_NETWORK if self.allow_network else _ETC
-        etc = [path for name in names for path in glob.glob(f"/etc/{name}")]
+        return [
+            path for name in names for path in glob.glob(f"/etc/{name}") if os.path.exists(path)
+        ]
+
+    def granted_paths(self) -> list[str]:
+        """What is readable besides the system folders."""
         given = (*self.allow_read, *self.python_folders)
-        return sorted({*filter(os.path.exists, etc), *given, *map(os.path.realpath, given)})
+        return sorted({*self.etc_paths(), *given, *map(os.path.realpath, given)})
 
     def environment(self, home: str) -> dict[str, str]:
         path = f"{self.python_folders[0]}/bin:{SYSTEM_PATH}" if self.python_folders else SYSTEM_PATH

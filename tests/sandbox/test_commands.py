@@ -70,6 +70,10 @@ async def test_no_descriptor_of_the_launcher_is_left_open(shell):
     ).output == ""
 
 
+async def test_the_harmless_files_of_etc_are_there(shell):
+    assert (await shell("getent passwd 0 | cut -d: -f1")).output == "root\n"
+
+
 async def test_endless_output_costs_flat_memory(shell):
     await shell("true")
     tracemalloc.start()
