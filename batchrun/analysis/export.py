@@ -4,7 +4,7 @@ import codecs
 import csv
 import io
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any, BinaryIO
 
@@ -81,7 +81,7 @@ def write_parquet(run: StoredRun, target: BinaryIO) -> int:
     return 0
 
 
-def _next_batch(rows: Any) -> list[Json]:
+def _next_batch(rows: Iterator[Result]) -> list[Json]:
     batch, size = [], 0
     for row in rows:
         fields = msgspec.structs.asdict(row)

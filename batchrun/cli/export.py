@@ -1,5 +1,6 @@
 """batchrun export"""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,14 @@ from batchrun.cli import terminal
 from batchrun.cli.ordering import RunArgument
 from batchrun.errors import UsageError
 from batchrun.store.reader import StoredRun
+
+
+class _WithoutPandas:
+    """pyarrow imports pandas wherever it is installed, which takes 50 MB and is of no use here."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name=name)
 
 
 def command(
@@ -29,6 +38,7 @@ def command(
 
     if (write := WRITERS.get((kind or to.suffix[1:]).lower())) is None:
         raise UsageError(f"--format must be one of {', '.join(WRITERS)}.")
+    sys.meta_path.insert(0, _WithoutPandas())
     stored = StoredRun(run)
     with writing(to, stored) as file:
         if left_out := write(stored, file):

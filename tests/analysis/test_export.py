@@ -49,6 +49,15 @@ def test_parquet_has_one_schema_whatever_the_rows(night, run):
         assert exported | {"metadata": json.loads(exported["metadata"])} == row
 
 
+def test_parquet_keeps_every_row_of_a_large_run_as_it_was(grown):
+    def change(n):
+        return {"output": "\0é\n" * (2**21 if n == 9 else 500), "data": [n], "cost_usd": n / 7}
+
+    cli("export", grown(3000, change), "--to", "rows.parquet")
+    rows = pq.read_table("rows.parquet", columns=["output", "data", "cost_usd"]).to_pylist()
+    assert rows == [change(n) | {"data": f"[{n}]"} for n in range(3000)]
+
+
 def test_openai_batch_lines_hold_a_response_or_an_error(night):
     cli("export", night, "--format", "openai-batch", "--to", "batch.jsonl")
     lines = {line["custom_id"]: line for line in read_lines("batch.jsonl")}
