@@ -3,6 +3,7 @@
 import itertools
 import os
 import shlex
+import shutil
 import sys
 from typing import Annotated, Any
 
@@ -91,7 +92,9 @@ def _resume_command(jobs: str, ending: Ending) -> str:
         typed += (
             word.split("=", 1) if word.startswith(("--out=", "--env=", "--base-url=")) else [word]
         )
-    words = ["batchrun"]
+    # Cron calls it by a path, since it is not on PATH.
+    is_by_name = sys.argv[0].endswith("__main__.py") or shutil.which("batchrun") == sys.argv[0]
+    words = ["batchrun" if is_by_name else sys.argv[0]]
     for before, word in itertools.pairwise(["", *typed]):
         if before == "--env":
             words.append(word.partition("=")[0])

@@ -79,6 +79,15 @@ def test_a_bare_environment_and_any_working_folder_will_do(server):
     assert (column(rows_of(), "output"), server.requests[-1].results) == (["→"], ["ü"])
 
 
+def test_the_command_that_resumes_works_where_batchrun_is_not_on_the_path(server):
+    command = [Path(sys.executable).with_name("batchrun"), "run", write_jobs(["a"]), "-o", "out"]
+    bare = {"BATCHRUN_MODEL": "openai:m", "OPENAI_BASE_URL": server.url}
+    stopping = bare | {"BATCHRUN_BUDGET_TOKENS": "0"}
+    said = subprocess.run(command, env=stopping, capture_output=True, text=True).stderr
+    subprocess.run(said.partition("Resume with: ")[2], shell=True, env=bare, check=True)
+    assert column(rows_of(), "status") == ["ok"]
+
+
 @pytest.mark.parametrize(("hard", "is_lowered"), [(1000, False), (100, True)])
 def test_the_limit_on_open_files_is_raised_or_else_concurrency_lowered(server, hard, is_lowered):
     server.script = lambda request: Say("fine", delay=0.2)
