@@ -33,12 +33,14 @@ _CONNECT_S = 30.0
 _START_S = 120.0
 _STRAGGLERS_S = 10.0
 _COMMANDS_PER_CORE = 4
+_STARTS = 3
 
 
 @dataclass(eq=False)
 class _Handle:
     actor: Any
     probe: Any
+    starts_left: int
     attempts: int = 0
 
 
@@ -69,7 +71,7 @@ class Cluster:
             raise RunStopped(
                 StopReason.SERVER_DOWN,
                 f"Cannot join Ray at {self._settings.ray}: {jsontext.shorten(repr(exc))}. "
-                "Start it with `ray start --head`, or correct --ray.",
+                "Start it with `ray start --head`, or correct --ray or RAY_AUTH_TOKEN.",
             ) from exc
         for _ in range(max(1, min(concurrency, cores))):
             self._add_worker()
@@ -99,7 +101,7 @@ class Cluster:
                 self._ray.cloudpickle.register_pickle_by_value(module)
         return int(self._ray.cluster_resources().get("CPU", 1))
 
-    def _add_worker(self) -> None:
+    def _add_worker(self, starts: int = _STARTS) -> None:
         options = {"num_cpus": 1, "scheduling_strategy": "SPREAD", "max_concurrency": 100_000}
         try:
             actor = (
@@ -110,7 +112,7 @@ class Cluster:
             raise UsageError(
                 f"Your tools cannot be sent to Ray ({cause}). Open such things inside them."
             ) from exc
-        self._starting.append(_Handle(actor, actor.probe.remote(self._variables)))
+        self._starting.append(_Handle(actor, actor.probe.remote(self._variables), starts - 1))
 
     async def _admit(self) -> int:
         """Take in the workers that have passed their probe. Returns how many are still to come."""
@@ -120,6 +122,10 @@ class Cluster:
                 try:
                     sandbox = await handle.probe
                 except self._ray.exceptions.RayError as exc:
+                    # Ray goes on placing workers on a dead node until it has noticed the death.
+                    if isinstance(exc, self._ray.exceptions.RayActorError) and handle.starts_left:
+                        self._add_worker(handle.starts_left)
+                        continue
                     cause = jsontext.shorten(str(getattr(exc, "cause", None) or exc)[-600:], 600)
                     raise UsageError(
                         f"A Ray worker cannot start: {cause} Every node needs this batchrun."

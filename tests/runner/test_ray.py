@@ -112,6 +112,20 @@ def test_both_nodes_work_and_a_killed_worker_loses_no_job(server, tools):
     assert server.peak <= 8
 
 
+def test_a_worker_that_dies_as_it_starts_is_replaced(server):
+    # Loading this tool on a node ends the first worker that tries.
+    Path("mine.py").write_text(
+        f"{TOOLS}\n"
+        "class Trap:\n"
+        "    def __reduce__(self):\n"
+        f"        once = 'mkdir {Path.cwd()}/sprung 2>/dev/null && kill -9 $PPID'\n"
+        "        return os.system, (once,)\n"
+        "where.trap = Trap()\n"
+    )
+    cli("run", write_jobs(["a"]), "--tools-from", "mine.py", "-c", 1, *ON_RAY)
+    assert (Path("sprung").exists(), server.prompts) == (True, ["a"])
+
+
 def test_a_budget_holds_for_the_whole_run_and_resume_repeats_nothing(server):
     common = ["run", write_jobs(numbered(40)), "-c", 4, "-o", "out", *ON_RAY]
     cli(*common, "--budget-tokens", 150, expect=3)
