@@ -15,6 +15,7 @@ from batchrun_sandbox.launcher import confine, syscalls
 from batchrun_sandbox.policy import DEVICES, SYSTEM_FOLDERS, Policy
 from batchrun_sandbox.process import Command, Process, shell_argv
 
+_MFD_CLOEXEC = 1
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _START = (
     f"import sys; sys.path.append({_PACKAGES!r}); "
@@ -56,7 +57,7 @@ class Landlock:
         argv = shell_argv(command, self._policy, other_tasks)
         env = self._policy.environment(workspace.scratch)
         ours, theirs = socket.socketpair()
-        with theirs, open(os.memfd_create("order"), "wb") as order:
+        with theirs, open(syscalls.call("memfd_create", b"order", _MFD_CLOEXEC), "wb") as order:
             order.write(marshal.dumps((argv, env, [workspace.path, workspace.scratch])))
             order.flush()
             descriptors = [order.fileno(), command.stdin, command.output, theirs.fileno()]

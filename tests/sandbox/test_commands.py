@@ -74,6 +74,12 @@ async def test_the_harmless_files_of_etc_are_there(shell):
     assert (await shell("getent passwd 0 | cut -d: -f1")).output == "root\n"
 
 
+async def test_a_python_built_for_an_old_c_library_will_do(shell, monkeypatch):
+    for name in ("memfd_create", "pidfd_open"):
+        monkeypatch.delattr(os, name, raising=False)
+    assert (await shell("echo fine")).output == "fine\n"
+
+
 async def test_endless_output_costs_flat_memory(shell):
     await shell("true")
     tracemalloc.start()

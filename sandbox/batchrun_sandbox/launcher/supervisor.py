@@ -84,7 +84,7 @@ def _become_command(
 
 def _serve(child: int, line: int, listener: int, folders: list[str]) -> int:
     poller = select.poll()
-    for descriptor in (os.pidfd_open(child), line, listener):
+    for descriptor in (call("pidfd_open", child, 0), line, listener):
         poller.register(descriptor, select.POLLIN)
     while True:
         events = dict(poller.poll(200))

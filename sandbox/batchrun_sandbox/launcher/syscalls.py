@@ -1,4 +1,7 @@
-"""System call numbers, and the one way in which they are called."""
+"""System call numbers, and the one way in which they are called.
+
+That includes memfd_create and pidfd_open, which `os` lacks in some builds, such as conda's.
+"""
 
 import ctypes
 import os
@@ -52,6 +55,7 @@ TABLE: dict[str, tuple[int | None, int | None]] = {
     "llistxattr": (195, 12),
     "lremovexattr": (198, 15),
     "lsetxattr": (189, 6),
+    "memfd_create": (319, 279),
     "migrate_pages": (256, 238),
     "move_pages": (279, 239),
     "mq_open": (240, 180),
@@ -62,6 +66,7 @@ TABLE: dict[str, tuple[int | None, int | None]] = {
     "msgsnd": (69, 189),
     "perf_event_open": (298, 241),
     "pidfd_getfd": (438, 438),
+    "pidfd_open": (434, 434),
     "pidfd_send_signal": (424, 424),
     "prctl": (157, 167),
     "prlimit64": (302, 261),
