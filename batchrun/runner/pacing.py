@@ -165,11 +165,14 @@ class Gate:
             has_served_others = before is not None and before != answers
             ticket.is_suspect |= has_served_others
             is_alone = self._failing == {ticket}
-            if isinstance(error, Dropped) and (is_alone or ticket.is_suspect):
-                return True
-            if has_served_others or (
-                is_alone and ticket.is_suspect and not isinstance(error, Unreachable)
-            ):
+            # The last answers before an outage make suspects of the requests beside them, so
+            # a suspect is not blamed while a request with a clean record fails too.
+            if all(other.is_suspect for other in self._failing):
+                if has_served_others or isinstance(error, Dropped):
+                    return True
+                if is_alone and not isinstance(error, Unreachable):
+                    return True
+            elif is_alone and isinstance(error, Dropped):
                 return True
         self._check_hope(error)
         if self._is_in_doubt and not isinstance(error, RateLimited):

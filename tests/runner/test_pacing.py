@@ -65,6 +65,17 @@ def test_an_outage_uses_no_retry_and_draws_few_requests(run, server, fault):
     assert len(server.requests) < 60
 
 
+@pytest.mark.parametrize("fault", [Raw(503), RESET], ids=["503", "reset"])
+def test_a_last_answer_as_an_outage_begins_fails_no_job(run, server, fault):
+    def script(request):
+        if request.prompt == "late":
+            return Say("fine", delay=0.1)
+        return fault if request.at < server.requests[0].at + 3 else Say("fine")
+
+    server.script = script
+    assert run(["late", *numbered(7)], concurrency=4, retries=2).summary["ok"] == 8
+
+
 def test_a_server_that_restarts_is_waited_for(server, start):
     server.script = steps(Say("fine", delay=0.05))
     runner = start("run", write_jobs(numbered(60)), "-o", "out", "-c", 3, "--retries", 2)

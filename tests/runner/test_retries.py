@@ -15,6 +15,12 @@ def test_one_prompt_that_always_fails_fails_alone(run, server, fault):
     assert (server.prompts.count("bad"), rows[0]["retries"]) == (3, 2)
 
 
+def test_several_prompts_that_drop_their_connection_are_no_outage(run, server):
+    server.script = lambda r: RESET if "bad" in r.prompt else Say("fine", delay=0.1)
+    done = run(["bad1", "bad2", *numbered(10)], retries=3, concurrency=4, outage_timeout=20)
+    assert column(done.results(), "reason") == ["server_error"] * 2 + [None] * 10
+
+
 def test_backoff_grows_and_obeys_retry_after(one, server):
     server.script = tries(Raw(500, headers={"retry-after": 0.6}), Raw(500), Raw(500), Say("fine"))
     assert one()["retries"] == 3
