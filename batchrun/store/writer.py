@@ -158,11 +158,12 @@ class RunWriter:
             self._saved_spent = record
 
     async def _sync_often(self) -> None:
+        own_thread = anyio.CapacityLimiter(1)  # the shared ones may all be copying inputs
         while True:
             await anyio.sleep(SYNC_INTERVAL_S)
             if not self._is_synced:
                 self._is_synced = True
-                await anyio.to_thread.run_sync(self._try, self._sync)
+                await anyio.to_thread.run_sync(self._try, self._sync, limiter=own_thread)
 
     def _sync(self) -> None:
         os.fsync(self._results)
