@@ -2,21 +2,34 @@ import random
 
 import pytest
 
-from tests.support.helpers import cli, column, numbered, write_jobs
+from tests.support.helpers import cli, column, numbered, wait_until, write_jobs
 from tests.support.server import RESET, STALL, Raw, Unfinished, steps, tries
 from tests.support.wire import Say, call
 
 
 @pytest.mark.parametrize("fault", [Raw(500), Raw(503), RESET], ids=["500", "503", "reset"])
 def test_one_prompt_that_always_fails_fails_alone(run, server, fault):
-    server.script = lambda r: fault if r.prompt == "bad" else Say("fine", delay=0.1)
+    def script(request):
+        # With nothing else in flight, the first failure would rightly count as an outage.
+        # So j0 is in flight from before it until the second try.
+        if request.prompt == "bad":
+            wait_until(lambda: "j0" in server.prompts)
+            return fault
+        wait_until(lambda: server.prompts.count("bad") >= (2 if request.prompt == "j0" else 1))
+        return Say("fine", delay=0.1)
+
+    server.script = script
     rows = list(run(["bad", *numbered(10)], retries=2, concurrency=4, outage_timeout=20).results())
     assert column(rows, "reason") == ["server_error"] + [None] * 10
     assert (server.prompts.count("bad"), rows[0]["retries"]) == (3, 2)
 
 
 def test_several_prompts_that_drop_their_connection_are_no_outage(run, server):
-    server.script = lambda r: RESET if "bad" in r.prompt else Say("fine", delay=0.1)
+    def script(request):
+        wait_until(lambda: len(server.requests) >= 4)  # so that none fails alone at the start
+        return RESET if "bad" in request.prompt else Say("fine", delay=0.1)
+
+    server.script = script
     done = run(["bad1", "bad2", *numbered(10)], retries=3, concurrency=4, outage_timeout=20)
     assert column(done.results(), "reason") == ["server_error"] * 2 + [None] * 10
 
