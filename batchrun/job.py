@@ -6,6 +6,8 @@ import msgspec
 
 FILE_TOOLS = ("read_file", "write_file", "edit_file", "list_files")
 BUILTIN_TOOLS = (*FILE_TOOLS, "bash", "get_current_time")
+# What vendors' requests call max_tokens, in order of precedence.
+CAP_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 
 class Limits(msgspec.Struct, frozen=True, gc=False):

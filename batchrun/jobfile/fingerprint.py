@@ -14,6 +14,7 @@ _FIELDS = (
     *("model", "system", "messages", "files", "outputs", "schema", "expect", "expect_regex"),
     *("check", "check_files", "temperature", "seed", "think", "num_ctx", "params"),
 )
+# Not job.CAP_FIELDS: a name added there must not change any fingerprint.
 _CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 

@@ -7,12 +7,11 @@ a server of another protocol, and the trace.
 from typing import Any
 
 from batchrun import jsontext
-from batchrun.job import VendorRequest
+from batchrun.job import CAP_FIELDS, VendorRequest
 from batchrun.jobfile.chat import check_messages
 from batchrun.messages import Json
 
 _URLS = {"/v1/chat/completions": "chat", "/v1/responses": "responses"}
-_CAPS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 ENVELOPE = ("custom_id", "method", "url", "body", "params")
 
 
@@ -37,7 +36,7 @@ def read_request(row: Json) -> tuple[VendorRequest, Json]:
         raise ValueError(f"the request is not in its API's shape ({exc!r}). Correct it.") from exc
     fields = {
         "messages": check_messages(messages, may_end_with_assistant=True),
-        "max_tokens": next((body[name] for name in _CAPS if body.get(name)), None),
+        "max_tokens": next((body[name] for name in CAP_FIELDS if body.get(name)), None),
         **{name: body.get(name) for name in ("model", "temperature", "seed")},
     }
     return VendorRequest(protocol, body, tools), fields

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from batchrun.job import VendorRequest
+from batchrun.job import CAP_FIELDS, VendorRequest
 from batchrun.messages import Ask, Json
 from batchrun.providers import anthropic, chat, ollama, responses
 from batchrun.providers.base import Dialect, Request
@@ -15,7 +15,6 @@ DIALECTS: dict[str, Dialect] = {
     "local": chat,
 }
 
-_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _OURS = ("model", "stream", "stream_options")
 _SAMPLING = ("top_p", "stop", "presence_penalty", "frequency_penalty")
 _PORTABLE = {
@@ -35,7 +34,7 @@ def build_body(protocol: str, request: Request) -> Json:
         return build(_translated(request, vendor, protocol))
     usual = build(replace(request, ask=Ask(None, [], [])))
     body = {name: value for name, value in vendor.body.items() if name not in _OURS}
-    kept = _OURS if any(map(body.get, _CAPS)) else _OURS + _CAPS
+    kept = _OURS if any(map(body.get, CAP_FIELDS)) else _OURS + CAP_FIELDS
     body |= {name: usual[name] for name in kept if name in usual}
     return {"store": False, **body} if protocol == "responses" else body
 
