@@ -1,8 +1,6 @@
 """The one HTTP path. A request gives a whole reply or raises one of batchrun's own errors."""
 
-import errno
 import json
-import os
 from typing import Any
 
 import httpx
@@ -87,11 +85,8 @@ class HttpConnection:
             raise JobFailed(Reason.BAD_REQUEST, "The server does not list its models.")
         raise failures.classify(status, said, response.headers, self._endpoint)
 
-    def _translate(self, error: httpx.TransportError) -> BatchrunError | OSError:
+    def _translate(self, error: httpx.TransportError) -> BatchrunError:
         cause = self._endpoint.redact(str(error))
-        for code in (errno.EMFILE, errno.ENFILE):
-            if f"(os error {code})" in cause:
-                return OSError(code, os.strerror(code))
         if isinstance(error, httpx.ConnectError):
             return Unreachable(f"Cannot connect to {self._endpoint.address}: {cause}.")
         if isinstance(error, httpx.TimeoutException):

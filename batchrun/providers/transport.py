@@ -1,23 +1,19 @@
-"""An httpx transport on pyreqwest, which starts sooner and uses less CPU than the others.
+"""An httpx transport on aiohttp, which takes a tenth of the CPU that httpx's own pool does.
 
-The transport that pyreqwest ships holds back the first 64 KiB of a stream, so a reply that
-stalls or times out would lose its text so far. This one hands over each chunk as it comes.
+It runs on the caller's loop and starts no thread, so any thread or forked child can use it.
 """
 
-import asyncio
-import os
+import base64
+import errno
+import io
+import ssl
 import urllib.request
 from collections.abc import AsyncIterator, Mapping
-from datetime import timedelta
-from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
-import anyio.lowlevel
+import aiohttp
 import httpx
-from pyreqwest import exceptions
-from pyreqwest.client import ClientBuilder
-from pyreqwest.proxy import ProxyBuilder
-from pyreqwest.request import StreamRequest
-from pyreqwest.response import Response
+from yarl import URL
 
 from batchrun.errors import UsageError
 from batchrun.providers import anthropic
@@ -25,7 +21,8 @@ from batchrun.providers.endpoints import Endpoint
 from batchrun.version import __version__
 
 CONNECT_TIMEOUT_S = 5.0
-_WHOLE_BODY_BYTES = 2**16
+_IDLE_S = 4.0  # many servers close a connection after 5
+_FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
 def proxy_for(endpoint: Endpoint, environ: Mapping[str, str]) -> str | None:
@@ -43,109 +40,148 @@ def proxy_for(endpoint: Endpoint, environ: Mapping[str, str]) -> str | None:
 
 
 def _headers(endpoint: Endpoint) -> dict[str, str]:
-    headers = {"content-type": "application/json"}
+    headers = {"content-type": "application/json", "user-agent": f"batchrun/{__version__}"}
     if endpoint.family == "anthropic":
         headers["anthropic-version"] = anthropic.VERSION
     if endpoint.key and endpoint.family == "anthropic":
         headers["x-api-key"] = endpoint.key
     elif endpoint.key:
         headers["authorization"] = f"Bearer {endpoint.key}"
+    if (parts := urlsplit(endpoint.url)).username is not None:
+        login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+        headers["authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
     return headers
+
+
+def _trust(environ: Mapping[str, str]) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    if bundle := environ.get("SSL_CERT_FILE"):
+        context.load_verify_locations(bundle)
+    elif ssl.get_default_verify_paths().cafile is None:  # as with python.org's macOS builds
+        return httpx.create_ssl_context()
+    return context
+
+
+def _connector(
+    endpoint: Endpoint, proxy: URL | None, environ: Mapping[str, str]
+) -> aiohttp.TCPConnector:
+    trust = _trust(environ) if endpoint.url.startswith("https") else True
+    if proxy is None or proxy.scheme in ("http", "https"):
+        return aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_S, ssl=trust)
+    from aiohttp_socks import ProxyConnector
+
+    scheme = proxy.scheme.rstrip("ah")  # the letter asks the proxy to look names up
+    address = str(proxy.with_scheme(scheme).with_port(proxy.port or 1080))
+    return ProxyConnector.from_url(
+        address, rdns=scheme != proxy.scheme, limit=0, keepalive_timeout=_IDLE_S, ssl=trust
+    )
 
 
 class Transport(httpx.AsyncBaseTransport):
     """Serves one endpoint, and sends that endpoint's headers rather than a request's own."""
 
     def __init__(
-        self, endpoint: Endpoint, environ: Mapping[str, str], stall_timeout_s: float, stream: bool
+        self, endpoint: Endpoint, environ: Mapping[str, str], stall_timeout_s: float
     ) -> None:
-        # A reply that is not streamed is handed over with its headers, in one wake-up.
-        self._buffer_bytes = 1 if stream else _WHOLE_BODY_BYTES
-        builder = (
-            ClientBuilder()
-            .user_agent(f"batchrun/{__version__}")
-            .default_headers(_headers(endpoint))
-            .follow_redirects(False)
-            .connect_timeout(timedelta(seconds=CONNECT_TIMEOUT_S))
-            .read_timeout(timedelta(seconds=stall_timeout_s))
-            .pool_idle_timeout(timedelta(seconds=4))  # many servers close theirs after 5
-            .no_proxy()
-        )
         try:
-            if proxy := proxy_for(endpoint, environ):
-                builder = builder.proxy(ProxyBuilder.all(proxy))
-            bundle = environ.get("SSL_CERT_FILE")
-            # The library itself reads the one that the process started with.
-            if bundle and bundle != os.environ.get("SSL_CERT_FILE"):
-                builder = builder.add_root_certificate_pem(Path(bundle).read_bytes())
-            self._client = builder.build()
+            proxy = URL(found) if (found := proxy_for(endpoint, environ)) else None
+            connector = _connector(endpoint, proxy, environ)
         except (OSError, ValueError) as exc:
             raise UsageError(
                 f"Cannot set up HTTP: {type(exc).__name__}. "
                 "Check SSL_CERT_FILE and the proxy variables."
             ) from exc
+        self._proxy = proxy if type(connector) is aiohttp.TCPConnector else None
+        # Not the session's own headers, which aiohttp would also show to a proxy.
+        self._headers = _headers(endpoint)
+        self._urls: dict[str, URL] = {}
+        self._session = aiohttp.ClientSession(
+            connector=connector,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S, sock_read=stall_timeout_s),
+            max_field_size=2**16,
+        )
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        if (url := self._urls.get(written := str(request.url))) is None:
+            url = self._urls[written] = URL(written, encoded=True).with_user(None)
         try:
-            exchange = (
-                self._client.request(request.method, str(request.url))
-                .body_bytes(request.read())
-                .streamed_read_buffer_limit(self._buffer_bytes)
-                .build_streamed()
+            response = await self._session.request(
+                request.method,
+                url,
+                data=_payload(request.read()),
+                headers=self._headers,
+                proxy=self._proxy,
+                allow_redirects=False,
             )
-            response = await exchange.__aenter__()
-        except exceptions.PyreqwestError as exc:
-            raise _translate(exc) from exc
-        except asyncio.CancelledError:
-            await _restore_cancellation()
+        except Exception as exc:
+            if isinstance(exc, _FAILURES) or _is_from_socks(exc):
+                raise _before_reply(exc) from exc
             raise
         # Of a good reply only this header is read, and httpx is slow to take in the others.
-        headers = [("content-type", response.get_header("content-type") or "")]
-        if response.status != 200:
-            headers = list(response.headers.items())
-        return httpx.Response(response.status, headers=headers, stream=_Body(exchange, response))
+        headers = [h for h in response.raw_headers if response.status != 200 or _is_type(h[0])]
+        return httpx.Response(response.status, headers=headers, stream=_Body(response))
 
     async def aclose(self) -> None:
-        await self._client.close()
+        await self._session.close()
+
+
+def _payload(body: bytes) -> bytes | io.BytesIO | None:
+    # As a file, a large body is sent in pieces, and other jobs get their turn between them.
+    return io.BytesIO(body) if len(body) > 2**19 else body or None
+
+
+def _is_type(header: bytes) -> bool:
+    return header.lower() == b"content-type"
 
 
 class _Body(httpx.AsyncByteStream):
-    def __init__(self, exchange: StreamRequest, response: Response) -> None:
-        self._exchange = exchange
-        self._reader = response.body_reader
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
+        self._break: Exception | None = None
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self
 
     async def __anext__(self) -> bytes:
-        try:
-            chunk = await self._reader.read_chunk()
-        except exceptions.PyreqwestError as exc:
-            raise _translate(exc, has_begun=True) from exc
-        except asyncio.CancelledError:
-            await _restore_cancellation()
-            raise
-        if chunk is None:
-            raise StopAsyncIteration
-        return bytes(chunk)
+        content = self._response.content
+        if self._break is None:
+            try:
+                if chunk := await content.readany():
+                    return chunk
+                raise StopAsyncIteration
+            except _FAILURES as exc:
+                self._break = exc
+            # aiohttp reports a break ahead of the bytes that came before it.
+            content.set_exception(None)  # type: ignore[arg-type]
+            if chunk := content.read_nowait():
+                return chunk
+        kind = httpx.ReadTimeout if isinstance(self._break, TimeoutError) else httpx.ReadError
+        raise kind("the connection closed before its end") from self._break
 
     async def aclose(self) -> None:
-        await self._exchange.__aexit__(None, None, None)
+        self._response.release()
 
 
-async def _restore_cancellation() -> None:
-    """pyreqwest raises a CancelledError of its own, which anyio's scopes do not recognise."""
-    await anyio.lowlevel.checkpoint_if_cancelled()
+def _is_from_socks(error: Exception) -> bool:
+    return type(error).__module__.startswith(("aiohttp_socks", "python_socks"))
 
 
-def _translate(error: exceptions.PyreqwestError, has_begun: bool = False) -> httpx.TransportError:
-    causes = [cause["message"] for cause in getattr(error, "details", {}).get("causes") or ()]
-    message = causes[-1] if causes else str(error)
-    # The class alone does not tell a failed connection from one that was dropped later.
-    if any("(Connect)" in cause for cause in causes):
-        return httpx.ConnectError(message)
-    if isinstance(error, exceptions.RequestTimeoutError):
-        return httpx.ReadTimeout(message)
-    if has_begun or any("body" in cause for cause in causes):
-        return httpx.ReadError(message)
-    return httpx.RemoteProtocolError(message)
+def _before_reply(error: Exception) -> Exception:
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return OSError(error.errno, error.strerror)
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return httpx.ConnectError(str(error.certificate_error))
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return httpx.ConnectError(error.os_error.strerror or str(error.os_error))
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return httpx.ConnectError(f"the proxy answered HTTP {error.status}")
+    if isinstance(error, aiohttp.ConnectionTimeoutError):
+        return httpx.ConnectError(f"no answer within {CONNECT_TIMEOUT_S:g} s")
+    if _is_from_socks(error):
+        return httpx.ConnectError(f"the SOCKS proxy failed ({error})")
+    if isinstance(error, TimeoutError):
+        return httpx.ReadTimeout("silence")
+    if isinstance(error, aiohttp.ClientResponseError):
+        return httpx.RemoteProtocolError("what it sent is not HTTP")
+    return httpx.RemoteProtocolError("the connection closed")

@@ -86,6 +86,5 @@ def _connection(
     from batchrun.providers.http import HttpConnection
     from batchrun.providers.transport import Transport
 
-    settings = config.settings
-    transport = Transport(endpoint, config.environ, settings.stall_timeout, settings.stream)
+    transport = Transport(endpoint, config.environ, config.settings.stall_timeout)
     return HttpConnection(endpoint, transport)

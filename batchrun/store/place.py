@@ -78,6 +78,9 @@ class Place:
 
     def release(self) -> None:
         while self._locks:
+            # Closing alone would leave it with a child that the caller forked meanwhile.
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._locks[-1], fcntl.LOCK_UN)
             os.close(self._locks.pop())
 
     def point_latest(self, folder: Path) -> None:
