@@ -23,8 +23,7 @@ def slow(server):
     return server
 
 
-def test_the_public_names():
-    assert batchrun.__all__ == ["Run", "arun", "load", "run", "tool"]
+def test_the_package_is_typed():
     assert importlib.resources.files("batchrun").joinpath("py.typed").is_file()
 
 

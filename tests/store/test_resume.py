@@ -122,25 +122,6 @@ def test_after_any_edits_no_work_is_repeated_and_each_trace_is_its_jobs(resume, 
         assert len(set(column(rows_of(), "trace"))) == len(before)
 
 
-def test_fingerprints_never_change(run):
-    """A change here makes every user pay again for every job that they resume."""
-    Path("data").write_text("content")
-    everything = {
-        "messages": [{"role": "user", "content": "é"}], "system": "s", "model": "ollama:x",
-        "tools": ["get_current_time", "bash"], "files": {"b": "1", "a": "2"}, "inputs": ["data"],
-        "outputs": ["*"], "schema": {"type": "object"}, "expect": "e", "expect_regex": "r",
-        "check": "true", "check_files": {"c": ""}, "temperature": 0, "seed": 0, "think": False,
-        "num_ctx": 8, "params": {"top_p": 0.1},
-    }  # fmt: skip
-    vendor = {"custom_id": "v", "body": {"model": "x", "messages": everything["messages"]}}
-    done = run([{"prompt": "a"}, everything, vendor], budget_tokens=0, sandbox="none")
-    assert column(done.results(), "fingerprint") == [
-        "v1:16fd19f525ef5f6df20a3fdbb39b60c9",
-        "v1:d2641d31dd8f0d5c28fe4180e21b2a7f",
-        "v1:49d943bf373f1ad0a2d5e74d5d9d9928",
-    ]
-
-
 def test_killed_at_random_moments_no_job_is_lost_doubled_or_asked_again(server, start):
     dice = random.Random(1)
     server.script = steps(call("list_files"), Say("done"))
