@@ -12,14 +12,13 @@ from typing import IO, Any
 import anyio.from_thread
 import msgspec
 
-from batchrun import config
-from batchrun.errors import UsageError
-from batchrun.result import Tally
+from batchrun.core.errors import UsageError
+from batchrun.core.result import Spent, Tally
+from batchrun.core.stopping import Stop
+from batchrun.runner.invocation import Order, Source
 from batchrun.runner.observer import Observer, describe_progress
 from batchrun.runner.session import run_jobs
-from batchrun.runner.setup import Order, Source
-from batchrun.runner.stopping import Stop
-from batchrun.store.manifest import Spent
+from batchrun.settings import sources
 from batchrun.store.reader import StoredRun
 
 Jobs = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -107,10 +106,10 @@ def _order(jobs: Jobs, given: dict[str, Any], progress: Progress | None) -> Iter
         given["tools"] = [getattr(item, "__name__", item) for item in tools]
     observer = _Lines(progress) if progress else Observer()
     if isinstance(jobs, str | os.PathLike):
-        resolved = config.resolve(given, dict(os.environ), Path(jobs))
+        resolved = sources.resolve(given, dict(os.environ), Path(jobs))
         yield Order(Source.of_path(Path(jobs)), resolved, observer, Stop(), functions)
         return
-    resolved = config.resolve(given, dict(os.environ), None)
+    resolved = sources.resolve(given, dict(os.environ), None)
     # Read here, since an iterable such as a database cursor may belong to the caller's thread.
     with tempfile.TemporaryFile() as file:
         _write_lines(jobs, file)

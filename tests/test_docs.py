@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import batchrun
-from batchrun.result import Reason, Result, StopReason
-from batchrun.settings import JOB_FIELDS
+from batchrun.core.result import Reason, Result, StopReason
+from batchrun.settings.declarations import JOB_FIELDS
 from tests.support import settings_page
 from tests.support.helpers import ROOT, cli, column, rows_of, write_jobs
 from tests.support.server import Raw, steps

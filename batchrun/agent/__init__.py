@@ -1,1 +1,1 @@
-"""One bounded turn: the loop, its tools, and the checks on its answer."""
+"""Taking a turn: the loop, its tools, and what counts as an answer."""

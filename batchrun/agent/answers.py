@@ -3,14 +3,13 @@
 import functools
 import json
 import re
-import unicodedata
 from typing import Any
 
-from batchrun import jsontext
-from batchrun.agent.outcome import Outcome
-from batchrun.job import Job
-from batchrun.messages import Reply
-from batchrun.result import Reason
+from batchrun.core import jsontext
+from batchrun.core.job import Job
+from batchrun.core.messages import Reply
+from batchrun.core.outcome import Outcome
+from batchrun.core.result import Reason
 
 _CALL_AS_TEXT = re.compile(r'"(?:name|tool|function)"\s{0,20}:\s{0,20}"([\w-]{1,64})"')
 
@@ -54,14 +53,6 @@ def accept(reply: Reply, job: Job, outcome: Outcome) -> str | None:
         return miss
     outcome.data = data
     return None
-
-
-def meets_expectations(job: Job, answer: str) -> bool:
-    # An accent looks the same as a character of its own, which is how macOS often saves it.
-    text, pattern, answer = (
-        unicodedata.normalize("NFC", part or "") for part in (job.expect, job.expect_regex, answer)
-    )
-    return text in answer and re.search(pattern, answer) is not None
 
 
 def _call_in(text: str, job: Job) -> str | None:

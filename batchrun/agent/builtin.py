@@ -6,28 +6,16 @@ from typing import Annotated
 
 import msgspec
 
-from batchrun.agent.site import Site
-from batchrun.clock import Clock
-from batchrun.errors import ToolError
-from batchrun.job import Job
-from batchrun.tools import Tool
+from batchrun.core.errors import ToolError
+from batchrun.core.tool import Tool
+from batchrun.workspace.context import Bench
 from batchrun_sandbox.output import Output
-from batchrun_sandbox.workspace import Workspace
 
 MAX_EDIT_BYTES = 16 * 2**20
 MAX_ENTRIES = 1000
 _CHUNK_BYTES = 2**20
 
 FromZero = Annotated[int, msgspec.Meta(ge=0)]
-
-
-class Bench(msgspec.Struct, frozen=True):
-    """Where one attempt's tools work."""
-
-    job: Job
-    site: Site
-    workspace: Workspace
-    clock: Clock
 
 
 def read_file(bench: Bench, path: str, offset: FromZero = 1, limit: FromZero = 0) -> str:

@@ -11,11 +11,12 @@ from typing import Any
 import anyio
 import msgspec
 
-from batchrun.agent.builtin import Bench, builtin_tool, clip
-from batchrun.errors import ToolError
-from batchrun.messages import Json, Recorder, ToolCall
-from batchrun.threads import run_abandonable
-from batchrun.tools import Tool
+from batchrun.agent.builtin import builtin_tool, clip
+from batchrun.core.errors import ToolError
+from batchrun.core.messages import Json, Recorder, ToolCall
+from batchrun.core.threads import run_abandonable
+from batchrun.core.tool import Tool
+from batchrun.workspace.context import Bench
 from batchrun_sandbox.errors import SandboxError
 
 EMPTY_RESULT = "(no output)"  # servers refuse an empty one

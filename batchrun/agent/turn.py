@@ -1,12 +1,12 @@
 """The loop: the model, then every call in its reply, until it answers or meets a limit."""
 
 from batchrun.agent import answers
-from batchrun.agent.outcome import Outcome
 from batchrun.agent.toolbox import Toolbox
-from batchrun.clock import Clock
-from batchrun.job import Job
-from batchrun.messages import Ask, Finish, Json, Model, Recorder, Reply
-from batchrun.result import Reason
+from batchrun.core.clock import Clock
+from batchrun.core.job import Job
+from batchrun.core.messages import Ask, Finish, Json, Model, Recorder, Reply
+from batchrun.core.outcome import Outcome
+from batchrun.core.result import Reason
 
 MAX_CORRECTIONS = 2
 _CROWDED_SHARE = 0.8

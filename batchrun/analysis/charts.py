@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from batchrun.analysis import wording
-from batchrun.messages import Json
+from batchrun.core.messages import Json
 
 _BINS = 28
 _POINTS = 120

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from batchrun import jsontext
 from batchrun.analysis import wording
-from batchrun.messages import Json, text_of
+from batchrun.core import jsontext
+from batchrun.core.messages import Json, text_of
 
 
 class Passage(msgspec.Struct, array_like=True):

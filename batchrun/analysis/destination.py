@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from batchrun.errors import UsageError
+from batchrun.core.errors import UsageError
 from batchrun.store import folder as layout
 from batchrun.store.reader import StoredRun
 

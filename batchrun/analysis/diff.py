@@ -2,10 +2,10 @@
 
 import msgspec
 
-from batchrun import jsontext
 from batchrun.analysis.statistics import Group, latency
-from batchrun.messages import Json
-from batchrun.result import Result, Status
+from batchrun.core import jsontext
+from batchrun.core.messages import Json
+from batchrun.core.result import Result, Status
 from batchrun.store.reader import StoredRun, decode_row, read_lines, row_at
 
 KINDS = ("regressions", "fixes", "changed", "new", "missing", "not_compared")

@@ -10,11 +10,11 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from batchrun import jsontext
 from batchrun.analysis.conversation import chat_calls, training_example
-from batchrun.errors import UsageError
-from batchrun.messages import Json
-from batchrun.result import Reason, Result, Status
+from batchrun.core import jsontext
+from batchrun.core.errors import UsageError
+from batchrun.core.messages import Json
+from batchrun.core.result import Reason, Result, Status
 from batchrun.store.reader import StoredRun, decode_row, read_lines
 
 MAX_FIELD_COLUMNS = 200

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import jinja2
 
-from batchrun import jsontext
 from batchrun.analysis import charts, wording
 from batchrun.analysis.conversation import Passage, passages
 from batchrun.analysis.summary import summarize
-from batchrun.messages import Json
-from batchrun.result import Result, Status
+from batchrun.core import jsontext
+from batchrun.core.messages import Json
+from batchrun.core.result import Result, Status
 from batchrun.store.reader import StoredRun, decode_row, read_lines, row_at
 
 MAX_ROWS = 10_000

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
-from batchrun.messages import Json
-from batchrun.result import Result, Status, Tally
+from batchrun.core.messages import Json
+from batchrun.core.result import Result, Status, Tally
 
 
 class Group:

@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from batchrun import jsontext
 from batchrun.analysis.statistics import Group, pass_statistics
-from batchrun.errors import UsageError
-from batchrun.messages import Json
-from batchrun.result import Status
+from batchrun.core import jsontext
+from batchrun.core.errors import UsageError
+from batchrun.core.messages import Json
+from batchrun.core.result import Status
 from batchrun.store.folder import RunFolder
 from batchrun.store.reader import StoredRun
 from batchrun.store.writer import read_spent

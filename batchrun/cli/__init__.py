@@ -9,7 +9,7 @@ import typer
 
 from batchrun.cli import check, diff, export, merge, report, run, show, summary, terminal
 from batchrun.cli.exits import Exit, exit_for
-from batchrun.errors import BatchrunError
+from batchrun.core.errors import BatchrunError
 from batchrun.version import __version__
 
 app = typer.Typer(

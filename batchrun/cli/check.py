@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from batchrun import jsontext
 from batchrun.cli import terminal
-from batchrun.cli.ordering import JobsArgument, JsonFlag, carry_out, make_order, with_settings
+from batchrun.cli.invoke import carry_out, make_order
+from batchrun.cli.options import JobsArgument, JsonFlag, with_settings
+from batchrun.core import jsontext
 
 
 @with_settings

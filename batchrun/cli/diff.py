@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from batchrun import jsontext
 from batchrun.analysis import wording
 from batchrun.cli import terminal
 from batchrun.cli.exits import Exit
-from batchrun.cli.ordering import JsonFlag
-from batchrun.errors import UsageError
-from batchrun.messages import Json
+from batchrun.cli.options import JsonFlag
+from batchrun.core import jsontext
+from batchrun.core.errors import UsageError
+from batchrun.core.messages import Json
 from batchrun.store.reader import StoredRun
 
 _TITLES = {

@@ -6,9 +6,8 @@ import time
 from typing import Any
 
 from batchrun.cli import terminal
-from batchrun.result import Tally
+from batchrun.core.result import Spent, Tally
 from batchrun.runner.observer import Observer, describe_progress
-from batchrun.store.manifest import Spent
 
 LINE_INTERVAL_S = 30.0
 

@@ -1,6 +1,6 @@
 from enum import IntEnum
 
-from batchrun.errors import BatchrunError, LockedError, RunStopped, UsageError
+from batchrun.core.errors import BatchrunError, LockedError, RunStopped, UsageError
 
 
 class Exit(IntEnum):

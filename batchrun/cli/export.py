@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from batchrun.cli import terminal
-from batchrun.cli.ordering import RunArgument
-from batchrun.errors import UsageError
+from batchrun.cli.options import RunArgument
+from batchrun.core.errors import UsageError
 from batchrun.store.reader import StoredRun
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from batchrun.cli import terminal
-from batchrun.errors import UsageError
+from batchrun.core.errors import UsageError
 from batchrun.store.folder import RESULTS
 from batchrun.store.reader import StoredRun
 

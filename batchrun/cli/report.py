@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from batchrun.cli import terminal
-from batchrun.cli.ordering import RunArgument
+from batchrun.cli.options import RunArgument
 from batchrun.store.reader import StoredRun
 
 

@@ -9,15 +9,17 @@ from typing import Annotated, Any
 
 import typer
 
-from batchrun import api, jsontext
+from batchrun import api
 from batchrun.analysis import wording
 from batchrun.cli import terminal
 from batchrun.cli.exits import Exit, exit_for
-from batchrun.cli.ordering import JobsArgument, carry_out, make_order, with_settings
+from batchrun.cli.invoke import carry_out, make_order
+from batchrun.cli.options import JobsArgument, with_settings
+from batchrun.core import jsontext
+from batchrun.core.result import Tally
 from batchrun.providers.endpoints import public_url
-from batchrun.result import Tally
 from batchrun.runner.session import Ending, run_jobs
-from batchrun.settings import Settings
+from batchrun.settings.declarations import Settings
 from batchrun.store.folder import JOBS, RESULTS
 
 

@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
-from batchrun import jsontext
 from batchrun.cli import terminal
-from batchrun.cli.ordering import RunArgument
-from batchrun.errors import UsageError
+from batchrun.cli.options import RunArgument
+from batchrun.core import jsontext
+from batchrun.core.errors import UsageError
+from batchrun.core.request_log import rebuild
 from batchrun.store.folder import TRACES, name_for, trace_path
 from batchrun.store.reader import StoredRun
-from batchrun.store.requests import rebuild
 
 _COLOURS = {"user": "blue", "assistant": "green", "call": "yellow", "problem": "red"}
 

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from batchrun import jsontext
 from batchrun.analysis.wording import count, dollars, percent, seconds
 from batchrun.cli import terminal
-from batchrun.cli.ordering import JsonFlag, RunArgument
-from batchrun.messages import Json
+from batchrun.cli.options import JsonFlag, RunArgument
+from batchrun.core import jsontext
+from batchrun.core.messages import Json
 from batchrun.store.reader import StoredRun
 
 _MAX_TABLE_ROWS = 40

@@ -6,7 +6,7 @@ import re
 import select
 from collections.abc import Iterable, Sequence
 
-from batchrun import jsontext
+from batchrun.core import jsontext
 
 _FULL_PIPE_WAIT_S = 0.2
 # Control characters but for tab and newline, and those that reorder text.

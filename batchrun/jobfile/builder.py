@@ -6,15 +6,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from batchrun import modelname, parsers
-from batchrun.config import Config
-from batchrun.errors import UsageError
-from batchrun.job import BUILTIN_TOOLS, FILE_TOOLS, Job, Limits
-from batchrun.jobfile import fingerprint, vendors
-from batchrun.jobfile.chat import check_messages
+from batchrun.core import modelname
+from batchrun.core.errors import UsageError
+from batchrun.core.job import BUILTIN_TOOLS, FILE_TOOLS, Job, Limits
+from batchrun.core.messages import Json
+from batchrun.jobfile import batch_lines, fingerprint
 from batchrun.jobfile.inputs import Inputs
-from batchrun.messages import Json
-from batchrun.settings import JOB_FIELDS, OPTIONS, flag
+from batchrun.jobfile.messages import check_messages
+from batchrun.settings import parsers
+from batchrun.settings.declarations import JOB_FIELDS, OPTIONS, flag
+from batchrun.settings.sources import Config
 
 MAX_ID_CHARS = 1000
 _MAX_ODD_NAMES = 500
@@ -61,7 +62,7 @@ class JobBuilder:
     def read_id(self, row: Json) -> str | None:
         fields = {name.strip().lower(): value for name, value in row.items()}
         value = row.get(self._settings.id_field, fields.get(self._id_field))
-        if value is None and vendors.is_request(fields):
+        if value is None and batch_lines.is_request(fields):
             value = fields["custom_id"]
         if value is None:
             if self._id_field != "id":
@@ -79,10 +80,12 @@ class JobBuilder:
         given, extra = self._sort_fields(row)
         values = dict(self._defaults)
         provider, vendor = self._provider, None
-        if self._templates is None and vendors.is_request(given | extra):
-            vendor, implied = vendors.read_request(given | extra)
+        if self._templates is None and batch_lines.is_request(given | extra):
+            vendor, implied = batch_lines.read_request(given | extra)
             provider = provider or ("anthropic" if vendor.protocol == "anthropic" else "openai")
-            extra = {name: value for name, value in extra.items() if name not in vendors.ENVELOPE}
+            extra = {
+                name: value for name, value in extra.items() if name not in batch_lines.ENVELOPE
+            }
             given = {**given, **implied, "params": None, "tools": ()}
             given = {name: value for name, value in given.items() if value is not None}
             values = {k: v for k, v in values.items() if k not in _NOT_FOR_VENDOR_LINES}

@@ -7,7 +7,7 @@ set are left out, which lets new ones be added, and a golden test pins the rest.
 import hashlib
 import json
 
-from batchrun.job import Job
+from batchrun.core.job import Job
 
 VERSION = "v1"
 _FIELDS = (

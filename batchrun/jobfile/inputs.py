@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from batchrun.config import CONFIG_NAME, Config
+from batchrun.settings.sources import CONFIG_NAME, Config
 
 MAX_DEPTH = 60
 

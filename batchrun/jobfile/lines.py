@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from batchrun import jsontext
+from batchrun.core import jsontext
 
 MAX_LINE_BYTES = 32 * 2**20
 ONE_A_LINE = "Put one JSON object on each line"

@@ -11,12 +11,12 @@ from typing import IO
 import msgspec
 from msgspec.structs import replace
 
-from batchrun import jsontext
-from batchrun.errors import JobFileError, UsageError
-from batchrun.job import Job
+from batchrun.core import jsontext
+from batchrun.core.errors import JobFileError, UsageError
+from batchrun.core.job import Job
 from batchrun.jobfile import fingerprint, lines
 from batchrun.jobfile.builder import JobBuilder
-from batchrun.settings import Settings
+from batchrun.settings.declarations import Settings
 
 MAX_PROBLEMS = 20
 _REPLACED = "A lone surrogate in the job's line was replaced with U+FFFD."

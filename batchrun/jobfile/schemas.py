@@ -10,7 +10,7 @@ from referencing import Registry, Resource
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
-from batchrun import jsontext
+from batchrun.core import jsontext
 
 
 def check_schema(schema: dict[str, Any]) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from batchrun import jsontext
-from batchrun.errors import UsageError
-from batchrun.messages import Json
-from batchrun.settings import Settings, flag
+from batchrun.core import jsontext
+from batchrun.core.errors import UsageError
+from batchrun.core.messages import Json
+from batchrun.settings.declarations import Settings, flag
 
 
 def _as_text(value: Any) -> Any:

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Protocol
 
 import msgspec
 
-from batchrun import jsontext
-from batchrun.errors import JobFailed, TransientModelError
-from batchrun.job import Job
-from batchrun.messages import Ask, Finish, Json, Reply, ToolCall, Usage
+from batchrun.core import jsontext
+from batchrun.core.errors import JobFailed, TransientModelError
+from batchrun.core.job import Job
+from batchrun.core.messages import Ask, Finish, Json, Reply, ToolCall, Usage
+from batchrun.core.result import Reason
 from batchrun.providers.endpoints import Endpoint
-from batchrun.result import Reason
 
 _decode = msgspec.json.Decoder().decode
 

@@ -6,10 +6,10 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from batchrun import modelname
-from batchrun.errors import UsageError
-from batchrun.job import Job
-from batchrun.settings import Settings
+from batchrun.core import modelname
+from batchrun.core.errors import UsageError
+from batchrun.core.job import Job
+from batchrun.settings.declarations import Settings
 
 OPENAI_HOST = "api.openai.com"
 ANTHROPIC_HOST = "api.anthropic.com"

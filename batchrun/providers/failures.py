@@ -10,8 +10,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from batchrun import jsontext
-from batchrun.errors import (
+from batchrun.core import jsontext
+from batchrun.core.errors import (
     BatchrunError,
     JobFailed,
     RateLimited,
@@ -19,8 +19,8 @@ from batchrun.errors import (
     TransientModelError,
     Unavailable,
 )
+from batchrun.core.result import Reason, StopReason
 from batchrun.providers.endpoints import Endpoint
-from batchrun.result import Reason, StopReason
 
 OVERFLOW = (
     "input length exceeds the context length",

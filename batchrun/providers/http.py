@@ -5,12 +5,12 @@ from typing import Any
 
 import httpx
 
-from batchrun.errors import BatchrunError, Dropped, JobFailed, TransientModelError, Unreachable
-from batchrun.messages import Reply
+from batchrun.core.errors import BatchrunError, Dropped, JobFailed, TransientModelError, Unreachable
+from batchrun.core.messages import Reply
+from batchrun.core.result import Reason
 from batchrun.providers import failures, framing
 from batchrun.providers.base import Reader, ServerSaidError
 from batchrun.providers.endpoints import Endpoint
-from batchrun.result import Reason
 
 MAX_REPLY_BYTES = 64 * 2**20
 _MAX_ERROR_BYTES = 2**16

@@ -15,9 +15,9 @@ import aiohttp
 import httpx
 from yarl import URL
 
-from batchrun.errors import UsageError
-from batchrun.providers import anthropic
+from batchrun.core.errors import UsageError
 from batchrun.providers.endpoints import Endpoint
+from batchrun.providers.protocols import anthropic
 from batchrun.version import __version__
 
 CONNECT_TIMEOUT_S = 5.0

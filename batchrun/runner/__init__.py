@@ -1,1 +1,1 @@
-"""A run: the worker pool, attempts, pacing, budgets and stopping."""
+"""One run: checks before it, the workers, each job's row, and its end."""

@@ -8,16 +8,17 @@ import anyio
 import anyio.to_thread
 import msgspec
 
-from batchrun import modelname
-from batchrun.errors import RateLimited, RunStopped, TransientModelError, Unreachable
-from batchrun.messages import Json
-from batchrun.result import StopReason
-from batchrun.runner.pacing import FIRST_CONTACT_S
-from batchrun.runner.servers import Server
-from batchrun.runner.setup import Order, set_up
-from batchrun.store.place import Place
+from batchrun.core import modelname
+from batchrun.core.errors import RateLimited, RunStopped, TransientModelError, Unreachable
+from batchrun.core.messages import Json
+from batchrun.core.result import StopReason
+from batchrun.runner.invocation import Order
+from batchrun.runner.preflight import set_up
+from batchrun.store.claim import Place
 from batchrun.store.reader import StoredRun
 from batchrun.store.resume import Plan, Why
+from batchrun.traffic.gate import FIRST_CONTACT_S
+from batchrun.traffic.servers import Server
 
 
 class Forecast(msgspec.Struct, frozen=True):

@@ -1,5 +1,4 @@
-from batchrun.result import Tally
-from batchrun.store.manifest import Spent
+from batchrun.core.result import Spent, Tally
 
 
 class Observer:

@@ -11,21 +11,22 @@ import anyio
 import anyio.to_thread
 import msgspec
 
-from batchrun.errors import RunStopped, UsageError
-from batchrun.job import Job
+from batchrun.core.errors import RunStopped, UsageError
+from batchrun.core.job import Job
+from batchrun.core.result import Result, Status, Tally, timestamp
+from batchrun.core.stopping import cannot_write, interruption, is_disk_full
+from batchrun.core.threads import run_abandonable
 from batchrun.providers.endpoints import public_url
-from batchrun.result import Result, Status, Tally, timestamp
-from batchrun.runner.attempts import JobRunner, pending_error, pending_row
-from batchrun.runner.setup import Order, Setup, set_up
-from batchrun.runner.stopping import cannot_write, interruption, is_disk_full
-from batchrun.settings import Settings
+from batchrun.runner.invocation import Order
+from batchrun.runner.job_runner import JobRunner, pending_error, pending_row
+from batchrun.runner.preflight import Setup, set_up
+from batchrun.settings.declarations import Settings
+from batchrun.store.claim import Place
 from batchrun.store.folder import JOBS, TRACES
 from batchrun.store.manifest import Manifest, Times, new_run_id
-from batchrun.store.place import Place
 from batchrun.store.reader import StoredRun
 from batchrun.store.resume import Plan
 from batchrun.store.writer import RowIndex, RunWriter, read_spent
-from batchrun.threads import run_abandonable
 
 _PROGRESS_INTERVAL_S = 0.2
 

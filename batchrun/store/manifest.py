@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from batchrun import jsontext
-from batchrun.errors import UsageError
-from batchrun.result import Tally
+from batchrun.core import jsontext
+from batchrun.core.errors import UsageError
+from batchrun.core.result import Spent, Tally
 from batchrun.store.folder import MANIFEST, RunFolder
 from batchrun.version import __version__
 
@@ -21,13 +21,6 @@ class Times(msgspec.Struct, kw_only=True):
     resumed_at: str | None = None
     finished_at: str | None = None
     duration_s: float = 0.0  # of the invocations that ended by themselves
-
-
-class Spent(msgspec.Struct):
-    """Over the folder's whole life, replaced rows and killed runs included."""
-
-    tokens: int = 0
-    usd: float = 0.0
 
 
 class Manifest(msgspec.Struct, kw_only=True):

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from batchrun import jsontext
-from batchrun.errors import UsageError
-from batchrun.result import Result, Status, StopReason, Tally, timestamp
+from batchrun.core import jsontext
+from batchrun.core.errors import UsageError
+from batchrun.core.result import Result, Spent, Status, StopReason, Tally, timestamp
 from batchrun.store import folder as layout
+from batchrun.store.claim import check_is_free
 from batchrun.store.folder import RunFolder
-from batchrun.store.manifest import Manifest, Spent, Times, new_run_id
-from batchrun.store.place import check_is_free
+from batchrun.store.manifest import Manifest, Times, new_run_id
 from batchrun.store.reader import StoredRun, decode_row, read_lines, row_at
 from batchrun.store.writer import read_spent
 

@@ -9,12 +9,12 @@ from typing import BinaryIO, TypeVar
 
 import msgspec
 
-from batchrun.errors import UsageError
-from batchrun.messages import Json
-from batchrun.result import Result
+from batchrun.core.errors import UsageError
+from batchrun.core.messages import Json
+from batchrun.core.result import Result
+from batchrun.store.claim import is_locked
 from batchrun.store.folder import LOCK, MANIFEST, RESULTS, name_for, name_in, trace_path
 from batchrun.store.manifest import read_manifest
-from batchrun.store.place import is_locked
 
 T = TypeVar("T")
 

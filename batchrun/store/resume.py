@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from typing import BinaryIO
 
-from batchrun import jsontext
-from batchrun.job import Job
-from batchrun.result import Reason, Result, Status
+from batchrun.core import jsontext
+from batchrun.core.job import Job
+from batchrun.core.result import Reason, Result, Status
 from batchrun.store.folder import RESULTS, SUPERSEDED, RunFolder, name_for, name_in, trim
 from batchrun.store.reader import StoredRun, decode_row, read_lines, row_at
 from batchrun.store.writer import RowIndex

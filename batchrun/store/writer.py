@@ -13,12 +13,12 @@ import anyio
 import anyio.to_thread
 import msgspec
 
-from batchrun import jsontext
-from batchrun.messages import Json
-from batchrun.result import Result, timestamp
+from batchrun.core import jsontext
+from batchrun.core.messages import Json
+from batchrun.core.result import Result, Spent, timestamp
+from batchrun.core.threads import Disk
 from batchrun.store.folder import RESULTS, RunFolder, append, name_in, trace_path, trim
-from batchrun.store.manifest import Manifest, Spent
-from batchrun.threads import Disk
+from batchrun.store.manifest import Manifest
 
 TRACE_DELAY_S = 0.1
 SYNC_INTERVAL_S = 0.5

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchrun import jsontext
+from batchrun.core import jsontext
 from batchrun.jobfile import lines
 from tests.support.helpers import cli, column, read_lines, rows_of
 

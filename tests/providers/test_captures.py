@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchrun.errors import JobFailed, RunStopped, TransientModelError
-from batchrun.job import Job, Limits
-from batchrun.messages import Ask
+from batchrun.core.errors import JobFailed, RunStopped, TransientModelError
+from batchrun.core.job import Job, Limits
+from batchrun.core.messages import Ask
 from batchrun.providers import framing
 from batchrun.providers.base import Request
-from batchrun.providers.dialects import DIALECTS
 from batchrun.providers.endpoints import Endpoint
 from batchrun.providers.http import HttpConnection
+from batchrun.providers.protocols.registry import DIALECTS
 from tests.support.helpers import FIXTURES, read_lines
 
 CAPTURES = {

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from batchrun.job import Job, Limits
-from batchrun.messages import Ask
+from batchrun.core.job import Job, Limits
+from batchrun.core.messages import Ask
 from batchrun.providers.base import Request
-from batchrun.providers.dialects import build_body
 from batchrun.providers.endpoints import locate
 from batchrun.providers.failures import retry_after_s
-from batchrun.settings import Settings
+from batchrun.providers.protocols.registry import build_body
+from batchrun.settings.declarations import Settings
 from tests.support.server import Raw, steps, tries
 from tests.support.wire import Say, call
 

@@ -1,7 +1,7 @@
 """The tables of docs/settings.md. Run this module to rewrite them."""
 
-from batchrun.cli.ordering import default_text
-from batchrun.settings import OPTIONS, Group, flag
+from batchrun.cli.options import default_text
+from batchrun.settings.declarations import OPTIONS, Group, flag
 from tests.support.helpers import ROOT
 
 PAGE = ROOT / "docs" / "settings.md"

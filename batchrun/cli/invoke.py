@@ -1,0 +1,65 @@
+"""From a command line to an invocation, carried out on a loop that hears signals."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import anyio
+
+from batchrun.cli import display
+from batchrun.core.errors import UsageError
+from batchrun.core.stopping import Stop, interruption
+from batchrun.runner.invocation import Order, Source
+from batchrun.settings import sources
+
+T = TypeVar("T")
+
+
+def make_order(jobs: str, given: dict[str, Any]) -> tuple[Order, display.Quiet]:
+    path = None if jobs == "-" else Path(jobs)
+    if path is None and os.isatty(0):
+        raise UsageError("- reads standard input, which is a terminal. Pipe the jobs in.")
+    given = {name: value for name, value in given.items() if value not in ([], ())}
+    resolved = sources.resolve(given, dict(os.environ), path)
+    if resolved.settings.env_file:
+        os.environ.update(resolved.environ)  # for the user's own tools
+    stdin = Source("stdin", "stdin", lambda: open(0, "rb", closefd=False))  # noqa: SIM115
+    observer = display.choose(resolved.settings.quiet)
+    return Order(Source.of_path(path) if path else stdin, resolved, observer, Stop()), observer
+
+
+def carry_out(work: Callable[[Order], Awaitable[T]], order: Order) -> T:
+    # What the user's tools print must not join the one line of standard output.
+    is_quiet = order.config.settings.quiet
+    with (
+        open(os.devnull, "w") as nowhere,
+        contextlib.redirect_stdout(nowhere if is_quiet else sys.stderr),
+    ):
+        result = anyio.run(_hearing_signals, work, order, backend_options={"use_uvloop": True})
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+async def _hearing_signals(work: Callable[[Order], Awaitable[T]], order: Order) -> T | Exception:
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
+        signals.append(signal.SIGHUP)
+    with anyio.open_signal_receiver(*signals) as received:
+
+        async def listen() -> None:
+            async for number in received:
+                order.stop.request(interruption(signal.Signals(number).name, number))
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(listen)
+            try:
+                result: T | Exception = await work(order)
+            except Exception as exc:  # noqa: BLE001
+                result = exc  # raised here, the task group would wrap it
+            tasks.cancel_scope.cancel()
+    return result

@@ -1,0 +1,1 @@
+"""Attempts on other machines, through Ray."""

@@ -1,0 +1,72 @@
+"""The exception tree. Each subclass exists because someone handles it differently."""
+
+from batchrun.core.result import Reason, StopReason
+
+
+class BatchrunError(Exception):
+    """Base of every error that batchrun raises on purpose."""
+
+
+class UsageError(BatchrunError, ValueError):
+    """Bad settings or input. Nothing ran."""
+
+
+class JobFileError(UsageError):
+    """One or more lines of the jobs file cannot run."""
+
+
+class LockedError(BatchrunError, RuntimeError):
+    """Another run holds the folder."""
+
+
+class ToolError(BatchrunError):
+    """A call failed. The model reads the message and may try something else."""
+
+
+class RunStopped(BatchrunError):
+    """No further job can succeed, so the run ends with the rest pending."""
+
+    def __init__(self, reason: StopReason, message: str, signal: int = 0) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.signal = signal
+
+
+class JobFailed(BatchrunError):
+    """This attempt fails and the other jobs carry on. `text` is the answer so far."""
+
+    def __init__(self, reason: Reason, message: str, text: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.text = text
+
+    def __reduce__(self) -> tuple[type["JobFailed"], tuple[Reason, str, str]]:
+        return JobFailed, (self.reason, str(self), self.text)
+
+
+class WorkerLost(BatchrunError):
+    """The machine that had the attempt is gone, through no known fault of the job."""
+
+
+class TransientModelError(BatchrunError):
+    """The request may succeed if repeated, which uses one of the job's retries."""
+
+    def __init__(self, message: str, retry_after_s: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+class RateLimited(TransientModelError):
+    """The server pushed back. This slows the whole run and uses no retry."""
+
+
+class Unavailable(TransientModelError):
+    """The server is not serving. This uses a retry only while other requests succeed."""
+
+
+class Unreachable(Unavailable):
+    """No connection could be made."""
+
+
+class Dropped(TransientModelError):
+    """The connection closed before a reply began: the prompt's fault or the server's."""

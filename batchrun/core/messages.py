@@ -1,0 +1,87 @@
+"""What passes between the agent and a model."""
+
+from collections.abc import Callable, Sequence
+from enum import StrEnum
+from typing import Any, Protocol
+
+import msgspec
+
+from batchrun.core.clock import Clock
+
+Json = dict[str, Any]
+
+# Takes an event's kind and fields.
+Recorder = Callable[[str, Json], None]
+
+
+class ToolCall(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    id: str
+    name: str
+    arguments: Json
+    unparsed: str | None = None  # the text, when it was not a JSON object
+
+
+class Usage(msgspec.Struct, gc=False):
+    """Counts as the server reported them. `input_tokens` includes the cached ones."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    cost_usd: float | None = None
+
+    @property
+    def tokens(self) -> int:
+        return (self.input_tokens or 0) + (self.output_tokens or 0)
+
+    def add(self, other: "Usage") -> None:
+        for name in self.__struct_fields__:
+            if (amount := getattr(other, name)) is not None:
+                setattr(self, name, (getattr(self, name) or 0) + amount)
+
+
+class Finish(StrEnum):
+    """How a reply ended, in the same words for every protocol."""
+
+    STOP = "stop"
+    PAUSE = "pause"
+    LENGTH = "length"
+    OVERFLOW = "overflow"
+    REFUSED = "refused"
+    UNKNOWN = "unknown"
+
+
+class Reply(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+    text: str
+    thinking: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    finish: Finish = Finish.STOP
+    finish_reason: str = "stop"  # in the server's words
+    usage: Usage
+    echo: Sequence[Json] = ()  # this turn as the server wants it back, opaque fields included
+    context_tokens: int | None = None
+    warnings: Sequence[str] = ()
+
+
+class Ask(msgspec.Struct, frozen=True, gc=False):
+    """One request's content. History is messages in OpenAI's chat shape, and earlier replies."""
+
+    system: str | None
+    history: Sequence[Json | Reply]
+    tools: Sequence[Json]  # each has name, description and parameters
+    schema: Json | None = None  # to enforce, if the server can do so beside the tools
+    answer_now: bool = False  # tools may be given up for the sake of the schema
+
+
+class Model(Protocol):
+    async def reply(self, ask: Ask, clock: Clock) -> Reply:
+        """Return a whole reply, or raise JobFailed or RunStopped."""
+
+
+def text_of(content: str | list[Json] | None) -> str:
+    """The text of a message's content, with a marker for each part of another kind."""
+    if not isinstance(content, list):
+        return content or ""
+    return "\n".join(
+        part["text"] if part.get("type") == "text" else f"[{part.get('type')}]" for part in content
+    )

@@ -1,0 +1,26 @@
+from typing import Any
+
+import msgspec
+
+from batchrun.core.result import Reason
+
+
+class Outcome(msgspec.Struct, gc=False):
+    """What an attempt has come to. It is filled in as the attempt goes, so a cut one has it too."""
+
+    reason: Reason | None = None
+    error: str | None = None
+    output: str | None = None
+    data: Any = None
+    passed: bool | None = None
+    steps: int = 0
+    tool_calls: int = 0
+    artifacts: list[str] = []
+    warnings: list[str] = []
+
+    def fail(self, reason: Reason, error: str) -> None:
+        self.reason, self.error = reason, error
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)

@@ -1,0 +1,142 @@
+"""A job's row in results.jsonl. Columns and reasons may be added, never changed."""
+
+import functools
+import time
+from enum import StrEnum
+from typing import Any
+
+import msgspec
+
+
+class Status(StrEnum):
+    OK = "ok"
+    FAILED = "failed"
+    PENDING = "pending"
+
+
+class Reason(StrEnum):
+    """Why a job failed."""
+
+    STEP_LIMIT = "step_limit"
+    TOOL_LIMIT = "tool_limit"
+    TOKEN_LIMIT = "token_limit"
+    TIMEOUT = "timeout"
+    TRUNCATED = "truncated"
+    CONTEXT_OVERFLOW = "context_overflow"
+    REFUSED = "refused"
+    EMPTY_ANSWER = "empty_answer"
+    INVALID_OUTPUT = "invalid_output"
+    CHECK_ERROR = "check_error"
+    BAD_REQUEST = "bad_request"
+    SERVER_ERROR = "server_error"
+    INVALID_JOB = "invalid_job"
+    INTERNAL_ERROR = "internal_error"
+
+
+class StopReason(StrEnum):
+    """Why a run ended early, and so why its remaining jobs are pending."""
+
+    DEADLINE = "deadline"
+    BUDGET = "budget"
+    AUTH = "auth"
+    QUOTA = "quota"
+    UNKNOWN_MODEL = "unknown_model"
+    UNSUPPORTED = "unsupported"
+    RATE_LIMITED = "rate_limited"
+    SERVER_DOWN = "server_down"
+    DISK_FULL = "disk_full"
+    INTERRUPTED = "interrupted"
+
+
+class Result(msgspec.Struct, kw_only=True, gc=False):
+    id: str
+    index: int
+    run_id: str
+    source_id: str
+    sample: int = 1
+    status: Status
+    reason: str | None = None
+    error: str | None = None
+    output: str | None = None
+    data: Any = None
+    passed: bool | None = None
+    model: str | None = None
+    steps: int = 0
+    tool_calls: int = 0
+    attempts: int = 0
+    retries: int = 0
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    cost_usd: float | None = None
+    started_at: str | None = None
+    duration_s: float | None = None
+    trace: str | None = None
+    artifacts: list[str] = []
+    warnings: list[str] = []
+    fingerprint: str = ""
+    metadata: dict[str, Any] = {}
+
+
+class Tally(msgspec.Struct):
+    """Running totals over rows."""
+
+    ok: int = 0
+    failed: int = 0
+    pending: int = 0
+    checked: int = 0
+    passed: int = 0
+    warned: int = 0
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    cost_usd: float | None = None
+    reasons: dict[str, int] = {}
+
+    @property
+    def jobs(self) -> int:
+        return self.ok + self.failed + self.pending
+
+    @property
+    def tokens(self) -> int:
+        return (self.input_tokens or 0) + (self.output_tokens or 0)
+
+    def add(self, row: Result) -> None:
+        if row.status is Status.OK:
+            self.ok += 1
+        elif row.status is Status.FAILED:
+            self.failed += 1
+        else:
+            self.pending += 1
+        if row.reason:
+            self.reasons[row.reason] = self.reasons.get(row.reason, 0) + 1
+        if row.passed is not None:
+            self.checked += 1
+            self.passed += row.passed
+        self.warned += bool(row.warnings)
+        if row.input_tokens is not None:
+            self.input_tokens = (self.input_tokens or 0) + row.input_tokens
+        if row.output_tokens is not None:
+            self.output_tokens = (self.output_tokens or 0) + row.output_tokens
+        if row.cached_tokens is not None:
+            self.cached_tokens = (self.cached_tokens or 0) + row.cached_tokens
+        if row.cost_usd is not None:
+            self.cost_usd = (self.cost_usd or 0.0) + row.cost_usd
+
+
+class Spent(msgspec.Struct):
+    """Over the folder's whole life, replaced rows and killed runs included."""
+
+    tokens: int = 0
+    usd: float = 0.0
+
+
+def timestamp() -> str:
+    """The present in RFC 3339, always with milliseconds, so that every row parses alike."""
+    second, millisecond = divmod(time.time_ns() // 10**6, 1000)
+    return f"{_to_the_second(second)}.{millisecond:03}Z"
+
+
+@functools.lru_cache(maxsize=1)
+def _to_the_second(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))

@@ -1,0 +1,171 @@
+"""The embedded engine's process: `engine.py MODEL PARENT_PID`, one JSON message a line.
+
+It is run as a script and imports nothing from batchrun.
+"""
+
+import ctypes
+import errno
+import io
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+PR_SET_PDEATHSIG = 1
+_WEIGHT_FILES = ["*.safetensors", "*.json", "*.txt", "*.jinja", "*.model"]
+_SMALL_WEIGHTS_BYTES = 2**30
+_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "min_p")
+_PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
+_CALL_MARK = "<tool_call>"
+
+
+class Channel:
+    """The pipes to the runner. Standard output is taken from libraries, which print to it."""
+
+    def __init__(self) -> None:
+        self._out = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
+        self._mutex = threading.Lock()
+        self.requests: queue.SimpleQueue[Json] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, **message: Any) -> None:
+        with self._mutex:
+            self._out.write(json.dumps(message) + "\n")
+            self._out.flush()
+
+    def _listen(self) -> None:
+        for line in sys.stdin.buffer:
+            self.requests.put(json.loads(line))
+        os._exit(0)
+
+
+def download(name: str, channel: Channel) -> Path:
+    from huggingface_hub import snapshot_download
+    from tqdm.auto import tqdm
+
+    class Progress(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "file": io.StringIO(), "mininterval": 0.5})
+
+        def display(self, *args: Any, **options: Any) -> None:
+            # A full bar is drawn once more when it is collected, by which time loading has begun.
+            total = self.total or 0
+            is_under_way = 1e7 < self.n < total
+            if self.unit == "B" and is_under_way and "Downloading" not in self.desc:
+                sizes = f"{self.n / 1e6:,.0f} of {total / 1e6:,.0f} MB"
+                channel.send(status=f"Downloading {name}: {sizes}")
+
+    options: Json = {"allow_patterns": _WEIGHT_FILES, "ignore_patterns": ["*/*"]}
+    channel.send(status=f"Fetching {name}")
+    return Path(snapshot_download(name, tqdm_class=Progress, **options))
+
+
+def load(name: str, channel: Channel) -> Any:
+    from mistralrs import ModelDType, Runner, Which
+
+    folder = Path(name) if os.path.isdir(name) else download(name, channel)
+    config = json.loads((folder / "config.json").read_text())
+    size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    channel.send(status=f"Loading {name}")
+    # 16-bit arithmetic is very slow on a CPU. Large models are quantized; small ones, which
+    # would not survive that, run in 32 bits.
+    is_small = size < _SMALL_WEIGHTS_BYTES
+    # SmolLM2's own chat template ignores tools.
+    is_smollm2 = "smollm2" in f"{name} {config.get('_name_or_path')}".lower()
+    which: Any = Which.Plain(str(folder), dtype=ModelDType.F32 if is_small else ModelDType.Auto)
+    runner = Runner(
+        which=which,
+        in_situ_quant=None if is_small else "Q4K",
+        jinja_explicit=str(Path(__file__).with_name("smollm2.jinja")) if is_smollm2 else None,
+        token_source="none",
+    )
+    channel.send(context_tokens=config.get("max_position_embeddings"))
+    return runner
+
+
+def generate(runner: Any, body: Json) -> Iterator[Json]:
+    """Answer a chat completions request with that protocol's frames."""
+    from mistralrs import ChatCompletionRequest, ToolChoice
+
+    options = {name: body[name] for name in (*_SAMPLING, *_PENALTIES) if name in body}
+    options["stop_seqs"] = [stop] if isinstance(stop := body.get("stop"), str) else stop
+    options["enable_thinking"] = body.get("chat_template_kwargs", {}).get("enable_thinking")
+    if tools := body.get("tools"):
+        options |= {"tool_schemas": list(map(json.dumps, tools)), "tool_choice": ToolChoice.Auto}
+    if shape := body.get("response_format", {}).get("json_schema"):
+        options |= {"grammar_type": "json_schema", "grammar": json.dumps(shape["schema"])}
+    messages = list(map(_as_plain_text, body["messages"]))
+    request = ChatCompletionRequest(messages=messages, model="default", stream=True, **options)
+    held = ""  # text that may be the opening of a tool call, which the engine lets through
+    for chunk in runner.send_chat_completion_request(request):
+        choice = chunk.choices[0]
+        calls = [
+            {"id": call.id, "function": {"name": f.name, "arguments": f.arguments}}
+            for call in choice.delta.tool_calls or ()
+            for f in [call.function]
+        ]
+        held += choice.delta.content or ""
+        is_opening = _CALL_MARK.startswith(held.strip())
+        text = ""
+        if not is_opening or (choice.finish_reason and not calls):
+            text, held = held, ""
+        delta = {"content": text, "reasoning_content": choice.delta.reasoning_content}
+        frame: Json = {
+            "choices": [
+                {"delta": {**delta, "tool_calls": calls}, "finish_reason": choice.finish_reason}
+            ]
+        }
+        if usage := getattr(chunk, "usage", None):
+            counts = ("prompt_tokens", "completion_tokens")
+            frame["usage"] = {name: getattr(usage, name) for name in counts}
+        yield frame
+        if choice.finish_reason:
+            return
+    yield {"error": "the engine ended its reply early"}
+
+
+def _as_plain_text(message: Json) -> Json:
+    content = message.get("content", "")
+    if isinstance(content, list):
+        if any(part["type"] != "text" for part in content):
+            raise ValueError("the embedded engine takes only text")
+        content = "\n".join(part["text"] for part in content)
+    return {**message, "content": content}
+
+
+def main() -> None:
+    name, parent = sys.argv[1:]
+    if sys.platform == "linux":
+        # The listening thread cannot run while the engine loads.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(parent):
+        return
+    channel = Channel()
+    try:
+        runner = load(name, channel)
+    except Exception as exc:  # noqa: BLE001
+        is_full = getattr(exc, "errno", None) == errno.ENOSPC
+        channel.send(failed=str(exc), reason="disk_full" if is_full else "unknown_model")
+        os._exit(1)
+    while True:
+        request = channel.requests.get()
+        try:
+            for frame in generate(runner, request["body"]):
+                channel.send(number=request["number"], frame=frame)
+                if not channel.requests.empty():
+                    break
+        except (ValueError, TypeError) as exc:
+            error = {"message": str(exc), "code": 400}
+            channel.send(number=request["number"], frame={"error": error})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""The protocol modules by name, and the body of a request under any of them."""
+
+from msgspec.structs import replace
+
+from batchrun.core.job import CAP_FIELDS, VendorRequest
+from batchrun.core.messages import Ask, Json
+from batchrun.providers.base import Dialect, Request
+from batchrun.providers.protocols import anthropic, chat_completions, ollama, responses
+
+DIALECTS: dict[str, Dialect] = {
+    "ollama": ollama,
+    "chat": chat_completions,
+    "responses": responses,
+    "anthropic": anthropic,
+    "local": chat_completions,
+}
+
+_OURS = ("model", "stream", "stream_options")
+_SAMPLING = ("top_p", "stop", "presence_penalty", "frequency_penalty")
+_PORTABLE = {
+    "ollama": (*_SAMPLING, "top_k"),
+    "local": (*_SAMPLING, "top_k"),
+    "chat": _SAMPLING,
+    "responses": ("top_p",),
+    "anthropic": ("top_p", "top_k"),
+}
+
+
+def build_body(protocol: str, request: Request) -> Json:
+    vendor, build = request.job.vendor, DIALECTS[protocol].build
+    if vendor is None:
+        return build(request)
+    if vendor.protocol != protocol:
+        return build(_translated(request, vendor, protocol))
+    usual = build(replace(request, ask=Ask(None, [], [])))
+    body = {name: value for name, value in vendor.body.items() if name not in _OURS}
+    kept = _OURS if any(map(body.get, CAP_FIELDS)) else _OURS + CAP_FIELDS
+    body |= {name: usual[name] for name in kept if name in usual}
+    return {"store": False, **body} if protocol == "responses" else body
+
+
+def _translated(request: Request, vendor: VendorRequest, protocol: str) -> Request:
+    """A vendor's request for a server of another protocol, with what the two have in common."""
+    given = vendor.body | {"stop": vendor.body.get("stop", vendor.body.get("stop_sequences"))}
+    if isinstance(given["stop"], str):
+        given["stop"] = [given["stop"]]
+    params = {name: given[name] for name in _PORTABLE[protocol] if given.get(name) is not None}
+    if protocol == "anthropic" and given["stop"]:
+        params["stop_sequences"] = given["stop"]
+    schema = None
+    match given.get("response_format") or given.get("text") or given.get("output_config"):
+        case {"json_schema": {"schema": found}} | {"format": {"schema": found}}:
+            schema = found
+        case {"type": "json_object"}:
+            schema = {"type": "object"}
+    ask = Ask(None, request.job.messages, vendor.tools, schema)
+    return replace(request, job=replace(request.job, params=params), ask=ask)

@@ -1,0 +1,32 @@
+"""One call of `run` or `check`: what the caller asks for."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from batchrun.core.stopping import Stop
+from batchrun.core.tool import Function
+from batchrun.runner.observer import Observer
+from batchrun.settings.sources import Config
+
+
+class Source(msgspec.Struct, frozen=True):
+    """Where the job lines come from."""
+
+    name: str  # for messages
+    stem: str  # for the run folder
+    open: Callable[[], IO[bytes]]
+
+    @classmethod
+    def of_path(cls, path: Path) -> "Source":
+        return cls(str(path), path.stem.lstrip(".") or "jobs", lambda: path.open("rb"))
+
+
+class Order(msgspec.Struct, frozen=True):
+    source: Source
+    config: Config
+    observer: Observer
+    stop: Stop
+    functions: Sequence[Function] = ()

@@ -1,0 +1,181 @@
+"""From one job to its row: attempts, and the boundary that keeps its failure from spreading."""
+
+import errno
+import os
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from typing import BinaryIO
+
+import anyio.to_thread
+import msgspec
+
+from batchrun.core import jsontext
+from batchrun.core.errors import RunStopped, WorkerLost
+from batchrun.core.job import Job
+from batchrun.core.messages import Model, Recorder
+from batchrun.core.outcome import Outcome
+from batchrun.core.result import Reason, Result, Status, timestamp
+from batchrun.core.stopping import Stop, cannot_write, interruption, is_disk_full
+from batchrun.jobfile.inputs import Inputs
+from batchrun.settings.declarations import Settings
+from batchrun.store.folder import RunFolder, trace_path
+from batchrun.store.manifest import Manifest
+from batchrun.store.writer import RunWriter
+from batchrun.traffic.job_model import JobModel
+from batchrun.traffic.servers import Servers
+from batchrun.workspace.staging import Transfer
+
+# Makes one attempt, on this machine or another.
+Engine = Callable[[Job, Model, Recorder, Transfer, Outcome], Awaitable[None]]
+
+_WORTH_ANOTHER = (Reason.TIMEOUT, Reason.SERVER_ERROR, Reason.INVALID_OUTPUT)
+_MAX_LOST_WORKERS = 3
+
+
+class JobFiles(msgspec.Struct, frozen=True, gc=False):
+    """A job's inputs on this machine, and its corner of the run folder."""
+
+    job: Job
+    name: str
+    source: Inputs
+    folder: RunFolder
+
+    def inputs(self) -> Iterator[tuple[str, bool, BinaryIO]]:
+        for name, path in self.source.files(self.job.inputs):
+            try:
+                file = path.open("rb")
+            except (FileNotFoundError, PermissionError) as exc:
+                raise ValueError(f"{path}: {exc.strerror}.") from exc
+            yield name, os.access(path, os.X_OK), file
+
+    def keep(self, area: str, name: str, file: BinaryIO) -> str:
+        return self.folder.keep(f"{area}/{self.name}/{name}", file)
+
+
+class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
+    settings: Settings
+    engine: Engine
+    servers: Servers
+    inputs: Inputs
+    folder: RunFolder
+    manifest: Manifest
+    writer: RunWriter
+    stop: Stop
+
+    async def run(self, job: Job, name: str) -> None:
+        """Give *job* its row, also if this is cancelled."""
+        row = pending_row(job, self.manifest.run_id)
+        row.started_at, row.trace = timestamp(), trace_path(name)
+        started = time.monotonic()
+        record = partial(self.writer.record, name)
+        outcomes = [Outcome()]
+        model = None
+        try:
+            if job.problem:
+                record("job", _describe(job, 0))
+                outcomes[0].fail(Reason.INVALID_JOB, job.problem)
+            else:
+                spent = self.manifest.spent
+                model = JobModel(job, self.servers, self.settings, spent, self.stop, record)
+                await self._attempts(
+                    JobFiles(job, name, self.inputs, self.folder), model, record, outcomes
+                )
+            row.status = Status.FAILED if outcomes[-1].reason else Status.OK
+        except RunStopped as exc:
+            self.stop.request(exc)
+        except Exception as exc:  # noqa: BLE001
+            if isinstance(exc, OSError) and is_disk_full(exc):
+                self.stop.request(cannot_write(exc, "the run folder or TMPDIR"))
+            else:
+                record("error", {"traceback": jsontext.repair_text(traceback.format_exc())})
+                outcomes[-1].fail(Reason.INTERNAL_ERROR, _explain(exc))
+                row.status = Status.FAILED
+        finally:
+            row.duration_s = round(time.monotonic() - started, 4)
+            self._fill(row, job, outcomes, model)
+            record(
+                "end",
+                {name: getattr(row, name) for name in ("status", "reason", "error", "passed")},
+            )
+            written = self.writer.submit(row)
+        # A worker holds one unsaved row at most, which bounds what a kill can lose.
+        await written.wait()
+
+    async def _attempts(
+        self, files: JobFiles, model: JobModel, record: Recorder, outcomes: list[Outcome]
+    ) -> None:
+        job, lost = files.job, 0
+        while True:
+            record("job", _describe(job, len(outcomes)))
+            may_have_files = job.outputs or self.settings.keep_workspace != "never"
+            if may_have_files and (len(outcomes) > 1 or self.manifest.times.resumed_at):
+                await anyio.to_thread.run_sync(self.folder.forget_kept, files.name)
+            try:
+                await self.engine(job, model, record, files, outcomes[-1])
+            except WorkerLost as exc:
+                if (lost := lost + 1) == _MAX_LOST_WORKERS:
+                    message = (
+                        f"{lost} workers died with this job. Check their memory, then --resume."
+                    )
+                    return outcomes[-1].fail(Reason.INTERNAL_ERROR, message)
+                outcomes[-1].error = str(exc)
+            else:
+                is_last = len(outcomes) - lost == self.settings.attempts
+                if is_last or outcomes[-1].reason not in _WORTH_ANOTHER:
+                    return None
+            record("retry", {"error": outcomes[-1].error, "next_attempt": len(outcomes) + 1})
+            outcomes.append(Outcome())
+
+    def _fill(self, row: Result, job: Job, outcomes: list[Outcome], model: JobModel | None) -> None:
+        last = outcomes[-1]
+        row.output, row.artifacts = last.output, last.artifacts
+        row.steps, row.tool_calls = last.steps, last.tool_calls
+        row.warnings += last.warnings
+        if row.status is Status.PENDING:
+            cause = self.stop.cause or interruption("the caller")
+            row.reason, row.error = cause.reason, pending_error(cause)
+        else:
+            row.reason, row.error, row.data = last.reason, last.error, last.data
+            row.passed = bool(last.passed and not last.reason) if job.is_scored else None
+        if model:
+            usage = model.usage
+            row.attempts, row.retries = len(outcomes), model.retries
+            row.input_tokens, row.output_tokens = usage.input_tokens, usage.output_tokens
+            row.cached_tokens = usage.cached_tokens
+            row.cost_usd = None if usage.cost_usd is None else round(usage.cost_usd, 10)
+
+
+def pending_row(job: Job, run_id: str) -> Result:
+    return Result(
+        id=job.id,
+        index=job.index,
+        run_id=run_id,
+        source_id=job.source_id,
+        sample=job.sample,
+        status=Status.PENDING,
+        model=job.model or None,
+        warnings=list(job.warnings),
+        fingerprint=job.fingerprint,
+        metadata=job.metadata,
+    )
+
+
+def pending_error(cause: RunStopped) -> str:
+    return jsontext.repair_text(f"{cause} Continue with --resume.")
+
+
+def _describe(job: Job, attempt: int) -> dict[str, object]:
+    # The vendor's body is in the first request, and the files' text is in jobs.jsonl.
+    names = ("id", "fingerprint", "model", "system", "messages", "tools", "limits")
+    return {"attempt": attempt, **{name: getattr(job, name) for name in names}}
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return "This machine ran out of file descriptors. Lower --concurrency, then --resume."
+    said = jsontext.shorten(jsontext.repair_text(f"{type(error).__name__}: {error}"))
+    if isinstance(error, OSError):
+        return f"This machine failed the job ({said}). Mend that, then --resume."
+    return f"A bug in batchrun: {said}. Please report it, with the traceback in the trace."

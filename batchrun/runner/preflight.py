@@ -1,0 +1,135 @@
+"""Everything that is checked before a run may begin. It leaves nothing behind."""
+
+import contextlib
+import os
+import resource
+from collections.abc import AsyncIterator
+from functools import partial
+
+import anyio
+import msgspec
+
+from batchrun.agent.own_tools import own_tools
+from batchrun.attempt import run_attempt
+from batchrun.core import modelname
+from batchrun.core.errors import UsageError
+from batchrun.core.messages import Json
+from batchrun.core.stopping import cannot_write, is_disk_full
+from batchrun.core.threads import run_abandonable
+from batchrun.jobfile.builder import JobBuilder
+from batchrun.jobfile.reader import JobFile
+from batchrun.runner.invocation import Order, Source
+from batchrun.runner.job_runner import Engine
+from batchrun.traffic.servers import Servers, default_concurrency
+from batchrun.workspace.host import Site, command_variables
+
+_SPARE_DESCRIPTORS = 40
+
+
+class Setup(msgspec.Struct, kw_only=True):
+    jobs: JobFile
+    servers: Servers
+    site: Site
+    engine: Engine
+    warnings: list[str]
+    concurrency: int = 1
+    sandbox: Json | None = None
+
+
+@contextlib.asynccontextmanager
+async def set_up(order: Order) -> AsyncIterator[Setup]:
+    """Read the jobs, and check servers and sandbox. The deadline runs for as long as the block."""
+    failure = None
+    async with anyio.create_task_group() as tasks, contextlib.AsyncExitStack() as stack:
+        if order.config.settings.deadline is not None:
+            tasks.start_soon(order.stop.after, order.config.settings.deadline)
+        try:
+            setup = None
+            with order.stop.cancelling():
+                setup = await _prepare(order, stack)
+            if setup is None:
+                order.stop.check()
+            assert setup
+            for warning in setup.warnings:
+                order.observer.warn(warning)
+            yield setup
+        except Exception as exc:  # noqa: BLE001
+            failure = exc  # raised below, or the task group would wrap it
+        await stack.aclose()
+        tasks.cancel_scope.cancel()
+    if failure:
+        raise failure
+
+
+async def _prepare(order: Order, stack: contextlib.AsyncExitStack) -> Setup:
+    config, settings = order.config, order.config.settings
+    tmpdir = config.environ.get("TMPDIR") or "/tmp"
+    for folder in settings.allow_read:
+        if not os.path.exists(folder):
+            raise UsageError(f"--allow-read {folder}: there is no such folder. Check the path.")
+    variables = command_variables(settings, config.environ)
+    tools = own_tools(settings.tools_from, order.functions)
+    builder = JobBuilder(config, tools)
+    try:
+        jobs = JobFile(order.source.name, builder, settings, tmpdir)
+    except OSError as exc:
+        if is_disk_full(exc):
+            raise cannot_write(exc, tmpdir) from exc
+        raise UsageError(f"Cannot write to {tmpdir}: {exc.strerror}. Set TMPDIR.") from exc
+    stack.callback(jobs.close)
+    await run_abandonable(partial(_read, order.source, jobs, tmpdir))
+
+    servers, site = Servers(), Site(settings, tools, tmpdir)
+    stack.push_async_callback(servers.aclose)
+    stack.callback(site.close)
+    servers.connect(jobs.models, config, order.observer.status)
+    warnings = [*config.warnings, *builder.warnings]
+    engine = partial(run_attempt, site)
+    setup = Setup(jobs=jobs, servers=servers, site=site, engine=engine, warnings=warnings)
+    if jobs.invalid:
+        warnings.append(f"{jobs.invalid} bad line(s) get a failed row (--skip-invalid).")
+    _fit_concurrency(setup, settings.concurrency)
+    if settings.ray:
+        from batchrun.cluster.driver import Cluster
+
+        cluster = Cluster(settings, tools, variables if jobs.runs_commands else None)
+        stack.callback(cluster.close)
+        setup.sandbox = await cluster.start(setup.concurrency, order.observer.status)
+        setup.engine = cluster.run_attempt
+    elif jobs.runs_commands:
+        setup.sandbox = await site.enable_commands(variables, config.environ.get("PATH", ""))
+    if setup.sandbox and settings.sandbox == "none":
+        warnings.append("Commands run unconfined, with all of your rights (--sandbox none).")
+    return setup
+
+
+def _read(source: Source, jobs: JobFile, tmpdir: str) -> None:
+    try:
+        with source.open() as file:
+            jobs.read(file)
+    except OSError as exc:
+        if is_disk_full(exc):
+            raise cannot_write(exc, tmpdir) from exc
+        raise UsageError(f"Cannot read {source.name}: {exc.strerror}. Name a JSONL file.") from exc
+
+
+def _fit_concurrency(setup: Setup, asked: int | None) -> None:
+    """Raise the limit on open files as far as it goes, and stay within it."""
+    families = map(modelname.family, setup.jobs.models)
+    wanted = asked or max(map(default_concurrency, families), default=1)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # macOS reports no hard limit, yet refuses more than this.
+    for candidate in (hard, 10_240):
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (candidate, hard))
+            soft = candidate
+            break
+    room = wanted
+    if soft != resource.RLIM_INFINITY:
+        room = max(1, (soft - _SPARE_DESCRIPTORS) // (5 if setup.jobs.runs_commands else 3))
+    setup.concurrency = min(wanted, room)
+    if room < min(wanted, setup.jobs.count):
+        setup.warnings.append(
+            f"Concurrency is lowered from {wanted} to {room}, since only {soft} files may be open. "
+            "Raise that with `ulimit -n` or LimitNOFILE."
+        )

@@ -1,0 +1,1 @@
+"""From an answer and a workspace to a verdict."""

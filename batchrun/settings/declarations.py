@@ -1,0 +1,211 @@
+"""Every setting, declared once. Flags, variables, config keys and the docs follow from here."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Annotated, Any
+
+import msgspec
+
+from batchrun.settings import parsers as p
+
+
+class Group(StrEnum):
+    JOB = "Job defaults"
+    INPUT = "Reading jobs"
+    SERVER = "Server"
+    RUN = "Running"
+    SANDBOX = "Tools and sandbox"
+
+
+class Option(msgspec.Struct, frozen=True):
+    group: Group
+    parse: p.Parser
+    metavar: str
+    help: str
+    short: str | None = None
+    trusted: bool = False  # never taken from a batchrun.toml that was merely found
+    is_path: bool = False  # in a config file, relative to that file
+    repeats: bool = False
+
+
+JOB, INPUT, SERVER, RUN, SANDBOX = Group
+COUNT, FROM_ZERO = p.whole(1), p.whole(0)
+SANDBOXES = ("auto", "bwrap", "landlock", "seatbelt", "none")
+KEEP = ("never", "failed", "always")
+
+
+# fmt: off
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """A run's settings. Those of the group JOB are also fields of a job line."""
+
+    model: Annotated[str | None, Option(
+        JOB, p.model, "PROVIDER:NAME",
+        "ollama:NAME, openai:NAME, anthropic:NAME or local.", short="-m")] = None
+    system: Annotated[str | None, Option(
+        JOB, p.text, "TEXT", "System prompt.")] = None
+    tools: Annotated[tuple[str, ...] | None, Option(
+        JOB, p.tools, "NAMES",
+        "Tool names, all or none. By default, the file tools and your own.", repeats=True)] = None
+    files: Annotated[dict[str, str] | None, Option(
+        JOB, p.files, "JSON", "Names and texts of files to write into the workspace.")] = None
+    inputs: Annotated[tuple[str, ...], Option(
+        JOB, p.texts, "PATH",
+        "File or folder to copy in, relative to the jobs file.", repeats=True)] = ()
+    outputs: Annotated[tuple[str, ...], Option(
+        JOB, p.globs, "GLOB", "Workspace files to keep as artifacts.", repeats=True)] = ()
+    schema: Annotated[dict[str, Any] | None, Option(
+        JOB, p.mapping, "JSON|FILE", "JSON Schema that the answer must meet.")] = None
+    expect: Annotated[str | None, Option(
+        JOB, p.filled_text, "TEXT", "Text that the answer must contain to pass.")] = None
+    expect_regex: Annotated[str | None, Option(
+        JOB, p.filled_text, "PATTERN", "Pattern that the answer must contain to pass.")] = None
+    check: Annotated[str | None, Option(
+        JOB, p.filled_text, "COMMAND", "Command that reads the answer and exits 0 to pass.")] = None
+    check_files: Annotated[dict[str, str] | None, Option(
+        JOB, p.files, "JSON", "Like files, but written after the turn, for the check.")] = None
+    max_steps: Annotated[int, Option(
+        JOB, COUNT, "N", "Model replies in one attempt.")] = 20
+    max_tool_calls: Annotated[int, Option(
+        JOB, FROM_ZERO, "N", "Tool calls in one attempt.")] = 100
+    timeout: Annotated[float, Option(
+        JOB, p.duration, "TIME", "Working time of one attempt.")] = 600.0
+    tool_timeout: Annotated[float, Option(
+        JOB, p.duration, "TIME", "Time of one command, check or tool of your own.")] = 60.0
+    max_tokens: Annotated[int, Option(
+        JOB, COUNT, "N", "Output tokens of one reply.")] = 4096
+    max_total_tokens: Annotated[int | None, Option(
+        JOB, COUNT, "N", "Input plus output tokens of one attempt.")] = None
+    temperature: Annotated[float | None, Option(
+        JOB, p.number, "X", "Sampling temperature.")] = None
+    seed: Annotated[int | None, Option(
+        JOB, p.whole(-1), "N", "Sampling seed.")] = None
+    think: Annotated[bool | str | None, Option(
+        JOB, p.think, "LEVEL", "true, false, or an effort such as low or high.")] = None
+    num_ctx: Annotated[int | None, Option(
+        JOB, COUNT, "N", "Context size in tokens. Only Ollama can be told it.")] = None
+    params: Annotated[dict[str, Any] | None, Option(
+        JOB, p.params, "JSON", "More request fields for the provider.")] = None
+    metadata: Annotated[dict[str, Any] | None, Option(
+        JOB, p.mapping, "JSON", "An object to copy to the result.")] = None
+
+    config: Annotated[str | None, Option(
+        INPUT, p.filled_text, "FILE",
+        "Settings file, instead of batchrun.toml beside the jobs.", trusted=True)] = None
+    template: Annotated[str | None, Option(
+        INPUT, p.filled_text, "TEXT|@FILE", "Jinja prompt, filled from each row of data.")] = None
+    id_field: Annotated[str, Option(
+        INPUT, p.filled_text, "NAME", "Field that holds a job's id.")] = "id"
+    samples: Annotated[int, Option(
+        INPUT, COUNT, "N", "Run each job N times.")] = 1
+    skip_invalid: Annotated[bool, Option(
+        INPUT, p.boolean, "", "Give bad lines a failed row and run the rest.")] = False
+    allow_empty: Annotated[bool, Option(
+        INPUT, p.boolean, "", "Accept a file with no jobs.")] = False
+    shard: Annotated[tuple[int, int] | None, Option(
+        INPUT, p.shard, "I/N", "Select the jobs whose index % N is I.")] = None
+    only: Annotated[tuple[str, ...], Option(
+        INPUT, p.texts, "ID", "Select this job.", repeats=True)] = ()
+    limit: Annotated[int | None, Option(
+        INPUT, FROM_ZERO, "N", "Select the first N jobs.")] = None
+
+    base_url: Annotated[str | None, Option(
+        SERVER, p.filled_text, "URL", "Address of the run's provider.", trusted=True)] = None
+    api_key_env: Annotated[str | None, Option(
+        SERVER, p.filled_text, "NAME", "Variable that holds its key.", trusted=True)] = None
+    env_file: Annotated[str | None, Option(
+        SERVER, p.filled_text, "FILE",
+        "File of variables, such as keys.", trusted=True, is_path=True)] = None
+    stream: Annotated[bool, Option(
+        SERVER, p.boolean, "", "Ask for streamed replies.")] = True
+    concurrency: Annotated[int | None, Option(
+        SERVER, COUNT, "N",
+        "Most jobs at once: 32, or 2 for ollama and local.", short="-c")] = None
+    retries: Annotated[int, Option(
+        SERVER, FROM_ZERO, "N", "Further tries of one request.")] = 4
+    stall_timeout: Annotated[float, Option(
+        SERVER, p.duration, "TIME", "Silence from the server before a retry.")] = 300.0
+    outage_timeout: Annotated[float, Option(
+        SERVER, p.duration, "TIME", "Time with no success before the run stops.")] = 900.0
+    rpm: Annotated[float | None, Option(
+        SERVER, p.positive, "N", "Requests a minute, for each server.")] = None
+    tpm: Annotated[float | None, Option(
+        SERVER, p.positive, "N", "Tokens a minute, for each server.")] = None
+    price: Annotated[tuple[float, ...] | None, Option(
+        SERVER, p.price, "IN,OUT", "Dollars a million tokens; a third is for cached input.")] = None
+
+    out: Annotated[str | None, Option(
+        RUN, p.filled_text, "DIR",
+        "Run folder; {date} and {time} are filled in.", short="-o", is_path=True)] = None
+    resume: Annotated[bool, Option(
+        RUN, p.boolean, "", "Continue a run: only new, edited and pending jobs run.")] = False
+    retry_failed: Annotated[bool, Option(
+        RUN, p.boolean, "", "Resume, and run every failed job again.")] = False
+    attempts: Annotated[int, Option(
+        RUN, COUNT, "N", "Tries of a job after timeout, server_error or invalid_output.")] = 1
+    deadline: Annotated[float | None, Option(
+        RUN, p.duration, "TIME", "Stop this invocation after so long.")] = None
+    budget_usd: Annotated[float | None, Option(
+        RUN, p.number, "X", "Stop when the run folder has cost this much.")] = None
+    budget_tokens: Annotated[int | None, Option(
+        RUN, FROM_ZERO, "N", "Stop when the run folder has used this many tokens.")] = None
+    max_failed: Annotated[float, Option(
+        RUN, p.rate, "RATE", "Share of failed jobs that still gives exit 0.")] = 0.0
+    fail_under: Annotated[float | None, Option(
+        RUN, p.rate, "RATE", "Exit 1 if a smaller share of checked jobs passed.")] = None
+    shared: Annotated[bool, Option(
+        RUN, p.boolean, "", "Leave the run's file modes to the umask.", trusted=True)] = False
+    ray: Annotated[str | None, Option(
+        RUN, p.filled_text, "ADDRESS", "Run the jobs on this Ray cluster.", trusted=True)] = None
+    quiet: Annotated[bool, Option(
+        RUN, p.boolean, "", "Print nothing unless the exit code is not 0.", short="-q")] = False
+
+    tools_from: Annotated[tuple[str, ...], Option(
+        SANDBOX, p.texts, "FILE.py", "Load your own tools. They run outside the sandbox.",
+        trusted=True, is_path=True, repeats=True)] = ()
+    sandbox: Annotated[str, Option(
+        SANDBOX, p.one_of(*SANDBOXES), "NAME",
+        "auto, bwrap, landlock, seatbelt or none.", trusted=True)] = "auto"
+    allow_network: Annotated[bool, Option(
+        SANDBOX, p.boolean, "", "Let commands use the network.", trusted=True)] = False
+    allow_read: Annotated[tuple[str, ...], Option(
+        SANDBOX, p.texts, "DIR", "Folder that commands and inputs may read.",
+        trusted=True, is_path=True, repeats=True)] = ()
+    env: Annotated[tuple[str, ...], Option(
+        SANDBOX, p.texts, "NAME[=VALUE]", "Variable for commands.",
+        trusted=True, repeats=True)] = ()
+    venv: Annotated[str | None, Option(
+        SANDBOX, p.filled_text, "DIR",
+        "Virtual environment for commands.", trusted=True, is_path=True)] = None
+    untrusted: Annotated[bool, Option(
+        SANDBOX, p.boolean, "",
+        "Treat the run's tools and limits as ceilings for job lines.", trusted=True)] = False
+    keep_workspace: Annotated[str, Option(
+        SANDBOX, p.one_of(*KEEP), "WHEN",
+        "Keep workspace files in the run: never, failed or always.")] = "never"
+    max_tool_output: Annotated[int, Option(
+        SANDBOX, p.size, "SIZE", "Output of one call that the model sees.")] = 16 * 2**10
+    max_memory: Annotated[int, Option(
+        SANDBOX, p.size, "SIZE", "Memory of each process of a command.", trusted=True)] = 2 * 2**30
+    max_processes: Annotated[int, Option(
+        SANDBOX, COUNT, "N", "Processes and threads of one command.", trusted=True)] = 256
+    max_file_size: Annotated[int, Option(
+        SANDBOX, p.size, "SIZE", "Size of one file that a job writes.", trusted=True)] = 256 * 2**20
+    max_workspace_size: Annotated[int, Option(
+        SANDBOX, p.size, "SIZE", "Total size of one workspace.", trusted=True)] = 2**30
+    command_concurrency: Annotated[int | None, Option(
+        SANDBOX, COUNT, "N", "Most commands at once: 4 for each core.", trusted=True)] = None
+# fmt: on
+
+
+OPTIONS: Mapping[str, Option] = {
+    name: hint.__metadata__[0] for name, hint in Settings.__annotations__.items()
+}
+JOB_FIELDS = tuple(name for name, option in OPTIONS.items() if option.group is JOB)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return "BATCHRUN_" + name.upper()

@@ -1,0 +1,132 @@
+"""Resolving settings: the caller's value wins, then the variable, then the config file."""
+
+import difflib
+import io
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from batchrun.core import jsontext
+from batchrun.core.errors import UsageError
+from batchrun.settings.declarations import OPTIONS, Group, Settings, flag, variable
+
+CONFIG_NAME = "batchrun.toml"
+
+
+class Config(msgspec.Struct, frozen=True):
+    settings: Settings
+    environ: Mapping[str, str]  # with the env file's variables added
+    base: Path  # the folder that `inputs` are relative to
+    secret_files: tuple[Path, ...]  # never allowed as inputs
+    warnings: tuple[str, ...]
+
+
+def resolve(given: Mapping[str, Any], environ: Mapping[str, str], jobs: Path | None) -> Config:
+    """Combine every source of settings. A `batchrun.toml` is looked for only beside *jobs*."""
+    base = jobs.absolute().parent if jobs else Path.cwd()
+    flags = {
+        name: _parse(name, value, flag(name)) for name, value in given.items() if value is not None
+    }
+    values = _from_variables(environ) | flags
+    warnings = []
+
+    found = "config" not in values
+    path = base / CONFIG_NAME if found else Path(values["config"]).expanduser()
+    from_file = {}
+    if not found or (jobs and path.exists()):
+        if found and values.get("untrusted"):
+            warnings.append(f"--untrusted ignores {path}. Name it with --config if it is yours.")
+        else:
+            from_file = _from_file(path, found)
+    values = from_file | values
+
+    secret_files = [path.resolve()]
+    if env_file := values.get("env_file"):
+        environ = _read_env_file(Path(env_file)) | dict(environ)
+        values = from_file | _from_variables(environ) | flags
+        secret_files.append(Path(env_file).resolve())
+    if values.get("retry_failed"):
+        values["resume"] = True
+    return Config(Settings(**values), environ, base, tuple(secret_files), tuple(warnings))
+
+
+def read_text(path: Path, what: str) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as exc:
+        raise UsageError(f"Cannot read {what} {path}: {exc.strerror}. Check the path.") from exc
+    except UnicodeDecodeError as exc:
+        raise UsageError(f"{path} is not UTF-8. Save it again as UTF-8.") from exc
+
+
+def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:
+    values = {}
+    for name, option in OPTIONS.items():
+        if text := environ.get(variable(name)):
+            value = text.split(",") if option.repeats else text
+            values[name] = _parse(name, value, variable(name))
+    return values
+
+
+def _from_file(path: Path, found: bool) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(read_text(path, "the config file"))
+    except tomllib.TOMLDecodeError as exc:
+        raise UsageError(f"{path} is not valid TOML: {exc}. Correct that line.") from exc
+    values = {}
+    for key, value in table.items():
+        name = key.lower().replace("-", "_")
+        if found and name in OPTIONS and OPTIONS[name].trusted:
+            raise UsageError(
+                f"{path}: {key} is not taken from a file that was merely found. "
+                f"Pass {flag(name)}, or trust the file with --config {path}."
+            )
+        values[name] = _parse(name, value, f"{path}: {key}", path.absolute().parent, found)
+    return values
+
+
+def _parse(name: str, value: Any, where: str, folder: Path = Path(), found: bool = False) -> Any:
+    if name not in OPTIONS:
+        near = difflib.get_close_matches(name, OPTIONS, n=1)
+        fix = f"Did you mean {near[0]}?" if near else "`batchrun run --help` lists them."
+        raise UsageError(f"{where} is not a setting. {fix}")
+    option = OPTIONS[name]
+    if file_name := _file_named(name, value):
+        path = folder / os.path.expanduser(file_name)
+        real, home = path.resolve(), folder.resolve()
+        if found and (not real.is_relative_to(home) or real.name.startswith(".env")):
+            raise UsageError(f"{where} names a file that only --config may name: {path}.")
+        value = read_text(path, f"the {name} file")
+    try:
+        parsed = option.parse(value)
+    except ValueError as exc:
+        raise UsageError(f"{where} {str(exc).rstrip('.')}.") from exc
+    if option.is_path and option.repeats:
+        return tuple(str(folder / os.path.expanduser(item)) for item in parsed)
+    if option.is_path:
+        return str(folder / os.path.expanduser(parsed))
+    if isinstance(parsed, str) and (option.group is Group.JOB or name == "template"):
+        return jsontext.repair_text(parsed)
+    return parsed
+
+
+def _file_named(name: str, value: Any) -> str | None:
+    """The file that holds the value, for the two settings that may be given as one."""
+    if name in ("schema", "template") and isinstance(value, os.PathLike):
+        return str(value)
+    if not isinstance(value, str):
+        return None
+    if name == "schema" and not value.lstrip().startswith("{"):
+        return value.removeprefix("@")
+    return value[1:] if name == "template" and value.startswith("@") else None
+
+
+def _read_env_file(path: Path) -> dict[str, str]:
+    from dotenv import dotenv_values
+
+    values = dotenv_values(stream=io.StringIO(read_text(path, "the env file")))
+    return {name: value for name, value in values.items() if value is not None}

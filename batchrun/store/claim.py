@@ -1,0 +1,139 @@
+"""Which folder a run uses, and the locks that keep two runs apart.
+
+The kernel drops a lock when its process dies, so there is never a stale one.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import itertools
+import os
+import re
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+from batchrun.core.errors import LockedError, UsageError
+from batchrun.settings.declarations import Settings
+from batchrun.store.folder import JOBS, KEPT_AREAS, LOCK, MANIFEST, RESULTS, TRACES, RunFolder
+from batchrun.store.manifest import Manifest, read_manifest
+
+_PLACEHOLDERS = re.compile(r"\{date\}|\{time\}")
+_STAMPED = re.compile(r"(\d{8}T\d{6}Z)(?:-(\d+))?")
+
+
+class Place:
+    """A run's folder, with its locks once `claim` has been called."""
+
+    def __init__(self, stem: str, settings: Settings) -> None:
+        self._settings = settings
+        self._locks: list[int] = []
+        self._series = series = Path("runs", stem).absolute()
+        self._now = datetime.now(UTC)
+        self._series_lock: Path | None = series.with_name(f".{stem}{LOCK}")
+        self._path = None
+        if settings.out is not None:
+            out = Path(settings.out).absolute()
+            filled = str(out).replace("{date}", f"{self._now:%Y-%m-%d}")
+            self._path = Path(filled.replace("{time}", f"{self._now:%H%M%S}"))
+            if _PLACEHOLDERS.search(str(out)):
+                fixed = next(p for p in out.parents if not _PLACEHOLDERS.search(str(p)))
+                pattern = os.fsencode(out.relative_to(fixed))
+                self._series_lock = fixed / f".{hashlib.sha256(pattern).hexdigest()[:12]}{LOCK}"
+            elif self._path.resolve().parent != series.resolve():
+                self._series_lock = None
+            if self._path.is_symlink():
+                self._path = self._path.resolve()
+
+    def find(self) -> tuple[RunFolder, Manifest | None]:
+        """The folder, and the run that it already holds. Changes nothing."""
+        folder = RunFolder(self._path or self._choose_in_series(), self._settings.shared)
+        if not (folder.path / MANIFEST).exists():
+            check_is_free(folder.path)
+            return folder, None
+        if not self._settings.resume:
+            raise UsageError(
+                f"{folder.path} already holds a run. Pass --resume to continue it, "
+                "or name another folder with --out."
+            )
+        return folder, read_manifest(folder.path)
+
+    def check_unlocked(self) -> None:
+        for lock in (self._series_lock, self._path and self._path / LOCK):
+            if lock and is_locked(lock):
+                raise _locked(self._path or self._series)
+
+    def claim(self) -> tuple[RunFolder, Manifest | None]:
+        maker = RunFolder(self._series, self._settings.shared)
+        if self._series_lock:
+            self._lock(self._series_lock, maker)
+        self._path = path = self._path or self._choose_in_series()
+        if not (path / MANIFEST).exists():
+            check_is_free(path)
+            if path.is_dir() and not any(path.iterdir()) and not self._settings.shared:
+                with contextlib.suppress(PermissionError):  # a mount point may not be ours
+                    path.chmod(0o700)
+        self._lock(path / LOCK, maker)
+        return self.find()
+
+    def release(self) -> None:
+        while self._locks:
+            # Closing alone would leave it with a child that the caller forked meanwhile.
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._locks[-1], fcntl.LOCK_UN)
+            os.close(self._locks.pop())
+
+    def point_latest(self, folder: Path) -> None:
+        if folder.resolve().parent == self._series.resolve():
+            draft = self._series.with_name(f".{self._series.name}.latest.new")
+            draft.unlink(missing_ok=True)
+            draft.symlink_to(Path(self._series.name, folder.name))
+            draft.rename(self._series.with_name(f"{self._series.name}.latest"))
+
+    def _choose_in_series(self) -> Path:
+        if self._settings.resume:
+            stamped = [
+                (match[1], int(match[2] or 0), path.parent)
+                for path in self._series.glob(f"*/{MANIFEST}")
+                if (match := _STAMPED.fullmatch(path.parent.name))
+            ]
+            if stamped:
+                newest = max(stamped)[2]
+                if self._settings.retry_failed or read_manifest(newest).state != "finished":
+                    return newest
+        stamp = f"{self._now:%Y%m%dT%H%M%SZ}"
+        names = itertools.chain([stamp], (f"{stamp}-{n}" for n in itertools.count(2)))
+        return next(path for name in names if not (path := self._series / name).exists())
+
+    def _lock(self, path: Path, maker: RunFolder) -> None:
+        maker.make_folder(path.parent)
+        self._locks.append(os.open(path, os.O_RDWR | os.O_CREAT, maker.file_mode))
+        # A reader holds the lock for an instant, to see whether the run is live.
+        for _ in range(10):
+            try:
+                return fcntl.flock(self._locks[-1], fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.02)
+        raise _locked(self._settings.out or self._series)
+
+
+def _locked(what: object) -> LockedError:
+    return LockedError(f"Another run holds the lock on {what}. Wait for it, or use another --out.")
+
+
+def check_is_free(path: Path) -> None:
+    """Refuse a folder in which a new run would overwrite someone's files."""
+    if path.exists() and not path.is_dir():
+        raise UsageError(f"{path} is a file. --out names a folder, which gets {RESULTS}.")
+    for name in (MANIFEST, RESULTS, JOBS, TRACES, *KEPT_AREAS):
+        if os.path.lexists(path / name):
+            raise UsageError(f"{path} already has {name}. Name a new folder with --out.")
+
+
+def is_locked(lock: Path) -> bool:
+    try:
+        with lock.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as exc:
+        return isinstance(exc, BlockingIOError)
+    return False

@@ -1,0 +1,1 @@
+"""Between a turn and the wire: pacing, retries, blame, prices and budgets."""

@@ -1,0 +1,90 @@
+"""The servers that a run's jobs name, each with its connection and its own gate."""
+
+from collections.abc import Callable, Collection
+
+import anyio
+
+from batchrun.core import modelname
+from batchrun.core.errors import JobFailed, RunStopped, UsageError
+from batchrun.core.result import Reason, StopReason
+from batchrun.providers.base import Connection
+from batchrun.providers.endpoints import Endpoint, locate
+from batchrun.settings.sources import Config
+from batchrun.traffic.costs import Price, find_price
+from batchrun.traffic.gate import Gate
+
+_SAME_REFUSALS_TO_STOP = 25
+
+
+def default_concurrency(family: str) -> int:
+    return 2 if family in ("ollama", "local") else 32
+
+
+class Server:
+    def __init__(self, endpoint: Endpoint, connection: Connection, gate: Gate) -> None:
+        self.endpoint = endpoint
+        self.connection = connection
+        self.gate = gate
+        self.has_succeeded = False
+        self.refused_schemas: set[tuple[str, bytes]] = set()
+        self._first_refusal = ""
+        self._same_refusals = 0
+
+    def note_refusal(self, error: JobFailed) -> None:
+        """Stop a run whose every request is wrong in the same way."""
+        if error.reason is Reason.BAD_REQUEST and not self.has_succeeded:
+            self._first_refusal = self._first_refusal or str(error)
+            self._same_refusals += str(error) == self._first_refusal
+            if self._same_refusals >= _SAME_REFUSALS_TO_STOP:
+                raise RunStopped(
+                    StopReason.UNSUPPORTED,
+                    f"The first {_SAME_REFUSALS_TO_STOP} requests were refused alike. {error}",
+                )
+
+
+class Servers:
+    def __init__(self) -> None:
+        self.by_model: dict[str, Server] = {}
+        self.prices: dict[str, Price | None] = {}
+
+    def connect(self, models: Collection[str], config: Config, say: Callable[[str], None]) -> None:
+        """Check addresses, keys and prices. Nothing is sent yet."""
+        settings = config.settings
+        families = set(map(modelname.family, [settings.model] if settings.model else models))
+        if len(families) > 1 and (settings.base_url or settings.api_key_env):
+            raise UsageError("--base-url and --api-key-env need -m, to say whose they are.")
+        shared: dict[str, Server] = {}
+        for model in sorted(models):
+            family = modelname.family(model)
+            key = model if family == "local" else family
+            if key not in shared:
+                endpoint = locate(family, settings, config.environ, is_main=family in families)
+                widest = settings.concurrency or default_concurrency(family)
+                gate = Gate(endpoint, 1 if family == "local" else widest, settings, say)
+                shared[key] = Server(endpoint, _connection(model, endpoint, config, say), gate)
+            self.by_model[model] = shared[key]
+            self.prices[model] = find_price(model, shared[key].endpoint, settings)
+            if settings.budget_usd is not None and self.prices[model] is None:
+                raise UsageError(
+                    f"--budget-usd needs a price, and {model} has none that is known. "
+                    "Pass --price IN,OUT in dollars a million tokens, or use --budget-tokens."
+                )
+
+    async def aclose(self) -> None:
+        with anyio.move_on_after(2, shield=True):
+            for server in set(self.by_model.values()):
+                await server.connection.aclose()
+
+
+def _connection(
+    model: str, endpoint: Endpoint, config: Config, say: Callable[[str], None]
+) -> Connection:
+    if endpoint.family == "local":
+        from batchrun.providers.embedded.connection import LocalConnection
+
+        return LocalConnection(modelname.split(model)[1], config.environ, say)
+    from batchrun.providers.http import HttpConnection
+    from batchrun.providers.transport import Transport
+
+    transport = Transport(endpoint, config.environ, config.settings.stall_timeout)
+    return HttpConnection(endpoint, transport)

@@ -1,0 +1,124 @@
+"""What one machine lends to attempts: workspaces, a sandbox, and the user's own tools."""
+
+import errno
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import anyio
+
+from batchrun.core.clock import Clock
+from batchrun.core.errors import UsageError
+from batchrun.core.messages import Json
+from batchrun.core.threads import Disk
+from batchrun.core.tool import Tool
+from batchrun.settings.declarations import Settings
+from batchrun_sandbox.errors import SandboxError
+from batchrun_sandbox.policy import Policy
+from batchrun_sandbox.workspace import Workspace, Workspaces
+
+if TYPE_CHECKING:
+    from batchrun_sandbox.command import Completed
+    from batchrun_sandbox.process import Backend
+
+
+class Site:
+    def __init__(self, settings: Settings, own_tools: Mapping[str, Tool], tmpdir: str) -> None:
+        self.settings = settings
+        self.own_tools = own_tools
+        self.workspaces = Workspaces(tmpdir, settings.max_file_size)
+        self.disk = Disk(threads=32)
+        self._slots = anyio.Semaphore(settings.command_concurrency or 4 * (os.cpu_count() or 1))
+        self._sandbox: tuple[Backend, Policy] | None = None
+
+    async def enable_commands(self, env: Mapping[str, str], search_path: str) -> Json:
+        """Choose and probe a sandbox. Returns its name and gaps, or raises UsageError."""
+        from batchrun_sandbox.choose import choose
+
+        policy = _policy(self.settings, env)
+        try:
+            backend = await choose(self.settings.sandbox, policy, self.workspaces, search_path)
+        except SandboxError as exc:
+            raise UsageError(
+                f"Some jobs run commands, and no sandbox works here ({exc}). Install bubblewrap "
+                "or use Linux 6.2 or later; --sandbox none runs them unconfined."
+            ) from exc
+        self._sandbox = backend, policy
+        gaps = list(backend.gaps)
+        if backend.name in ("bwrap", "landlock"):
+            gaps.append("memory is limited for each process, not for a whole command")
+            gaps.append("the workspace's size is polled, so a fast writer overshoots it")
+            if os.geteuid() == 0:
+                gaps.append("as root, the process limit is polled rather than held by the kernel")
+        return {"backend": backend.name, "not_enforced": gaps}
+
+    def close(self) -> None:
+        if self._sandbox:
+            self._sandbox[0].close()
+        self.disk.close()
+        self.workspaces.close()
+
+    async def run(
+        self, workspace: Workspace, command: str, timeout_s: float, clock: Clock, stdin: bytes = b""
+    ) -> "Completed":
+        from batchrun_sandbox.command import run_command
+
+        assert self._sandbox, "enable_commands comes first"
+        async with self._slots:
+            with clock.running():
+                done = await run_command(*self._sandbox, workspace, command, timeout_s, stdin)
+        # A command's failure on a full disk must not pass for the model's.
+        if done.exit_code != 0 and os.statvfs(workspace.path).f_bavail == 0:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.workspaces.tmpdir)
+        return done
+
+
+def command_variables(settings: Settings, environ: Mapping[str, str]) -> dict[str, str]:
+    """What --env asks for, with the caller's value where none is given."""
+    variables = {}
+    for entry in settings.env:
+        name, has_value, value = entry.partition("=")
+        if not name or "\0" in entry or not (has_value or name in environ):
+            raise UsageError(
+                f"--env {name}: there is no such variable. Set it, or give NAME=VALUE."
+            )
+        variables[name] = value if has_value else environ[name]
+    return variables
+
+
+def _policy(settings: Settings, env: Mapping[str, str]) -> Policy:
+    return Policy(
+        max_output_bytes=settings.max_tool_output,
+        max_memory_bytes=settings.max_memory,
+        max_processes=settings.max_processes,
+        max_file_bytes=settings.max_file_size,
+        max_workspace_bytes=settings.max_workspace_size,
+        allow_network=settings.allow_network,
+        allow_read=tuple(map(os.path.abspath, settings.allow_read)),
+        python_folders=_python_folders(Path(settings.venv).absolute()) if settings.venv else (),
+        env=env,
+    )
+
+
+def _python_folders(venv: Path) -> list[str]:
+    """A virtual environment, and the installation behind each link that leads to its Python."""
+    program = venv / "bin" / "python"
+    if not program.exists():
+        raise UsageError(f"--venv {venv} has no bin/python. Make one with `python3 -m venv`.")
+    folders = [os.path.normpath(venv)]
+    programs = [program.resolve()]
+    while program.is_symlink():
+        programs.append(program := Path(os.path.normpath(program.parent / program.readlink())))
+    if (config := venv / "pyvenv.cfg").exists():
+        for line in config.read_text(errors="replace").splitlines():
+            if line.startswith("home = "):
+                programs.append(Path(line.removeprefix("home = ")) / "python")
+    for program in programs:
+        prefix = program.parent.parent
+        # A link in ~/bin must not open the whole home folder: grant only real installations.
+        if any(prefix.glob("lib/python3*/os.py")) and prefix != prefix.parent:
+            folders += [str(path) for name in ("bin", "lib") if (path := prefix / name).exists()]
+        elif program.is_symlink() and not program.is_relative_to(venv):
+            folders.append(str(program))
+    return list(dict.fromkeys(folders))

@@ -1,0 +1,94 @@
+"""Files into a workspace and out of it. These functions block, so they run in a thread."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import BinaryIO, Protocol
+
+import anyio.from_thread
+
+from batchrun.core import jsontext
+from batchrun.core.outcome import Outcome
+from batchrun_sandbox.errors import SandboxError
+from batchrun_sandbox.workspace import Workspace
+
+MAX_KEPT_FILES = 10_000
+_CHUNK_BYTES = 2**20
+
+
+class Transfer(Protocol):
+    """Where an attempt's inputs come from, and where the files that it keeps go."""
+
+    def inputs(self) -> Iterable[tuple[str, bool, BinaryIO]]:
+        """Each input's name, whether it is executable, and its open file."""
+
+    def keep(self, area: str, name: str, file: BinaryIO) -> str:
+        """Store a file under "artifacts" or "workspaces". Returns its path in the run."""
+
+
+def write_files(workspace: Workspace, files: Mapping[str, str]) -> None:
+    for name, text in files.items():
+        workspace.write(name, [text.encode()])
+
+
+def fill(workspace: Workspace, files: Mapping[str, str], transfer: Transfer) -> None:
+    for name, is_executable, file in transfer.inputs():
+        with file:
+            workspace.write(name, _chunks(file), is_executable)
+    write_files(workspace, files)
+
+
+def _chunks(file: BinaryIO) -> Iterator[bytes]:
+    while chunk := file.read(_CHUNK_BYTES):
+        anyio.from_thread.check_cancelled()
+        yield chunk
+
+
+def keep(
+    workspace: Workspace,
+    globs: Sequence[str],
+    area: str,
+    transfer: Transfer,
+    max_bytes: int,
+    outcome: Outcome,
+) -> list[str]:
+    """Store the regular files that *globs* match, and return their paths in the run."""
+    kept: list[str] = []
+    unmatched = dict.fromkeys(globs)
+    for name in workspace.files():
+        if not (matching := [glob for glob in globs if _matches(glob, name)]):
+            continue
+        for glob in matching:
+            unmatched.pop(glob, None)
+        safe_name = jsontext.repair_text(name)
+        try:
+            with workspace.open(name) as file:
+                max_bytes -= os.fstat(file.fileno()).st_size
+                if max_bytes < 0 or len(kept) == MAX_KEPT_FILES:
+                    outcome.warn(f"Not all {area} were kept: there are too many, or too large.")
+                    break
+                kept.append(transfer.keep(area, safe_name, file))
+        except SandboxError as exc:
+            outcome.warn(jsontext.repair_text(f"Not kept: {exc}"))
+    if area == "artifacts":
+        for glob in unmatched:
+            outcome.warn(f"outputs: no regular file matches {glob}.")
+    return sorted(kept)
+
+
+def _matches(glob: str, name: str) -> bool:
+    """Whether *glob* matches the file or a folder above it. `**` spans folders; `*` does not."""
+    parts = name.split("/")
+    reached = {0}
+    for pattern in glob.split("/"):
+        if pattern == "**":
+            reached = set(range(min(reached), len(parts)))
+        else:
+            reached = {
+                at + 1
+                for at in reached
+                if at < len(parts) and (parts[at] == pattern or fnmatchcase(parts[at], pattern))
+            }
+        if not reached:
+            return False
+    return True
