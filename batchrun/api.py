@@ -15,7 +15,7 @@ import msgspec
 from batchrun.core.errors import UsageError
 from batchrun.core.result import Spent, Tally
 from batchrun.core.stopping import Stop
-from batchrun.runner.invocation import Order, Source
+from batchrun.runner.invocation import Invocation, Source
 from batchrun.runner.observer import Observer, describe_progress
 from batchrun.runner.session import run_jobs
 from batchrun.settings import sources
@@ -77,10 +77,10 @@ def run(
     """
     # The run gets a thread and a loop of its own, so it works inside a notebook's loop too.
     with (
-        _order(jobs, {**settings, "model": model, "out": out}, progress) as order,
+        _invocation(jobs, {**settings, "model": model, "out": out}, progress) as invocation,
         anyio.from_thread.start_blocking_portal() as portal,
     ):
-        return Run(portal.call(run_jobs, order).path)
+        return Run(portal.call(run_jobs, invocation).path)
 
 
 async def arun(
@@ -92,12 +92,14 @@ async def arun(
     **settings: Any,
 ) -> Run:
     """Like `run`, on the caller's asyncio loop. Cancelling it leaves a run that can be resumed."""
-    with _order(jobs, {**settings, "model": model, "out": out}, progress) as order:
-        return Run((await run_jobs(order)).path)
+    with _invocation(jobs, {**settings, "model": model, "out": out}, progress) as invocation:
+        return Run((await run_jobs(invocation)).path)
 
 
 @contextlib.contextmanager
-def _order(jobs: Jobs, given: dict[str, Any], progress: Progress | None) -> Iterator[Order]:
+def _invocation(
+    jobs: Jobs, given: dict[str, Any], progress: Progress | None
+) -> Iterator[Invocation]:
     if not (progress is None or callable(progress)):
         raise UsageError("progress takes a function that is given lines of text, such as print.")
     functions = []
@@ -107,13 +109,15 @@ def _order(jobs: Jobs, given: dict[str, Any], progress: Progress | None) -> Iter
     observer = _Lines(progress) if progress else Observer()
     if isinstance(jobs, str | os.PathLike):
         resolved = sources.resolve(given, dict(os.environ), Path(jobs))
-        yield Order(Source.of_path(Path(jobs)), resolved, observer, Stop(), functions)
+        yield Invocation(Source.of_path(Path(jobs)), resolved, observer, Stop(), functions)
         return
     resolved = sources.resolve(given, dict(os.environ), None)
     # Read here, since an iterable such as a database cursor may belong to the caller's thread.
     with tempfile.TemporaryFile() as file:
         _write_lines(jobs, file)
-        yield Order(Source("jobs", "jobs", lambda: file), resolved, observer, Stop(), functions)
+        yield Invocation(
+            Source("jobs", "jobs", lambda: file), resolved, observer, Stop(), functions
+        )
 
 
 def _write_lines(jobs: Iterable[Mapping[str, Any]], file: IO[bytes]) -> None:

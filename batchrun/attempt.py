@@ -14,13 +14,13 @@ from batchrun.core.result import Reason
 from batchrun.scoring import rules
 from batchrun.scoring.check import run_check
 from batchrun.workspace import staging
-from batchrun.workspace.context import Bench
-from batchrun.workspace.host import Site
+from batchrun.workspace.context import AttemptContext
+from batchrun.workspace.host import Host
 from batchrun_sandbox.errors import SandboxError
 
 
 async def run_attempt(
-    site: Site,
+    host: Host,
     job: Job,
     model: Model,
     record: Recorder,
@@ -28,43 +28,49 @@ async def run_attempt(
     outcome: Outcome,
 ) -> None:
     """Fill in *outcome*. However this ends, outputs are kept and the workspace is removed."""
-    workspace = site.workspaces.new()
-    bench = Bench(job, site, workspace, Clock(job.limits.timeout))
+    workspace = host.workspaces.new()
+    context = AttemptContext(job, host, workspace, Clock(job.limits.timeout))
     try:
         try:
             if job.files or job.inputs:
-                await _stage(bench, transfer)
-            await run_turn(job, model, Toolbox(bench, record), bench.clock, record, outcome)
+                await _stage(context, transfer)
+            await run_turn(job, model, Toolbox(context, record), context.clock, record, outcome)
         except JobFailed as exc:
             outcome.fail(exc.reason, str(exc))
             outcome.output = exc.text or outcome.output
         finally:
             # Before the check, whose hidden files are not the job's outputs.
             if job.outputs:
-                outcome.artifacts = await _keep(bench, job.outputs, "artifacts", transfer, outcome)
+                outcome.artifacts = await _keep(
+                    context, job.outputs, "artifacts", transfer, outcome
+                )
         if job.is_scored and outcome.reason is None:
-            is_checked = job.check is None or await run_check(bench, job.check, record, outcome)
+            is_checked = job.check is None or await run_check(context, job.check, record, outcome)
             outcome.passed = is_checked and rules.meets_expectations(job, outcome.output or "")
-        when = site.settings.keep_workspace
+        when = host.settings.keep_workspace
         if when == "always" or (when == "failed" and (outcome.reason or outcome.passed is False)):
-            await _keep(bench, ("**",), "workspaces", transfer, outcome)
+            await _keep(context, ("**",), "workspaces", transfer, outcome)
     finally:
         if workspace.folders:
-            await site.disk.run(workspace.remove)
+            await host.disk.run(workspace.remove)
 
 
-async def _stage(bench: Bench, transfer: staging.Transfer) -> None:
+async def _stage(context: AttemptContext, transfer: staging.Transfer) -> None:
     try:
-        await anyio.to_thread.run_sync(staging.fill, bench.workspace, bench.job.files, transfer)
+        await anyio.to_thread.run_sync(staging.fill, context.workspace, context.job.files, transfer)
     except (SandboxError, ValueError) as exc:
         message = jsontext.repair_text(f"The job's files cannot be put in place: {exc}")
         raise JobFailed(Reason.INVALID_JOB, message) from exc
 
 
 async def _keep(
-    bench: Bench, globs: tuple[str, ...], area: str, transfer: staging.Transfer, outcome: Outcome
+    context: AttemptContext,
+    globs: tuple[str, ...],
+    area: str,
+    transfer: staging.Transfer,
+    outcome: Outcome,
 ) -> list[str]:
-    max_bytes = bench.site.settings.max_workspace_size
-    return await bench.site.disk.run(
-        staging.keep, bench.workspace, globs, area, transfer, max_bytes, outcome
+    max_bytes = context.host.settings.max_workspace_size
+    return await context.host.disk.run(
+        staging.keep, context.workspace, globs, area, transfer, max_bytes, outcome
     )

@@ -16,7 +16,7 @@ _CALL_AS_TEXT = re.compile(r'"(?:name|tool|function)"\s{0,20}:\s{0,20}"([\w-]{1,
 
 def system_prompt(job: Job) -> str | None:
     """The job's own, and the schema: constrained output alone does not tell a model its fields."""
-    if job.schema is None or job.vendor:
+    if job.schema is None or job.batch_line:
         return job.system
     schema = jsontext.as_text(job.schema)
     # The schema does not come last, or a small model answers with a copy of it.

@@ -8,7 +8,7 @@ import msgspec
 
 from batchrun.core.errors import ToolError
 from batchrun.core.tool import Tool
-from batchrun.workspace.context import Bench
+from batchrun.workspace.context import AttemptContext
 from batchrun_sandbox.output import Output
 
 MAX_EDIT_BYTES = 16 * 2**20
@@ -18,7 +18,7 @@ _CHUNK_BYTES = 2**20
 FromZero = Annotated[int, msgspec.Meta(ge=0)]
 
 
-def read_file(bench: Bench, path: str, offset: FromZero = 1, limit: FromZero = 0) -> str:
+def read_file(context: AttemptContext, path: str, offset: FromZero = 1, limit: FromZero = 0) -> str:
     """Read a text file.
 
     Args:
@@ -26,9 +26,9 @@ def read_file(bench: Bench, path: str, offset: FromZero = 1, limit: FromZero = 0
         offset: first line, from 1
         limit: number of lines, 0 for all
     """
-    output = Output(bench.site.settings.max_tool_output)
+    output = Output(context.host.settings.max_tool_output)
     first = max(offset, 1)
-    with bench.workspace.open(path) as file:
+    with context.workspace.open(path) as file:
         if b"\0" in file.read(1024):
             raise ToolError(f"{path} is not a text file.")
         file.seek(0)
@@ -45,7 +45,7 @@ def read_file(bench: Bench, path: str, offset: FromZero = 1, limit: FromZero = 0
     return output.text()
 
 
-def write_file(bench: Bench, path: str, content: str) -> str:
+def write_file(context: AttemptContext, path: str, content: str) -> str:
     """Create or replace a text file.
 
     Args:
@@ -53,11 +53,11 @@ def write_file(bench: Bench, path: str, content: str) -> str:
         content: the whole text
     """
     data = content.encode()
-    bench.workspace.write(path, [data])
+    context.workspace.write(path, [data])
     return f"Wrote {len(data)} bytes to {path}."
 
 
-def edit_file(bench: Bench, path: str, old: str, new: str) -> str:
+def edit_file(context: AttemptContext, path: str, old: str, new: str) -> str:
     """Replace one passage of a file.
 
     Args:
@@ -65,7 +65,7 @@ def edit_file(bench: Bench, path: str, old: str, new: str) -> str:
         old: exact text, which must occur once
         new: what to put in its place
     """
-    with bench.workspace.open(path) as file:
+    with context.workspace.open(path) as file:
         content = file.read(MAX_EDIT_BYTES + 1)
     if len(content) > MAX_EDIT_BYTES:
         raise ToolError(f"{path} is over 16 MiB, too large to edit.")
@@ -73,30 +73,30 @@ def edit_file(bench: Bench, path: str, old: str, new: str) -> str:
         raise ToolError(f"The old text is not in {path}. Read the file, and copy it exactly.")
     if found > 1:
         raise ToolError(f"The old text occurs {found} times in {path}. Include more around it.")
-    bench.workspace.write(path, [content.replace(old.encode(), new.encode())])
+    context.workspace.write(path, [content.replace(old.encode(), new.encode())])
     return f"Edited {path}."
 
 
-def list_files(bench: Bench, path: str = ".") -> str:
+def list_files(context: AttemptContext, path: str = ".") -> str:
     """List the files in a folder.
 
     Args:
         path: folder, relative to the working folder
     """
-    names = bench.workspace.entries(path, MAX_ENTRIES + 1)
+    names = context.workspace.entries(path, MAX_ENTRIES + 1)
     if len(names) > MAX_ENTRIES:
         names[-1] = f"[more than {MAX_ENTRIES} entries; the rest are not shown]"
-    return clip("\n".join(names), bench) or "The folder is empty."
+    return clip("\n".join(names), context) or "The folder is empty."
 
 
-async def bash(bench: Bench, command: str) -> str:
+async def bash(context: AttemptContext, command: str) -> str:
     """Run a shell command in the working folder.
 
     Args:
         command: the bash command
     """
-    timeout_s = bench.job.limits.tool_timeout
-    done = await bench.site.run(bench.workspace, command, timeout_s, bench.clock)
+    timeout_s = context.job.limits.tool_timeout
+    done = await context.host.run(context.workspace, command, timeout_s, context.clock)
     ending = f"exit code {done.exit_code}"
     if done.stopped:
         is_timeout = done.stopped == "timeout"
@@ -110,8 +110,8 @@ async def get_current_time() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ (%A, UTC)")
 
 
-def clip(text: str, bench: Bench) -> str:
-    output = Output(bench.site.settings.max_tool_output)
+def clip(text: str, context: AttemptContext) -> str:
+    output = Output(context.host.settings.max_tool_output)
     output.add(text.encode(errors="replace"))
     return output.text()
 
@@ -121,4 +121,4 @@ _FUNCTIONS = (read_file, write_file, edit_file, list_files, bash, get_current_ti
 
 @functools.cache
 def builtin_tool(name: str) -> Tool:
-    return Tool(next(f for f in _FUNCTIONS if f.__name__ == name), context="bench")
+    return Tool(next(f for f in _FUNCTIONS if f.__name__ == name), context="context")

@@ -16,18 +16,20 @@ from batchrun.core.errors import ToolError
 from batchrun.core.messages import Json, Recorder, ToolCall
 from batchrun.core.threads import run_abandonable
 from batchrun.core.tool import Tool
-from batchrun.workspace.context import Bench
+from batchrun.workspace.context import AttemptContext
 from batchrun_sandbox.errors import SandboxError
 
 EMPTY_RESULT = "(no output)"  # servers refuse an empty one
 
 
 class Toolbox:
-    def __init__(self, bench: Bench, record: Recorder) -> None:
-        self._bench = bench
+    def __init__(self, context: AttemptContext, record: Recorder) -> None:
+        self._context = context
         self._record = record
-        self._own = bench.site.own_tools
-        self._tools = {name: self._own.get(name) or builtin_tool(name) for name in bench.job.tools}
+        self._own = context.host.own_tools
+        self._tools = {
+            name: self._own.get(name) or builtin_tool(name) for name in context.job.tools
+        }
         self.specs = [tool.spec for tool in self._tools.values()]
 
     async def run(self, call: ToolCall) -> Json:
@@ -38,10 +40,10 @@ class Toolbox:
         try:
             event |= {"output": await self._call(call) or EMPTY_RESULT, "is_error": False}
         except (ToolError, SandboxError) as exc:
-            event["output"] = clip(f"Error: {exc}", self._bench)
+            event["output"] = clip(f"Error: {exc}", self._context)
             if call.name in self._own and exc.__cause__:
                 lines = traceback.format_exception(exc.__cause__)
-                event["traceback"] = clip("".join(lines), self._bench)
+                event["traceback"] = clip("".join(lines), self._context)
         finally:
             self._record("tool", {**event, "duration_s": round(time.monotonic() - started, 4)})
         return {
@@ -64,25 +66,25 @@ class Toolbox:
         if call.name in self._own:
             return await self._call_own(tool, arguments)
         function: Callable[[], Any] = partial(
-            tool.function, *([self._bench] if tool.wants_context else []), **arguments
+            tool.function, *([self._context] if tool.wants_context else []), **arguments
         )
         if inspect.iscoroutinefunction(tool.function):
             return str(await function())
-        with self._bench.clock.running():
-            return str(await self._bench.site.disk.run(function))
+        with self._context.clock.running():
+            return str(await self._context.host.disk.run(function))
 
     async def _call_own(self, tool: Tool, arguments: Json) -> str:
         if tool.wants_context:
-            arguments["workspace"] = Path(self._bench.workspace.path)
-        timeout_s = self._bench.job.limits.tool_timeout
-        with self._bench.clock.running(), anyio.move_on_after(timeout_s):
+            arguments["workspace"] = Path(self._context.workspace.path)
+        timeout_s = self._context.job.limits.tool_timeout
+        with self._context.clock.running(), anyio.move_on_after(timeout_s):
             try:
                 value = await _invoke(tool, arguments)
                 if not isinstance(value, str | None):
                     value = msgspec.json.encode(value, enc_hook=str).decode()
             except (Exception, SystemExit) as exc:
                 raise ToolError(f"{type(exc).__name__}: {exc}") from exc
-            return clip(value or "", self._bench)
+            return clip(value or "", self._context)
         raise ToolError(f"{tool.name} timed out after {timeout_s:g} s.")
 
 

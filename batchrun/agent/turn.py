@@ -4,7 +4,7 @@ from batchrun.agent import answers
 from batchrun.agent.toolbox import Toolbox
 from batchrun.core.clock import Clock
 from batchrun.core.job import Job
-from batchrun.core.messages import Ask, Finish, Json, Model, Recorder, Reply
+from batchrun.core.messages import Conversation, Finish, Json, Model, Recorder, Reply
 from batchrun.core.outcome import Outcome
 from batchrun.core.result import Reason
 
@@ -23,14 +23,16 @@ async def run_turn(
         if limits.max_total_tokens is not None and tokens >= limits.max_total_tokens:
             message = f"No answer within {limits.max_total_tokens} tokens. Raise max_total_tokens."
             return outcome.fail(Reason.TOKEN_LIMIT, message)
-        ask = Ask(system, history, tools.specs, job.schema, answer_now=corrections > 0)
-        reply = await model.reply(ask, clock)
+        conversation = Conversation(
+            system, history, tools.specs, job.schema, answer_now=corrections > 0
+        )
+        reply = await model.reply(conversation, clock)
         _note(reply, outcome)
         tokens += reply.usage.tokens
         history.append(reply)
         if failure := _incomplete(reply, job):
             return outcome.fail(*failure)
-        if reply.tool_calls and job.vendor:
+        if reply.tool_calls and job.batch_line:
             outcome.output, outcome.tool_calls = reply.text, len(reply.tool_calls)
             return None
         for call in reply.tool_calls:
@@ -43,7 +45,7 @@ async def run_turn(
             continue
         if (miss := answers.accept(reply, job, outcome)) is None:
             return None
-        if corrections == MAX_CORRECTIONS or outcome.steps == limits.max_steps or job.vendor:
+        if corrections == MAX_CORRECTIONS or outcome.steps == limits.max_steps or job.batch_line:
             message = f"The answer does not meet the schema: {miss}. Simplify it, or the task."
             return outcome.fail(Reason.INVALID_OUTPUT, message)
         corrections += 1

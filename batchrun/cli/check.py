@@ -3,7 +3,7 @@
 from typing import Any
 
 from batchrun.cli import terminal
-from batchrun.cli.invoke import carry_out, make_order
+from batchrun.cli.invoke import carry_out, make_invocation
 from batchrun.cli.options import JobsArgument, JsonFlag, with_settings
 from batchrun.core import jsontext
 
@@ -13,13 +13,13 @@ def command(jobs: JobsArgument, as_json: JsonFlag = False, **given: Any) -> None
     """Check the jobs, the server and the sandbox, and say what would run. Generates nothing."""
     from batchrun.runner.dryrun import check_jobs
 
-    order, display = make_order(jobs, given)
+    invocation, display = make_invocation(jobs, given)
     forecast = None
     try:
-        forecast = carry_out(check_jobs, order)
+        forecast = carry_out(check_jobs, invocation)
     finally:
         display.close(is_success=forecast is not None)
-    if order.config.settings.quiet:
+    if invocation.config.settings.quiet:
         return
     why = {reason.name.lower(): count for reason, count in forecast.to_run.items()}
     to_run = sum(why.values())

@@ -12,7 +12,7 @@ from batchrun.runner.observer import Observer, describe_progress
 LINE_INTERVAL_S = 30.0
 
 
-class Quiet(Observer):
+class SilentDisplay(Observer):
     """Holds warnings back, in case the run ends badly."""
 
     def __init__(self) -> None:
@@ -26,7 +26,7 @@ class Quiet(Observer):
             terminal.say(line)
 
 
-class Lines(Quiet):
+class LineDisplay(SilentDisplay):
     def __init__(self) -> None:
         super().__init__()
         self._due = time.monotonic() + LINE_INTERVAL_S
@@ -58,7 +58,7 @@ class _Screen(io.TextIOBase):
         return 2
 
 
-class Bar(Lines):
+class BarDisplay(LineDisplay):
     def __init__(self) -> None:
         super().__init__()
         self._bar: Any = None
@@ -89,5 +89,5 @@ class Bar(Lines):
             self._bar.close()
 
 
-def choose(quiet: bool) -> Quiet:
-    return Quiet() if quiet else Bar() if os.isatty(2) else Lines()
+def choose(quiet: bool) -> SilentDisplay:
+    return SilentDisplay() if quiet else BarDisplay() if os.isatty(2) else LineDisplay()

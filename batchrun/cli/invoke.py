@@ -13,13 +13,13 @@ import anyio
 from batchrun.cli import display
 from batchrun.core.errors import UsageError
 from batchrun.core.stopping import Stop, interruption
-from batchrun.runner.invocation import Order, Source
+from batchrun.runner.invocation import Invocation, Source
 from batchrun.settings import sources
 
 T = TypeVar("T")
 
 
-def make_order(jobs: str, given: dict[str, Any]) -> tuple[Order, display.Quiet]:
+def make_invocation(jobs: str, given: dict[str, Any]) -> tuple[Invocation, display.SilentDisplay]:
     path = None if jobs == "-" else Path(jobs)
     if path is None and os.isatty(0):
         raise UsageError("- reads standard input, which is a terminal. Pipe the jobs in.")
@@ -29,23 +29,25 @@ def make_order(jobs: str, given: dict[str, Any]) -> tuple[Order, display.Quiet]:
         os.environ.update(resolved.environ)  # for the user's own tools
     stdin = Source("stdin", "stdin", lambda: open(0, "rb", closefd=False))  # noqa: SIM115
     observer = display.choose(resolved.settings.quiet)
-    return Order(Source.of_path(path) if path else stdin, resolved, observer, Stop()), observer
+    return Invocation(Source.of_path(path) if path else stdin, resolved, observer, Stop()), observer
 
 
-def carry_out(work: Callable[[Order], Awaitable[T]], order: Order) -> T:
+def carry_out(work: Callable[[Invocation], Awaitable[T]], invocation: Invocation) -> T:
     # What the user's tools print must not join the one line of standard output.
-    is_quiet = order.config.settings.quiet
+    is_quiet = invocation.config.settings.quiet
     with (
         open(os.devnull, "w") as nowhere,
         contextlib.redirect_stdout(nowhere if is_quiet else sys.stderr),
     ):
-        result = anyio.run(_hearing_signals, work, order, backend_options={"use_uvloop": True})
+        result = anyio.run(_hearing_signals, work, invocation, backend_options={"use_uvloop": True})
     if isinstance(result, Exception):
         raise result
     return result
 
 
-async def _hearing_signals(work: Callable[[Order], Awaitable[T]], order: Order) -> T | Exception:
+async def _hearing_signals(
+    work: Callable[[Invocation], Awaitable[T]], invocation: Invocation
+) -> T | Exception:
     signals = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
         signals.append(signal.SIGHUP)
@@ -53,12 +55,12 @@ async def _hearing_signals(work: Callable[[Order], Awaitable[T]], order: Order) 
 
         async def listen() -> None:
             async for number in received:
-                order.stop.request(interruption(signal.Signals(number).name, number))
+                invocation.stop.request(interruption(signal.Signals(number).name, number))
 
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(listen)
             try:
-                result: T | Exception = await work(order)
+                result: T | Exception = await work(invocation)
             except Exception as exc:  # noqa: BLE001
                 result = exc  # raised here, the task group would wrap it
             tasks.cancel_scope.cancel()

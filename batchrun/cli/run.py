@@ -13,7 +13,7 @@ from batchrun import api
 from batchrun.analysis import wording
 from batchrun.cli import terminal
 from batchrun.cli.exits import Exit, exit_for
-from batchrun.cli.invoke import carry_out, make_order
+from batchrun.cli.invoke import carry_out, make_invocation
 from batchrun.cli.options import JobsArgument, with_settings
 from batchrun.core import jsontext
 from batchrun.core.result import Tally
@@ -32,11 +32,11 @@ def command(
     **given: Any,
 ) -> None:
     """Run the jobs, and print the path of results.jsonl."""
-    order, display = make_order(jobs, given)
-    settings = order.config.settings
+    invocation, display = make_invocation(jobs, given)
+    settings = invocation.config.settings
     code: int = Exit.BUG
     try:
-        ending = carry_out(run_jobs, order)
+        ending = carry_out(run_jobs, invocation)
         complaint = _outside_limits(ending.tally, settings)
         code = Exit.OUTSIDE_LIMITS if complaint else Exit.OK
         code = exit_for(ending.stopped_by) if ending.stopped_by else code

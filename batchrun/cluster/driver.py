@@ -163,7 +163,7 @@ class Cluster:
             while await _absorb(step, record, transfer, outcome):
                 clock.left_s = step.left_s
                 try:
-                    answer = await model.reply(step.ask, clock)
+                    answer = await model.reply(step.conversation, clock)
                 except JobFailed as exc:
                     step = await handle.actor.answer.remote(key, exc, clock.left_s)
                 else:
@@ -218,4 +218,4 @@ async def _absorb(step: Step, record: Recorder, transfer: Transfer, outcome: Out
         with anyio.CancelScope(shield=True):
             path = await anyio.to_thread.run_sync(transfer.keep, area, name, io.BytesIO(content))
         outcome.artifacts += [path] if area == "artifacts" else []
-    return step.ask is not None
+    return step.conversation is not None

@@ -18,23 +18,23 @@ from batchrun.attempt import run_attempt
 from batchrun.core.clock import Clock
 from batchrun.core.errors import JobFailed
 from batchrun.core.job import Job
-from batchrun.core.messages import Ask, Json, Reply
+from batchrun.core.messages import Conversation, Json, Reply
 from batchrun.core.outcome import Outcome
 from batchrun.core.result import timestamp
 from batchrun.core.tool import Function, Tool
 from batchrun.settings.declarations import Settings
-from batchrun.workspace.host import Site
+from batchrun.workspace.host import Host
 
 Input = tuple[str, bool, bytes]
 
 
 class Step(msgspec.Struct):
-    """What an attempt has done since it was last heard from. With no `ask`, it has ended."""
+    """What an attempt has done since it was last heard from. It has ended unless it asks."""
 
     outcome: Outcome
     events: list[tuple[str, Json]] = []
     kept: list[tuple[str, str, bytes]] = []
-    ask: Ask | None = None
+    conversation: Conversation | None = None
     left_s: float = 0.0
     error: Exception | None = None
 
@@ -42,19 +42,19 @@ class Step(msgspec.Struct):
 class _Attempt:
     """An attempt's model, recorder and transfer, all three of which lead to the driver."""
 
-    def __init__(self, site: Site, job: Job, inputs: list[Input]) -> None:
+    def __init__(self, host: Host, job: Job, inputs: list[Input]) -> None:
         self._inputs = inputs
         self._step = Step(Outcome())
         self._steps: asyncio.Queue[Step] = asyncio.Queue()
         self.answers: asyncio.Queue[tuple[Reply | JobFailed, float]] = asyncio.Queue()
         self.scope = anyio.CancelScope()
-        self.task = asyncio.create_task(self._run(site, job))
+        self.task = asyncio.create_task(self._run(host, job))
         self.last = self._step
 
-    async def _run(self, site: Site, job: Job) -> None:
+    async def _run(self, host: Host, job: Job) -> None:
         try:
             with self.scope:
-                await run_attempt(site, job, self, self._record, self, self._step.outcome)
+                await run_attempt(host, job, self, self._record, self, self._step.outcome)
         except Exception as exc:  # noqa: BLE001
             self._step.error = exc
         self.last = self._step
@@ -63,9 +63,9 @@ class _Attempt:
     async def next_step(self) -> Step:
         return await self._steps.get()
 
-    async def reply(self, ask: Ask, clock: Clock) -> Reply:
+    async def reply(self, conversation: Conversation, clock: Clock) -> Reply:
         step, self._step = self._step, Step(self._step.outcome)
-        step.ask, step.left_s = ask, clock.left_s
+        step.conversation, step.left_s = conversation, clock.left_s
         self._steps.put_nowait(step)
         answer, clock.left_s = await self.answers.get()
         if isinstance(answer, JobFailed):
@@ -88,18 +88,18 @@ class _Attempt:
 class Worker:
     def __init__(self, settings: Settings, functions: Sequence[Function]) -> None:
         tools = {function.__name__: Tool(function) for function in functions}
-        self._site = Site(settings, tools, tempfile.gettempdir())
+        self._host = Host(settings, tools, tempfile.gettempdir())
         self._attempts: dict[int, _Attempt] = {}
 
     async def probe(self, variables: Mapping[str, str] | None) -> Json | None:
         """Get ready. *variables* are for commands; None means that no job runs any."""
-        await anyio.to_thread.run_sync(self._site.workspaces.sweep)
+        await anyio.to_thread.run_sync(self._host.workspaces.sweep)
         if variables is None:
             return None
-        return await self._site.enable_commands(variables, os.environ.get("PATH", ""))
+        return await self._host.enable_commands(variables, os.environ.get("PATH", ""))
 
     async def begin(self, key: int, job: Job, inputs: list[Input]) -> Step:
-        self._attempts[key] = _Attempt(self._site, job, inputs)
+        self._attempts[key] = _Attempt(self._host, job, inputs)
         return await self._next_step(key)
 
     async def answer(self, key: int, answer: Reply | JobFailed, left_s: float) -> Step:
@@ -114,10 +114,10 @@ class Worker:
         return attempt.last
 
     async def close(self) -> None:
-        self._site.close()
+        self._host.close()
 
     async def _next_step(self, key: int) -> Step:
         step = await self._attempts[key].next_step()
-        if step.ask is None:
+        if step.conversation is None:
             self._attempts.pop(key, None)
         return step

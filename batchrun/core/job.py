@@ -21,7 +21,7 @@ class Limits(msgspec.Struct, frozen=True, gc=False):
     max_total_tokens: int | None
 
 
-class VendorRequest(msgspec.Struct, frozen=True, gc=False):
+class BatchLine(msgspec.Struct, frozen=True, gc=False):
     """A line of a vendor's batch file, sent as it is where the server speaks its protocol."""
 
     protocol: str
@@ -58,7 +58,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
     think: bool | str | None = None
     num_ctx: int | None = None
     params: dict[str, Any] = {}
-    vendor: VendorRequest | None = None
+    batch_line: BatchLine | None = None
 
     @property
     def is_scored(self) -> bool:

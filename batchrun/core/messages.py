@@ -63,7 +63,7 @@ class Reply(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     warnings: Sequence[str] = ()
 
 
-class Ask(msgspec.Struct, frozen=True, gc=False):
+class Conversation(msgspec.Struct, frozen=True, gc=False):
     """One request's content. History is messages in OpenAI's chat shape, and earlier replies."""
 
     system: str | None
@@ -74,7 +74,7 @@ class Ask(msgspec.Struct, frozen=True, gc=False):
 
 
 class Model(Protocol):
-    async def reply(self, ask: Ask, clock: Clock) -> Reply:
+    async def reply(self, conversation: Conversation, clock: Clock) -> Reply:
         """Return a whole reply, or raise JobFailed or RunStopped."""
 
 

@@ -7,7 +7,7 @@ a server of another protocol, and the trace.
 from typing import Any
 
 from batchrun.core import jsontext
-from batchrun.core.job import CAP_FIELDS, VendorRequest
+from batchrun.core.job import CAP_FIELDS, BatchLine
 from batchrun.core.messages import Json
 from batchrun.jobfile.messages import check_messages
 
@@ -20,7 +20,7 @@ def is_request(row: Json) -> bool:
     return "custom_id" in row and not is_job and ("body" in row or "params" in row)
 
 
-def read_request(row: Json) -> tuple[VendorRequest, Json]:
+def read_request(row: Json) -> tuple[BatchLine, Json]:
     """Return the request, and the job fields that it implies."""
     body = row.get("body", row.get("params"))
     if not isinstance(body, dict):
@@ -39,7 +39,7 @@ def read_request(row: Json) -> tuple[VendorRequest, Json]:
         "max_tokens": next((body[name] for name in CAP_FIELDS if body.get(name)), None),
         **{name: body.get(name) for name in ("model", "temperature", "seed")},
     }
-    return VendorRequest(protocol, body, tools), fields
+    return BatchLine(protocol, body, tools), fields
 
 
 def _tool(entry: Json) -> Json:

@@ -14,15 +14,16 @@ from batchrun.jobfile import batch_lines, fingerprint
 from batchrun.jobfile.inputs import Inputs
 from batchrun.jobfile.messages import check_messages
 from batchrun.settings import parsers
-from batchrun.settings.declarations import JOB_FIELDS, OPTIONS, flag
+from batchrun.settings.declarations import JOB_FIELDS, OPTIONS, Untrusted, flag, job_fields
 from batchrun.settings.sources import Config
 
 MAX_ID_CHARS = 1000
 _MAX_ODD_NAMES = 500
 _LIMITS = Limits.__struct_fields__
-_MERGED = ("files", "check_files", "params", "metadata")
-_NOT_FOR_UNTRUSTED = ("model", "params", "check", "schema", "expect_regex")
-_NOT_FOR_VENDOR_LINES = ("system", "temperature", "seed")
+_MERGED = job_fields(merges=True)
+_NOT_FOR_UNTRUSTED = job_fields(untrusted=Untrusted.REFUSED)
+_CAPPED = job_fields(untrusted=Untrusted.CAPPED)
+_NOT_FOR_BATCH_LINES = ("system", "temperature", "seed")
 _PARSERS = {name: OPTIONS[name].parse for name in JOB_FIELDS} | {
     "model": parsers.filled_text,
     "expect_regex": parsers.regex,
@@ -79,16 +80,16 @@ class JobBuilder:
     def build(self, row: Json, job_id: str, index: int, has_id: bool) -> Job:
         given, extra = self._sort_fields(row)
         values = dict(self._defaults)
-        provider, vendor = self._provider, None
+        provider, batch_line = self._provider, None
         if self._templates is None and batch_lines.is_request(given | extra):
-            vendor, implied = batch_lines.read_request(given | extra)
-            provider = provider or ("anthropic" if vendor.protocol == "anthropic" else "openai")
+            batch_line, implied = batch_lines.read_request(given | extra)
+            provider = provider or ("anthropic" if batch_line.protocol == "anthropic" else "openai")
             extra = {
                 name: value for name, value in extra.items() if name not in batch_lines.ENVELOPE
             }
             given = {**given, **implied, "params": None, "tools": ()}
             given = {name: value for name, value in given.items() if value is not None}
-            values = {k: v for k, v in values.items() if k not in _NOT_FOR_VENDOR_LINES}
+            values = {k: v for k, v in values.items() if k not in _NOT_FOR_BATCH_LINES}
             messages = given.pop("messages")
         else:
             messages = _conversation(given.pop("prompt", None), given.pop("messages", None), extra)
@@ -100,7 +101,7 @@ class JobBuilder:
             own["tools"] = self._tools(own["tools"])
         warnings = []
         if self._settings.untrusted and self._templates is None:
-            warnings = self._apply_ceilings(own, is_vendor_line=vendor is not None)
+            warnings = self._apply_ceilings(own, is_batch_line=batch_line is not None)
         _check_schema(own.get("schema"))
         limits = self.limits
         for name, value in own.items():
@@ -126,7 +127,7 @@ class JobBuilder:
             has_id=has_id,
             limits=limits,
             messages=messages,
-            vendor=vendor,
+            batch_line=batch_line,
             warnings=tuple(warnings),
             **values,
         )
@@ -174,23 +175,21 @@ class JobBuilder:
                 )
         return names
 
-    def _apply_ceilings(self, own: Json, is_vendor_line: bool) -> list[str]:
-        if is_vendor_line:
+    def _apply_ceilings(self, own: Json, is_batch_line: bool) -> list[str]:
+        if is_batch_line:
             raise ValueError("--untrusted does not allow a vendor's request line. Use a prompt.")
         if refused := [name for name in _NOT_FOR_UNTRUSTED if name in own]:
             raise ValueError(f"--untrusted does not allow a line to set {refused[0]}. Remove it.")
         warnings = []
-        for name in (*_LIMITS, "num_ctx"):
-            if (ceiling := getattr(self._settings, name)) is not None and own.get(
-                name, 0
-            ) > ceiling:
+        for name in filter(own.__contains__, _CAPPED):
+            ceiling = self._defaults.get(name, getattr(self._settings, name))
+            if isinstance(ceiling, tuple):
+                if withheld := [item for item in own[name] if item not in ceiling]:
+                    own[name] = tuple(item for item in own[name] if item in ceiling)
+                    warnings.append(f"The run does not allow {', '.join(withheld)} (--untrusted).")
+            elif ceiling is not None and own[name] > ceiling:
                 own[name] = ceiling
                 warnings.append(f"{name} was lowered to the run's {ceiling:g} (--untrusted).")
-        if withheld := [
-            name for name in own.get("tools", ()) if name not in self._defaults["tools"]
-        ]:
-            own["tools"] = tuple(name for name in own["tools"] if name not in withheld)
-            warnings.append(f"The run does not allow {', '.join(withheld)} (--untrusted).")
         return warnings
 
     def _note_odd_names(self, extra: Json) -> None:

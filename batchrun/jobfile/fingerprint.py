@@ -8,12 +8,10 @@ import hashlib
 import json
 
 from batchrun.core.job import Job
+from batchrun.settings.declarations import Shapes, job_fields
 
 VERSION = "v1"
-_FIELDS = (
-    *("model", "system", "messages", "files", "outputs", "schema", "expect", "expect_regex"),
-    *("check", "check_files", "temperature", "seed", "think", "num_ctx", "params"),
-)
+_FIELDS = ("messages", *job_fields(shapes=Shapes.REQUEST), *job_fields(shapes=Shapes.SCORE))
 # Not job.CAP_FIELDS: a name added there must not change any fingerprint.
 _CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
@@ -28,10 +26,10 @@ def of_job(job: Job, inputs_digest: str | None) -> str:
     }
     if job.tools:
         content["tools"] = sorted(job.tools)
-    if inputs_digest:
+    if job.inputs:
         content["inputs"] = inputs_digest
-    if job.vendor:
-        content["request"] = {k: v for k, v in job.vendor.body.items() if k not in _CAPS}
+    if job.batch_line:
+        content["request"] = {k: v for k, v in job.batch_line.body.items() if k not in _CAPS}
     return of_bytes(_canonical(content).encode())
 
 

@@ -12,7 +12,7 @@ import msgspec
 from batchrun.core import jsontext
 from batchrun.core.errors import JobFailed, TransientModelError
 from batchrun.core.job import Job
-from batchrun.core.messages import Ask, Finish, Json, Reply, ToolCall, Usage
+from batchrun.core.messages import Conversation, Finish, Json, Reply, ToolCall, Usage
 from batchrun.core.result import Reason
 from batchrun.providers.endpoints import Endpoint
 
@@ -21,7 +21,7 @@ _decode = msgspec.json.Decoder().decode
 
 class Request(msgspec.Struct, frozen=True, gc=False):
     job: Job
-    ask: Ask
+    conversation: Conversation
     model: str  # without the provider
     endpoint: Endpoint
     stream: bool
@@ -29,20 +29,20 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     @property
     def enforces_schema(self) -> bool:
         """Other servers' constrained output keeps a model from calling tools."""
-        ask = self.ask
-        is_safe = self.endpoint.is_vendor or ask.answer_now or not ask.tools
-        return ask.schema is not None and is_safe
+        conversation = self.conversation
+        is_safe = self.endpoint.is_hosted_api or conversation.answer_now or not conversation.tools
+        return conversation.schema is not None and is_safe
 
     @property
     def tools(self) -> list[Json]:
-        is_given_up = self.enforces_schema and not self.endpoint.is_vendor
-        return [] if is_given_up else list(self.ask.tools)
+        is_given_up = self.enforces_schema and not self.endpoint.is_hosted_api
+        return [] if is_given_up else list(self.conversation.tools)
 
-    def conversation(self) -> Iterator[Json | Reply]:
+    def turns(self) -> Iterator[Json | Reply]:
         """The history behind one system message, since many chat templates allow no more."""
-        history = iter(self.ask.history)
-        if system := self.ask.system:
-            match self.ask.history[0]:
+        history = iter(self.conversation.history)
+        if system := self.conversation.system:
+            match self.conversation.history[0]:
                 case {"role": "system", "content": str(given)}:
                     system = f"{given}\n\n{system}"
                     next(history)
@@ -136,7 +136,7 @@ def _misshapen(cause: Exception) -> TransientModelError:
     return TransientModelError(f"The reply is not in the protocol's shape ({cause!r}).")
 
 
-class Dialect(Protocol):
+class WireProtocol(Protocol):
     """A protocol module."""
 
     PATH: str

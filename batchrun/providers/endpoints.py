@@ -35,7 +35,7 @@ class Endpoint(msgspec.Struct, frozen=True):
         return public_url(self.url)
 
     @property
-    def is_vendor(self) -> bool:
+    def is_hosted_api(self) -> bool:
         return self.host in (OPENAI_HOST, ANTHROPIC_HOST)
 
     @property
@@ -64,8 +64,8 @@ class Endpoint(msgspec.Struct, frozen=True):
             return self.family
         if forced := modelname.split(job.model)[0].partition("-")[2]:
             return forced
-        if job.vendor and job.vendor.protocol != "anthropic":
-            return job.vendor.protocol
+        if job.batch_line and job.batch_line.protocol != "anthropic":
+            return job.batch_line.protocol
         return "responses" if self.host == OPENAI_HOST else "chat"
 
 
@@ -105,7 +105,7 @@ def locate(family: str, settings: Settings, environ: Mapping[str, str], is_main:
         raise UsageError(
             "--api-key-env names a variable that is not set. Set it, or use --env-file."
         )
-    if not key and endpoint.is_vendor:
+    if not key and endpoint.is_hosted_api:
         raise UsageError(f"{endpoint.host} needs a key. Set {key_variable}, or use --env-file.")
     if not (key.isascii() and key.isprintable()):
         raise UsageError(f"{key_variable} holds characters that no key has. Copy it again.")

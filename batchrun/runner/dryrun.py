@@ -12,9 +12,9 @@ from batchrun.core import modelname
 from batchrun.core.errors import RateLimited, RunStopped, TransientModelError, Unreachable
 from batchrun.core.messages import Json
 from batchrun.core.result import StopReason
-from batchrun.runner.invocation import Order
-from batchrun.runner.preflight import set_up
-from batchrun.store.claim import Place
+from batchrun.runner.invocation import Invocation
+from batchrun.runner.preflight import prepare
+from batchrun.store.claim import FolderClaim
 from batchrun.store.reader import StoredRun
 from batchrun.store.resume import Plan, Why
 from batchrun.traffic.gate import FIRST_CONTACT_S
@@ -31,23 +31,23 @@ class Forecast(msgspec.Struct, frozen=True):
     sandbox: Json | None
 
 
-async def check_jobs(order: Order) -> Forecast:
-    settings = order.config.settings
-    async with set_up(order) as setup:
-        place = Place(order.source.stem, settings)
-        place.check_unlocked()
-        folder, earlier = place.find()
-        plan = Plan(setup.jobs.selected)
+async def check_jobs(invocation: Invocation) -> Forecast:
+    settings = invocation.config.settings
+    async with prepare(invocation) as prepared:
+        claim = FolderClaim(invocation.source.stem, settings)
+        claim.check_unlocked()
+        folder, earlier = claim.find()
+        plan = Plan(prepared.jobs.selected)
         if earlier:
             run = StoredRun(folder.path)
-            await anyio.to_thread.run_sync(plan.compare, run, setup.jobs, settings.retry_failed)
+            await anyio.to_thread.run_sync(plan.compare, run, prepared.jobs, settings.retry_failed)
         models = {}
-        with order.stop.cancelling():
-            for model, server in setup.servers.by_model.items():
+        with invocation.stop.cancelling():
+            for model, server in prepared.servers.by_model.items():
                 models[model] = await _look_for(model, server)
-        order.stop.check()
-        counts = (setup.jobs.count, setup.jobs.selected_count, plan.counts())
-        return Forecast(*counts, folder.path, earlier is not None, models, setup.sandbox)
+        invocation.stop.check()
+        counts = (prepared.jobs.count, prepared.jobs.selected_count, plan.counts())
+        return Forecast(*counts, folder.path, earlier is not None, models, prepared.sandbox)
 
 
 async def _look_for(model: str, server: Server) -> str:

@@ -24,7 +24,7 @@ class Source(msgspec.Struct, frozen=True):
         return cls(str(path), path.stem.lstrip(".") or "jobs", lambda: path.open("rb"))
 
 
-class Order(msgspec.Struct, frozen=True):
+class Invocation(msgspec.Struct, frozen=True):
     source: Source
     config: Config
     observer: Observer

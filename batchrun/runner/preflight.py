@@ -18,18 +18,18 @@ from batchrun.core.stopping import cannot_write, is_disk_full
 from batchrun.core.threads import run_abandonable
 from batchrun.jobfile.builder import JobBuilder
 from batchrun.jobfile.reader import JobFile
-from batchrun.runner.invocation import Order, Source
+from batchrun.runner.invocation import Invocation, Source
 from batchrun.runner.job_runner import Engine
 from batchrun.traffic.servers import Servers, default_concurrency
-from batchrun.workspace.host import Site, command_variables
+from batchrun.workspace.host import Host, command_variables
 
 _SPARE_DESCRIPTORS = 40
 
 
-class Setup(msgspec.Struct, kw_only=True):
+class Prepared(msgspec.Struct, kw_only=True):
     jobs: JobFile
     servers: Servers
-    site: Site
+    host: Host
     engine: Engine
     warnings: list[str]
     concurrency: int = 1
@@ -37,22 +37,22 @@ class Setup(msgspec.Struct, kw_only=True):
 
 
 @contextlib.asynccontextmanager
-async def set_up(order: Order) -> AsyncIterator[Setup]:
+async def prepare(invocation: Invocation) -> AsyncIterator[Prepared]:
     """Read the jobs, and check servers and sandbox. The deadline runs for as long as the block."""
     failure = None
     async with anyio.create_task_group() as tasks, contextlib.AsyncExitStack() as stack:
-        if order.config.settings.deadline is not None:
-            tasks.start_soon(order.stop.after, order.config.settings.deadline)
+        if invocation.config.settings.deadline is not None:
+            tasks.start_soon(invocation.stop.after, invocation.config.settings.deadline)
         try:
-            setup = None
-            with order.stop.cancelling():
-                setup = await _prepare(order, stack)
-            if setup is None:
-                order.stop.check()
-            assert setup
-            for warning in setup.warnings:
-                order.observer.warn(warning)
-            yield setup
+            prepared = None
+            with invocation.stop.cancelling():
+                prepared = await _check_all(invocation, stack)
+            if prepared is None:
+                invocation.stop.check()
+            assert prepared
+            for warning in prepared.warnings:
+                invocation.observer.warn(warning)
+            yield prepared
         except Exception as exc:  # noqa: BLE001
             failure = exc  # raised below, or the task group would wrap it
         await stack.aclose()
@@ -61,46 +61,46 @@ async def set_up(order: Order) -> AsyncIterator[Setup]:
         raise failure
 
 
-async def _prepare(order: Order, stack: contextlib.AsyncExitStack) -> Setup:
-    config, settings = order.config, order.config.settings
+async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -> Prepared:
+    config, settings = invocation.config, invocation.config.settings
     tmpdir = config.environ.get("TMPDIR") or "/tmp"
     for folder in settings.allow_read:
         if not os.path.exists(folder):
             raise UsageError(f"--allow-read {folder}: there is no such folder. Check the path.")
     variables = command_variables(settings, config.environ)
-    tools = own_tools(settings.tools_from, order.functions)
+    tools = own_tools(settings.tools_from, invocation.functions)
     builder = JobBuilder(config, tools)
     try:
-        jobs = JobFile(order.source.name, builder, settings, tmpdir)
+        jobs = JobFile(invocation.source.name, builder, settings, tmpdir)
     except OSError as exc:
         if is_disk_full(exc):
             raise cannot_write(exc, tmpdir) from exc
         raise UsageError(f"Cannot write to {tmpdir}: {exc.strerror}. Set TMPDIR.") from exc
     stack.callback(jobs.close)
-    await run_abandonable(partial(_read, order.source, jobs, tmpdir))
+    await run_abandonable(partial(_read, invocation.source, jobs, tmpdir))
 
-    servers, site = Servers(), Site(settings, tools, tmpdir)
+    servers, host = Servers(), Host(settings, tools, tmpdir)
     stack.push_async_callback(servers.aclose)
-    stack.callback(site.close)
-    servers.connect(jobs.models, config, order.observer.status)
+    stack.callback(host.close)
+    servers.connect(jobs.models, config, invocation.observer.status)
     warnings = [*config.warnings, *builder.warnings]
-    engine = partial(run_attempt, site)
-    setup = Setup(jobs=jobs, servers=servers, site=site, engine=engine, warnings=warnings)
+    engine = partial(run_attempt, host)
+    prepared = Prepared(jobs=jobs, servers=servers, host=host, engine=engine, warnings=warnings)
     if jobs.invalid:
         warnings.append(f"{jobs.invalid} bad line(s) get a failed row (--skip-invalid).")
-    _fit_concurrency(setup, settings.concurrency)
+    _fit_concurrency(prepared, settings.concurrency)
     if settings.ray:
         from batchrun.cluster.driver import Cluster
 
         cluster = Cluster(settings, tools, variables if jobs.runs_commands else None)
         stack.callback(cluster.close)
-        setup.sandbox = await cluster.start(setup.concurrency, order.observer.status)
-        setup.engine = cluster.run_attempt
+        prepared.sandbox = await cluster.start(prepared.concurrency, invocation.observer.status)
+        prepared.engine = cluster.run_attempt
     elif jobs.runs_commands:
-        setup.sandbox = await site.enable_commands(variables, config.environ.get("PATH", ""))
-    if setup.sandbox and settings.sandbox == "none":
+        prepared.sandbox = await host.enable_commands(variables, config.environ.get("PATH", ""))
+    if prepared.sandbox and settings.sandbox == "none":
         warnings.append("Commands run unconfined, with all of your rights (--sandbox none).")
-    return setup
+    return prepared
 
 
 def _read(source: Source, jobs: JobFile, tmpdir: str) -> None:
@@ -113,9 +113,9 @@ def _read(source: Source, jobs: JobFile, tmpdir: str) -> None:
         raise UsageError(f"Cannot read {source.name}: {exc.strerror}. Name a JSONL file.") from exc
 
 
-def _fit_concurrency(setup: Setup, asked: int | None) -> None:
+def _fit_concurrency(prepared: Prepared, asked: int | None) -> None:
     """Raise the limit on open files as far as it goes, and stay within it."""
-    families = map(modelname.family, setup.jobs.models)
+    families = map(modelname.family, prepared.jobs.models)
     wanted = asked or max(map(default_concurrency, families), default=1)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     # macOS reports no hard limit, yet refuses more than this.
@@ -126,10 +126,10 @@ def _fit_concurrency(setup: Setup, asked: int | None) -> None:
             break
     room = wanted
     if soft != resource.RLIM_INFINITY:
-        room = max(1, (soft - _SPARE_DESCRIPTORS) // (5 if setup.jobs.runs_commands else 3))
-    setup.concurrency = min(wanted, room)
-    if room < min(wanted, setup.jobs.count):
-        setup.warnings.append(
+        room = max(1, (soft - _SPARE_DESCRIPTORS) // (5 if prepared.jobs.runs_commands else 3))
+    prepared.concurrency = min(wanted, room)
+    if room < min(wanted, prepared.jobs.count):
+        prepared.warnings.append(
             f"Concurrency is lowered from {wanted} to {room}, since only {soft} files may be open. "
             "Raise that with `ulimit -n` or LimitNOFILE."
         )

@@ -17,11 +17,11 @@ from batchrun.core.result import Result, Status, Tally, timestamp
 from batchrun.core.stopping import cannot_write, interruption, is_disk_full
 from batchrun.core.threads import run_abandonable
 from batchrun.providers.endpoints import public_url
-from batchrun.runner.invocation import Order
+from batchrun.runner.invocation import Invocation
 from batchrun.runner.job_runner import JobRunner, pending_error, pending_row
-from batchrun.runner.preflight import Setup, set_up
+from batchrun.runner.preflight import Prepared, prepare
 from batchrun.settings.declarations import Settings
-from batchrun.store.claim import Place
+from batchrun.store.claim import FolderClaim
 from batchrun.store.folder import JOBS, TRACES
 from batchrun.store.manifest import Manifest, Times, new_run_id
 from batchrun.store.reader import StoredRun
@@ -41,19 +41,19 @@ class Ending(msgspec.Struct, frozen=True):
     duration_s: float
 
 
-async def run_jobs(order: Order) -> Ending:
-    async with set_up(order) as setup:
-        place = Place(order.source.stem, order.config.settings)
+async def run_jobs(invocation: Invocation) -> Ending:
+    async with prepare(invocation) as prepared:
+        claim = FolderClaim(invocation.source.stem, invocation.config.settings)
         try:
-            session = await anyio.to_thread.run_sync(_begin, order, setup, place)
+            session = await anyio.to_thread.run_sync(_begin, invocation, prepared, claim)
             return await session.run()
         finally:
-            place.release()
+            claim.release()
 
 
-def _begin(order: Order, setup: Setup, place: Place) -> "_Session":
+def _begin(invocation: Invocation, prepared: Prepared, claim: FolderClaim) -> "_Session":
     try:
-        return _Session(order, setup, place)
+        return _Session(invocation, prepared, claim)
     except OSError as exc:
         where = exc.filename or "the run folder"
         if is_disk_full(exc):
@@ -62,16 +62,16 @@ def _begin(order: Order, setup: Setup, place: Place) -> "_Session":
 
 
 class _Session:
-    def __init__(self, order: Order, setup: Setup, place: Place) -> None:
+    def __init__(self, invocation: Invocation, prepared: Prepared, claim: FolderClaim) -> None:
         """Make the folder ready, with the rows of an earlier run that still stand."""
-        self._order, self._setup, self._place = order, setup, place
-        self._settings = settings = order.config.settings
+        self._invocation, self._prepared, self._claim = invocation, prepared, claim
+        self._settings = settings = invocation.config.settings
         self._started = time.monotonic()
         self._selected, self._all = Tally(), Tally()
         self._first_failures: dict[str | None, Result] = {}
         self._failures: Counter[str | None] = Counter()
-        self._folder, earlier = place.claim()
-        jobs, folder = setup.jobs, self._folder
+        self._folder, earlier = claim.acquire()
+        jobs, folder = prepared.jobs, self._folder
         self._plan, self._index = Plan(jobs.selected), RowIndex(jobs.count)
         if earlier:
             self._plan.compare(StoredRun(folder.path), jobs, settings.retry_failed)
@@ -82,13 +82,13 @@ class _Session:
             times = msgspec.structs.replace(earlier.times, resumed_at=now, finished_at=None)
         self._manifest = Manifest(
             run_id=earlier.run_id if earlier else new_run_id(),
-            source=order.source.stem,
+            source=invocation.source.stem,
             jobs=self._plan.row_count(),
-            settings=_without_secrets(settings) | {"concurrency": setup.concurrency},
-            sandbox=setup.sandbox,
+            settings=_without_secrets(settings) | {"concurrency": prepared.concurrency},
+            sandbox=prepared.sandbox,
             times=times,
             spent=read_spent(folder, earlier),
-            warnings=setup.warnings,
+            warnings=prepared.warnings,
         )
         # The manifest comes first: it is what marks the folder as a run's.
         self._manifest.save(folder)
@@ -101,26 +101,26 @@ class _Session:
         self._writer = RunWriter(folder, self._index, self._manifest.spent, self._count)
 
     async def run(self) -> Ending:
-        stop, setup = self._order.stop, self._setup
+        stop, prepared = self._invocation.stop, self._prepared
         runner = JobRunner(
             settings=self._settings,
-            engine=setup.engine,
-            servers=setup.servers,
-            inputs=setup.jobs.inputs,
+            engine=prepared.engine,
+            servers=prepared.servers,
+            inputs=prepared.jobs.inputs,
             folder=self._folder,
             manifest=self._manifest,
             writer=self._writer,
             stop=stop,
         )
-        waiting = setup.jobs.where(self._plan.why)
+        waiting = prepared.jobs.where(self._plan.why)
         try:
             async with anyio.create_task_group() as helpers:
                 helpers.start_soon(self._writer.serve, self._cannot_write)
                 helpers.start_soon(self._report_progress)
                 with stop.cancelling():
                     async with anyio.create_task_group() as workers:
-                        workers.start_soon(run_abandonable, setup.site.workspaces.sweep)
-                        for _ in range(min(setup.concurrency, self._plan.counts().total())):
+                        workers.start_soon(run_abandonable, prepared.host.workspaces.sweep)
+                        for _ in range(min(prepared.concurrency, self._plan.counts().total())):
                             workers.start_soon(self._work, runner, waiting)
                 helpers.cancel_scope.cancel()
         finally:
@@ -133,7 +133,7 @@ class _Session:
         return ending
 
     async def _work(self, runner: JobRunner, waiting: Iterator[Job]) -> None:
-        while not self._order.stop.cause and (job := next(waiting, None)):
+        while not self._invocation.stop.cause and (job := next(waiting, None)):
             await runner.run(job, self._plan.name_of(job))
 
     async def _report_progress(self) -> None:
@@ -142,23 +142,23 @@ class _Session:
             await anyio.sleep(_PROGRESS_INTERVAL_S)
 
     def _tell_progress(self) -> None:
-        total = self._setup.jobs.selected_count
-        self._order.observer.progress(self._selected, total, self._manifest.spent)
+        total = self._prepared.jobs.selected_count
+        self._invocation.observer.progress(self._selected, total, self._manifest.spent)
 
     def _cannot_write(self, error: OSError) -> None:
-        self._order.stop.request(cannot_write(error, self._folder.path))
+        self._invocation.stop.request(cannot_write(error, self._folder.path))
 
     def _count(self, row: Result) -> None:
         self._all.add(row)
-        if self._setup.jobs.selected[row.index]:
+        if self._prepared.jobs.selected[row.index]:
             self._selected.add(row)
             if row.status is Status.FAILED:
                 self._failures[row.reason] += 1
                 self._first_failures.setdefault(row.reason, row)
 
     def _finish(self) -> Ending:
-        jobs, manifest = self._setup.jobs, self._manifest
-        cause = self._order.stop.cause or interruption("the caller")
+        jobs, manifest = self._prepared.jobs, self._manifest
+        cause = self._invocation.stop.cause or interruption("the caller")
         pending = self._pending_rows(cause)
         self._writer.release_reserve()
         # If this fails, the appended file stands, and a missing row means pending.
@@ -179,9 +179,9 @@ class _Session:
             if not is_stopped:
                 is_stopped, cause = True, cannot_write(exc, self._folder.path)
         try:
-            self._place.point_latest(self._folder.path)
+            self._claim.point_latest(self._folder.path)
         except OSError as exc:
-            self._order.observer.warn(f"The `latest` link was not moved: {exc.strerror}.")
+            self._invocation.observer.warn(f"The `latest` link was not moved: {exc.strerror}.")
         commonest = [(self._first_failures[r], n) for r, n in self._failures.most_common(1)]
         return Ending(
             self._folder.path,
@@ -192,7 +192,7 @@ class _Session:
         )
 
     def _pending_rows(self, cause: RunStopped) -> Iterator[Result]:
-        jobs, error = self._setup.jobs, pending_error(cause)
+        jobs, error = self._prepared.jobs, pending_error(cause)
         if self._selected.jobs < jobs.selected_count:
             pairs = zip(jobs.selected, self._index.lengths, strict=True)
             for job in jobs.where(

@@ -8,18 +8,22 @@ from batchrun.core.messages import Recorder
 from batchrun.core.outcome import Outcome
 from batchrun.core.result import Reason
 from batchrun.workspace import staging
-from batchrun.workspace.context import Bench
+from batchrun.workspace.context import AttemptContext
 from batchrun_sandbox.errors import SandboxError
 
 _CANNOT_START = (126, 127)
 
 
-async def run_check(bench: Bench, command: str, record: Recorder, outcome: Outcome) -> bool:
-    job, answer = bench.job, (outcome.output or "").encode()
+async def run_check(
+    context: AttemptContext, command: str, record: Recorder, outcome: Outcome
+) -> bool:
+    job, answer = context.job, (outcome.output or "").encode()
     try:
-        await bench.site.disk.run(staging.write_files, bench.workspace, job.check_files)
+        await context.host.disk.run(staging.write_files, context.workspace, job.check_files)
         timeout_s = job.limits.tool_timeout
-        done = await bench.site.run(bench.workspace, command, timeout_s, Clock(math.inf), answer)
+        done = await context.host.run(
+            context.workspace, command, timeout_s, Clock(math.inf), answer
+        )
     except SandboxError as exc:
         outcome.fail(Reason.CHECK_ERROR, f"The check could not start: {exc}")
         return False

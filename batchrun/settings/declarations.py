@@ -1,7 +1,7 @@
 """Every setting, declared once. Flags, variables, config keys and the docs follow from here."""
 
 from collections.abc import Mapping
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from typing import Annotated, Any
 
 import msgspec
@@ -17,6 +17,22 @@ class Group(StrEnum):
     SANDBOX = "Tools and sandbox"
 
 
+class Shapes(Enum):
+    """What a job's field decides. A change to anything but NOTHING makes it another job."""
+
+    NOTHING = auto()
+    REQUEST = auto()  # what is asked, or the workspace in which it is
+    SCORE = auto()
+
+
+class Untrusted(Enum):
+    """What --untrusted does when a line sets the field."""
+
+    ALLOWED = auto()
+    REFUSED = auto()
+    CAPPED = auto()  # at the run's own value
+
+
 class Option(msgspec.Struct, frozen=True):
     group: Group
     parse: p.Parser
@@ -26,9 +42,14 @@ class Option(msgspec.Struct, frozen=True):
     trusted: bool = False  # never taken from a batchrun.toml that was merely found
     is_path: bool = False  # in a config file, relative to that file
     repeats: bool = False
+    shapes: Shapes = Shapes.NOTHING
+    untrusted: Untrusted = Untrusted.ALLOWED
+    merges: bool = False  # a line's keys are added to the run's
 
 
 JOB, INPUT, SERVER, RUN, SANDBOX = Group
+REQUEST, SCORE = Shapes.REQUEST, Shapes.SCORE
+REFUSED, CAPPED = Untrusted.REFUSED, Untrusted.CAPPED
 COUNT, FROM_ZERO = p.whole(1), p.whole(0)
 SANDBOXES = ("auto", "bwrap", "landlock", "seatbelt", "none")
 KEEP = ("never", "failed", "always")
@@ -40,53 +61,66 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     model: Annotated[str | None, Option(
         JOB, p.model, "PROVIDER:NAME",
-        "ollama:NAME, openai:NAME, anthropic:NAME or local.", short="-m")] = None
+        "ollama:NAME, openai:NAME, anthropic:NAME or local.", short="-m",
+        shapes=REQUEST, untrusted=REFUSED)] = None
     system: Annotated[str | None, Option(
-        JOB, p.text, "TEXT", "System prompt.")] = None
+        JOB, p.text, "TEXT", "System prompt.", shapes=REQUEST)] = None
     tools: Annotated[tuple[str, ...] | None, Option(
         JOB, p.tools, "NAMES",
-        "Tool names, all or none. By default, the file tools and your own.", repeats=True)] = None
+        "Tool names, all or none. By default, the file tools and your own.", repeats=True,
+        shapes=REQUEST, untrusted=CAPPED)] = None
     files: Annotated[dict[str, str] | None, Option(
-        JOB, p.files, "JSON", "Names and texts of files to write into the workspace.")] = None
+        JOB, p.files, "JSON", "Names and texts of files to write into the workspace.",
+        shapes=REQUEST, merges=True)] = None
     inputs: Annotated[tuple[str, ...], Option(
         JOB, p.texts, "PATH",
-        "File or folder to copy in, relative to the jobs file.", repeats=True)] = ()
+        "File or folder to copy in, relative to the jobs file.", repeats=True, shapes=REQUEST)] = ()
     outputs: Annotated[tuple[str, ...], Option(
-        JOB, p.globs, "GLOB", "Workspace files to keep as artifacts.", repeats=True)] = ()
+        JOB, p.globs, "GLOB", "Workspace files to keep as artifacts.", repeats=True,
+        shapes=REQUEST)] = ()
     schema: Annotated[dict[str, Any] | None, Option(
-        JOB, p.mapping, "JSON|FILE", "JSON Schema that the answer must meet.")] = None
+        JOB, p.mapping, "JSON|FILE", "JSON Schema that the answer must meet.",
+        shapes=REQUEST, untrusted=REFUSED)] = None
     expect: Annotated[str | None, Option(
-        JOB, p.filled_text, "TEXT", "Text that the answer must contain to pass.")] = None
+        JOB, p.filled_text, "TEXT", "Text that the answer must contain to pass.",
+        shapes=SCORE)] = None
     expect_regex: Annotated[str | None, Option(
-        JOB, p.filled_text, "PATTERN", "Pattern that the answer must contain to pass.")] = None
+        JOB, p.filled_text, "PATTERN", "Pattern that the answer must contain to pass.",
+        shapes=SCORE, untrusted=REFUSED)] = None
     check: Annotated[str | None, Option(
-        JOB, p.filled_text, "COMMAND", "Command that reads the answer and exits 0 to pass.")] = None
+        JOB, p.filled_text, "COMMAND", "Command that reads the answer and exits 0 to pass.",
+        shapes=SCORE, untrusted=REFUSED)] = None
     check_files: Annotated[dict[str, str] | None, Option(
-        JOB, p.files, "JSON", "Like files, but written after the turn, for the check.")] = None
+        JOB, p.files, "JSON", "Like files, but written after the turn, for the check.",
+        shapes=SCORE, merges=True)] = None
     max_steps: Annotated[int, Option(
-        JOB, COUNT, "N", "Model replies in one attempt.")] = 20
+        JOB, COUNT, "N", "Model replies in one attempt.", untrusted=CAPPED)] = 20
     max_tool_calls: Annotated[int, Option(
-        JOB, FROM_ZERO, "N", "Tool calls in one attempt.")] = 100
+        JOB, FROM_ZERO, "N", "Tool calls in one attempt.", untrusted=CAPPED)] = 100
     timeout: Annotated[float, Option(
-        JOB, p.duration, "TIME", "Working time of one attempt.")] = 600.0
+        JOB, p.duration, "TIME", "Working time of one attempt.", untrusted=CAPPED)] = 600.0
     tool_timeout: Annotated[float, Option(
-        JOB, p.duration, "TIME", "Time of one command, check or tool of your own.")] = 60.0
+        JOB, p.duration, "TIME", "Time of one command, check or tool of your own.",
+        untrusted=CAPPED)] = 60.0
     max_tokens: Annotated[int, Option(
-        JOB, COUNT, "N", "Output tokens of one reply.")] = 4096
+        JOB, COUNT, "N", "Output tokens of one reply.", untrusted=CAPPED)] = 4096
     max_total_tokens: Annotated[int | None, Option(
-        JOB, COUNT, "N", "Input plus output tokens of one attempt.")] = None
+        JOB, COUNT, "N", "Input plus output tokens of one attempt.", untrusted=CAPPED)] = None
     temperature: Annotated[float | None, Option(
-        JOB, p.number, "X", "Sampling temperature.")] = None
+        JOB, p.number, "X", "Sampling temperature.", shapes=REQUEST)] = None
     seed: Annotated[int | None, Option(
-        JOB, p.whole(-1), "N", "Sampling seed.")] = None
+        JOB, p.whole(-1), "N", "Sampling seed.", shapes=REQUEST)] = None
     think: Annotated[bool | str | None, Option(
-        JOB, p.think, "LEVEL", "true, false, or an effort such as low or high.")] = None
+        JOB, p.think, "LEVEL", "true, false, or an effort such as low or high.",
+        shapes=REQUEST)] = None
     num_ctx: Annotated[int | None, Option(
-        JOB, COUNT, "N", "Context size in tokens. Only Ollama can be told it.")] = None
+        JOB, COUNT, "N", "Context size in tokens. Only Ollama can be told it.",
+        shapes=REQUEST, untrusted=CAPPED)] = None
     params: Annotated[dict[str, Any] | None, Option(
-        JOB, p.params, "JSON", "More request fields for the provider.")] = None
+        JOB, p.params, "JSON", "More request fields for the provider.",
+        shapes=REQUEST, untrusted=REFUSED, merges=True)] = None
     metadata: Annotated[dict[str, Any] | None, Option(
-        JOB, p.mapping, "JSON", "An object to copy to the result.")] = None
+        JOB, p.mapping, "JSON", "An object to copy to the result.", merges=True)] = None
 
     config: Annotated[str | None, Option(
         INPUT, p.filled_text, "FILE",
@@ -201,6 +235,15 @@ OPTIONS: Mapping[str, Option] = {
     name: hint.__metadata__[0] for name, hint in Settings.__annotations__.items()
 }
 JOB_FIELDS = tuple(name for name, option in OPTIONS.items() if option.group is JOB)
+
+
+def job_fields(**declared: object) -> tuple[str, ...]:
+    """The fields of a job that are declared so, as in `job_fields(shapes=Shapes.SCORE)`."""
+    return tuple(
+        name
+        for name in JOB_FIELDS
+        if all(getattr(OPTIONS[name], key) == value for key, value in declared.items())
+    )
 
 
 def flag(name: str) -> str:

@@ -1,1 +1,1 @@
-"""The run folder: its place, lock, manifest, results and traces."""
+"""The run folder: its lock, manifest, results and traces."""

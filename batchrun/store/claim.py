@@ -22,8 +22,8 @@ _PLACEHOLDERS = re.compile(r"\{date\}|\{time\}")
 _STAMPED = re.compile(r"(\d{8}T\d{6}Z)(?:-(\d+))?")
 
 
-class Place:
-    """A run's folder, with its locks once `claim` has been called."""
+class FolderClaim:
+    """A run's folder, with its locks once `acquire` has been called."""
 
     def __init__(self, stem: str, settings: Settings) -> None:
         self._settings = settings
@@ -63,7 +63,7 @@ class Place:
             if lock and is_locked(lock):
                 raise _locked(self._path or self._series)
 
-    def claim(self) -> tuple[RunFolder, Manifest | None]:
+    def acquire(self) -> tuple[RunFolder, Manifest | None]:
         maker = RunFolder(self._series, self._settings.shared)
         if self._series_lock:
             self._lock(self._series_lock, maker)

@@ -9,12 +9,12 @@ from batchrun.core import jsontext, modelname
 from batchrun.core.clock import Clock
 from batchrun.core.errors import JobFailed, RateLimited, TransientModelError
 from batchrun.core.job import Job
-from batchrun.core.messages import Ask, Json, Recorder, Reply, Usage
+from batchrun.core.messages import Conversation, Json, Recorder, Reply, Usage
 from batchrun.core.request_log import RequestLog
 from batchrun.core.result import Reason, Spent
 from batchrun.core.stopping import Stop
 from batchrun.providers.base import Request
-from batchrun.providers.protocols.registry import DIALECTS, build_body
+from batchrun.providers.protocols.registry import PROTOCOLS, build_body
 from batchrun.settings.declarations import Settings
 from batchrun.traffic.costs import check_budget
 from batchrun.traffic.gate import Ticket, backoff_s
@@ -43,17 +43,17 @@ class JobModel:
         self._stop = stop
         self._record = record
         self._protocol = self._server.endpoint.protocol(job)
-        self._dialect = DIALECTS[self._protocol]
-        self._log = RequestLog(self._protocol, self._dialect.HISTORY_FIELD, job.system)
+        self._wire = PROTOCOLS[self._protocol]
+        self._log = RequestLog(self._protocol, self._wire.HISTORY_FIELD, job.system)
 
-    async def reply(self, ask: Ask, clock: Clock) -> Reply:
+    async def reply(self, conversation: Conversation, clock: Clock) -> Reply:
         job, server = self._job, self._server
         name = modelname.split(job.model)[1]
-        request = Request(job, ask, name, server.endpoint, self._settings.stream)
-        if request.enforces_schema and not job.vendor:
+        request = Request(job, conversation, name, server.endpoint, self._settings.stream)
+        if request.enforces_schema and not job.batch_line:
             # Servers each enforce their own subset of JSON Schema. The answer is checked here
             # anyway, so a refused schema is simply left out.
-            key = (name, jsontext.encode(ask.schema))
+            key = (name, jsontext.encode(conversation.schema))
             if key not in server.refused_schemas:
                 try:
                     return await self._send_until_answered(request, clock)
@@ -61,7 +61,7 @@ class JobModel:
                     if exc.reason is not Reason.BAD_REQUEST:
                         raise
                     self._record("retry", {"error": str(exc), "without": "constrained output"})
-            request = replace(request, ask=replace(ask, schema=None))
+            request = replace(request, conversation=replace(conversation, schema=None))
             reply = await self._send_until_answered(request, clock)
             server.refused_schemas.add(key)
             return reply
@@ -102,7 +102,7 @@ class JobModel:
         self, request: Request, body: Json, data: bytes, ticket: Ticket, clock: Clock
     ) -> tuple[Reply | TransientModelError, str]:
         """One try. Returns its reply or passing error, and the text that had come."""
-        server, reader = self._server, self._dialect.reader(request)
+        server, reader = self._server, self._wire.reader(request)
         self._check_may_send()
         await server.gate.enter(ticket)
         reply, error, is_answered = None, None, False
@@ -111,8 +111,8 @@ class JobModel:
             await server.connection.open()
             started = time.monotonic()
             with clock.running():
-                self._record("request", self._log.describe(body, request.ask.system))
-                reply = await server.connection.send(self._dialect.PATH, data, reader)
+                self._record("request", self._log.describe(body, request.conversation.system))
+                reply = await server.connection.send(self._wire.PATH, data, reader)
             is_answered = server.has_succeeded = True
         except TransientModelError as exc:
             error = exc

@@ -2,14 +2,14 @@ import msgspec
 
 from batchrun.core.clock import Clock
 from batchrun.core.job import Job
-from batchrun.workspace.host import Site
+from batchrun.workspace.host import Host
 from batchrun_sandbox.workspace import Workspace
 
 
-class Bench(msgspec.Struct, frozen=True):
+class AttemptContext(msgspec.Struct, frozen=True):
     """Where one attempt's tools and check work."""
 
     job: Job
-    site: Site
+    host: Host
     workspace: Workspace
     clock: Clock

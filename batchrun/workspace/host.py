@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from batchrun_sandbox.process import Backend
 
 
-class Site:
+class Host:
     def __init__(self, settings: Settings, own_tools: Mapping[str, Tool], tmpdir: str) -> None:
         self.settings = settings
         self.own_tools = own_tools

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from batchrun.core.errors import JobFailed, RunStopped, TransientModelError
 from batchrun.core.job import Job, Limits
-from batchrun.core.messages import Ask
+from batchrun.core.messages import Conversation
 from batchrun.providers import framing
 from batchrun.providers.base import Request
 from batchrun.providers.endpoints import Endpoint
 from batchrun.providers.http import HttpConnection
-from batchrun.providers.protocols.registry import DIALECTS
+from batchrun.providers.protocols.registry import PROTOCOLS
 from tests.support.helpers import FIXTURES, read_lines
 
 CAPTURES = {
@@ -23,7 +23,7 @@ CAPTURES = {
     for path in sorted(FIXTURES.glob("captures/*.jsonl"))
     for capture in read_lines(path)
 }
-PROTOCOLS = {"chat": "ollama", "completions": "chat", "messages": "anthropic"}
+BY_PATH = {"chat": "ollama", "completions": "chat", "messages": "anthropic"}
 KENYA = ("stop", "The capital of Kenya is Nairobi.", [], 8)
 READ = ("stop", "", [("read_file", {"path": "notes.txt"})], 31)
 CUT = ("length", "The capital of", [], 3)
@@ -62,8 +62,8 @@ async def replay(capture, chunks):
     response = httpx.Response(capture["status"], headers=headers, content=body())
     endpoint = Endpoint("openai", "http://127.0.0.1", "127.0.0.1")
     job = Job(id="1", index=0, source_id="1", limits=Limits(1, 1, 1, 1, 60, None))
-    dialect = DIALECTS[PROTOCOLS.get(capture["path"].rpartition("/")[2], "responses")]
-    reader = dialect.reader(Request(job, Ask(None, [], []), "m", endpoint, True))
+    dialect = PROTOCOLS[BY_PATH.get(capture["path"].rpartition("/")[2], "responses")]
+    reader = dialect.reader(Request(job, Conversation(None, [], []), "m", endpoint, True))
     try:
         connection = HttpConnection(endpoint, httpx.MockTransport(lambda request: response))
         reply = await connection.send("/", b"", reader)

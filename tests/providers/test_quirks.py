@@ -5,7 +5,7 @@ import json
 import pytest
 
 from batchrun.core.job import Job, Limits
-from batchrun.core.messages import Ask
+from batchrun.core.messages import Conversation
 from batchrun.providers.base import Request
 from batchrun.providers.endpoints import locate
 from batchrun.providers.failures import retry_after_s
@@ -173,7 +173,7 @@ def test_each_host_gets_its_own_fields(model, url, protocol, fields):
     limits = Limits(1, 1, 1, 1, 9, None)
     job = Job(id="1", index=0, source_id="1", limits=limits, model=model, think=False)
     assert endpoint.protocol(job) == protocol
-    body = build_body(protocol, Request(job, Ask(None, [], []), "m", endpoint, False))
+    body = build_body(protocol, Request(job, Conversation(None, [], []), "m", endpoint, False))
     assert body.items() >= fields.items()
 
 

@@ -23,7 +23,7 @@ def build(request: base.Request) -> Json:
     ]
     output: Json = {"effort": job.think} if isinstance(job.think, str) else {}
     if request.enforces_schema:
-        output["format"] = {"type": "json_schema", "schema": request.ask.schema}
+        output["format"] = {"type": "json_schema", "schema": request.conversation.schema}
     body = {
         "model": request.model,
         "max_tokens": job.limits.max_tokens,
@@ -46,7 +46,7 @@ def _conversation(request: base.Request) -> tuple[str, list[Json]]:
     system: list[str] = []
     messages: list[Json] = []
     results: list[Json] = []  # of the turn before, which must share one message
-    for item in request.conversation():
+    for item in request.turns():
         if isinstance(item, dict) and item["role"] == "tool":
             if not results:
                 messages.append({"role": "user", "content": results})

@@ -27,7 +27,7 @@ def build(request: base.Request) -> Json:
     job = request.job
     body: Json = {
         "model": request.model,
-        "messages": [wire for item in request.conversation() for wire in _messages(item)],
+        "messages": [wire for item in request.turns() for wire in _messages(item)],
         _cap_field(request.endpoint): job.limits.max_tokens,
         "stream": request.stream,
     }
@@ -36,7 +36,7 @@ def build(request: base.Request) -> Json:
     if tools := request.tools:
         body["tools"] = [{"type": "function", "function": tool} for tool in tools]
     if request.enforces_schema:
-        shape = {"name": "answer", "schema": request.ask.schema}
+        shape = {"name": "answer", "schema": request.conversation.schema}
         body["response_format"] = {"type": "json_schema", "json_schema": shape}
     if job.temperature is not None:
         body["temperature"] = job.temperature

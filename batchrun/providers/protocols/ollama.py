@@ -22,9 +22,9 @@ def build(request: base.Request) -> Json:
     names: dict[str, str] = {}
     body = {
         "model": request.model,
-        "messages": [wire for item in request.conversation() for wire in _messages(item, names)],
+        "messages": [wire for item in request.turns() for wire in _messages(item, names)],
         "tools": [{"type": "function", "function": tool} for tool in request.tools] or None,
-        "format": request.ask.schema if request.enforces_schema else None,
+        "format": request.conversation.schema if request.enforces_schema else None,
         "think": job.think,
         "stream": request.stream,
         # By default Ollama drops whatever does not fit, the task included, and does not say so.

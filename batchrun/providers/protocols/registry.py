@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
-from batchrun.core.job import CAP_FIELDS, VendorRequest
-from batchrun.core.messages import Ask, Json
-from batchrun.providers.base import Dialect, Request
+from batchrun.core.job import CAP_FIELDS, BatchLine
+from batchrun.core.messages import Conversation, Json
+from batchrun.providers.base import Request, WireProtocol
 from batchrun.providers.protocols import anthropic, chat_completions, ollama, responses
 
-DIALECTS: dict[str, Dialect] = {
+PROTOCOLS: dict[str, WireProtocol] = {
     "ollama": ollama,
     "chat": chat_completions,
     "responses": responses,
@@ -27,21 +27,23 @@ _PORTABLE = {
 
 
 def build_body(protocol: str, request: Request) -> Json:
-    vendor, build = request.job.vendor, DIALECTS[protocol].build
-    if vendor is None:
+    batch_line, build = request.job.batch_line, PROTOCOLS[protocol].build
+    if batch_line is None:
         return build(request)
-    if vendor.protocol != protocol:
-        return build(_translated(request, vendor, protocol))
-    usual = build(replace(request, ask=Ask(None, [], [])))
-    body = {name: value for name, value in vendor.body.items() if name not in _OURS}
+    if batch_line.protocol != protocol:
+        return build(_translated(request, batch_line, protocol))
+    usual = build(replace(request, conversation=Conversation(None, [], [])))
+    body = {name: value for name, value in batch_line.body.items() if name not in _OURS}
     kept = _OURS if any(map(body.get, CAP_FIELDS)) else _OURS + CAP_FIELDS
     body |= {name: usual[name] for name in kept if name in usual}
     return {"store": False, **body} if protocol == "responses" else body
 
 
-def _translated(request: Request, vendor: VendorRequest, protocol: str) -> Request:
+def _translated(request: Request, batch_line: BatchLine, protocol: str) -> Request:
     """A vendor's request for a server of another protocol, with what the two have in common."""
-    given = vendor.body | {"stop": vendor.body.get("stop", vendor.body.get("stop_sequences"))}
+    given = batch_line.body | {
+        "stop": batch_line.body.get("stop", batch_line.body.get("stop_sequences"))
+    }
     if isinstance(given["stop"], str):
         given["stop"] = [given["stop"]]
     params = {name: given[name] for name in _PORTABLE[protocol] if given.get(name) is not None}
@@ -53,5 +55,5 @@ def _translated(request: Request, vendor: VendorRequest, protocol: str) -> Reque
             schema = found
         case {"type": "json_object"}:
             schema = {"type": "object"}
-    ask = Ask(None, request.job.messages, vendor.tools, schema)
-    return replace(request, job=replace(request.job, params=params), ask=ask)
+    conversation = Conversation(None, request.job.messages, batch_line.tools, schema)
+    return replace(request, job=replace(request.job, params=params), conversation=conversation)

@@ -12,7 +12,7 @@ def build(request: base.Request) -> Json:
     job = request.job
     body: Json = {
         "model": request.model,
-        "input": [wire for item in request.conversation() for wire in _items(item)],
+        "input": [wire for item in request.turns() for wire in _items(item)],
         "tools": [{"type": "function", **tool, "strict": False} for tool in request.tools] or None,
         "max_output_tokens": job.limits.max_tokens,
         "temperature": job.temperature,
@@ -21,7 +21,7 @@ def build(request: base.Request) -> Json:
         "stream": request.stream,
     }
     if request.enforces_schema:
-        shape = {"name": "answer", "schema": request.ask.schema, "strict": False}
+        shape = {"name": "answer", "schema": request.conversation.schema, "strict": False}
         body["text"] = {"format": {"type": "json_schema", **shape}}
     return base.merged(base.without_unset(body), job.params)
 
