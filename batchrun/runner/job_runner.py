@@ -24,6 +24,7 @@ from batchrun.store.folder import RunFolder, trace_path
 from batchrun.store.manifest import Manifest
 from batchrun.store.writer import RunWriter
 from batchrun.traffic.job_model import JobModel
+from batchrun.traffic.metering import Budget
 from batchrun.traffic.servers import Servers
 from batchrun.workspace.staging import Transfer
 
@@ -77,8 +78,9 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
                 record("job", _describe(job, 0))
                 outcomes[0].fail(Reason.INVALID_JOB, job.problem)
             else:
-                spent = self.manifest.spent
-                model = JobModel(job, self.servers, self.settings, spent, self.stop, record)
+                limits = self.settings.budget_tokens, self.settings.budget_usd
+                budget = Budget(self.manifest.spent, *limits, self.stop)
+                model = JobModel(job, self.servers, budget, record)
                 await self._attempts(
                     JobFiles(job, name, self.inputs, self.folder), model, record, outcomes
                 )

@@ -17,7 +17,7 @@ from batchrun.core.errors import (
 )
 from batchrun.core.result import StopReason
 from batchrun.providers.endpoints import Endpoint
-from batchrun.settings.declarations import Settings
+from batchrun.traffic.rules import Rules
 
 FIRST_CONTACT_S = 10.0
 _LONGEST_PROBE_GAP_S = 5.0
@@ -93,14 +93,12 @@ class Ticket:
 
 
 class Gate:
-    def __init__(
-        self, endpoint: Endpoint, widest: int, settings: Settings, say: Callable[[str], None]
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, rules: Rules, say: Callable[[str], None]) -> None:
         self._endpoint = endpoint
-        self._outage_timeout_s = settings.outage_timeout
+        self._outage_timeout_s = rules.outage_timeout_s
         self._say = say
-        self._window = Window(widest)
-        self._rates = Rates(settings.rpm, settings.tpm)
+        self._window = Window(rules.concurrency)
+        self._rates = Rates(rules.rpm, rules.tpm)
         self._queue = anyio.Lock(fast_acquire=True)
         self._changed: anyio.Event | None = None
         self._waiting = self._in_flight = 0

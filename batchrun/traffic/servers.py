@@ -10,8 +10,9 @@ from batchrun.core.result import Reason, StopReason
 from batchrun.providers.base import Connection
 from batchrun.providers.endpoints import Endpoint, locate
 from batchrun.settings.sources import Config
-from batchrun.traffic.costs import Price, find_price
 from batchrun.traffic.gate import Gate
+from batchrun.traffic.prices import Price, find_price
+from batchrun.traffic.rules import Rules
 
 _SAME_REFUSALS_TO_STOP = 25
 
@@ -21,10 +22,13 @@ def default_concurrency(family: str) -> int:
 
 
 class Server:
-    def __init__(self, endpoint: Endpoint, connection: Connection, gate: Gate) -> None:
+    def __init__(
+        self, endpoint: Endpoint, connection: Connection, rules: Rules, say: Callable[[str], None]
+    ) -> None:
         self.endpoint = endpoint
         self.connection = connection
-        self.gate = gate
+        self.rules = rules
+        self.gate = Gate(endpoint, rules, say)
         self.has_succeeded = False
         self.refused_schemas: set[tuple[str, bytes]] = set()
         self._first_refusal = ""
@@ -60,10 +64,19 @@ class Servers:
             if key not in shared:
                 endpoint = locate(family, settings, config.environ, is_main=family in families)
                 widest = settings.concurrency or default_concurrency(family)
-                gate = Gate(endpoint, 1 if family == "local" else widest, settings, say)
-                shared[key] = Server(endpoint, _connection(model, endpoint, config, say), gate)
+                rules = Rules(
+                    concurrency=1 if family == "local" else widest,
+                    retries=settings.retries,
+                    outage_timeout_s=settings.outage_timeout,
+                    rpm=settings.rpm,
+                    tpm=settings.tpm,
+                    stream=settings.stream,
+                )
+                connection = _connection(model, endpoint, config, say)
+                shared[key] = Server(endpoint, connection, rules, say)
             self.by_model[model] = shared[key]
-            self.prices[model] = find_price(model, shared[key].endpoint, settings)
+            is_own = settings.model in (model, None)
+            self.prices[model] = find_price(model, shared[key].endpoint, settings.price, is_own)
             if settings.budget_usd is not None and self.prices[model] is None:
                 raise UsageError(
                     f"--budget-usd needs a price, and {model} has none that is known. "

@@ -1,15 +1,12 @@
-"""What a reply costs, and when the run has spent enough."""
+"""What a reply costs."""
 
 import re
 from collections.abc import Callable
 from functools import partial
 
 from batchrun.core import modelname
-from batchrun.core.errors import RunStopped
 from batchrun.core.messages import Usage
-from batchrun.core.result import Spent, StopReason
 from batchrun.providers.endpoints import Endpoint
-from batchrun.settings.declarations import Settings
 
 Price = Callable[[Usage], float]
 
@@ -17,12 +14,14 @@ Price = Callable[[Usage], float]
 _VENDOR_NAMES = {"openai": r"gpt-\d|chatgpt-|o\d(-|$)", "anthropic": "claude-"}
 
 
-def find_price(model: str, endpoint: Endpoint, settings: Settings) -> Price | None:
-    """--price is for the run's own model, and for any other that has no known price."""
+def find_price(
+    model: str, endpoint: Endpoint, rates: tuple[float, ...] | None, is_runs_own: bool
+) -> Price | None:
+    """*rates* are for the run's own model, and for any other that has no known price."""
     if endpoint.family == "local":
         return lambda usage: 0.0
-    given = partial(_at_rates, settings.price) if settings.price else None
-    if given and settings.model in (model, None):
+    given = partial(_at_rates, rates) if rates else None
+    if given and is_runs_own:
         return given
     return _listed_price(modelname.split(model)[1], endpoint) or given
 
@@ -60,12 +59,3 @@ def _from_data(name: str, source: dict[str, str], usage: Usage) -> float:
         cache_write_tokens=written,
     )
     return float(genai_prices.calc_price(counts, name, **source).total_price)  # type: ignore[call-overload]
-
-
-def check_budget(spent: Spent, settings: Settings) -> None:
-    if settings.budget_tokens is not None and spent.tokens >= settings.budget_tokens:
-        used = f"{spent.tokens} tokens of its budget of {settings.budget_tokens}"
-        raise RunStopped(StopReason.BUDGET, f"The run has used {used}. Raise --budget-tokens.")
-    if settings.budget_usd is not None and spent.usd >= settings.budget_usd:
-        used = f"${spent.usd:,.4f} of its budget of ${settings.budget_usd:,}"
-        raise RunStopped(StopReason.BUDGET, f"The run has cost {used}. Raise --budget-usd.")

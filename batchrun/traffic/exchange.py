@@ -1,0 +1,35 @@
+"""One request on its way to a server, and the seam through which it passes.
+
+Each sender does one thing and hands the exchange to the next: retries, pacing, metering, tracing.
+"""
+
+from typing import Protocol
+
+from batchrun.core import jsontext
+from batchrun.core.clock import Clock
+from batchrun.core.messages import Reply
+from batchrun.providers.base import Request
+from batchrun.providers.protocols.registry import PROTOCOLS, build_body
+from batchrun.traffic.gate import Ticket
+
+
+class Exchange:
+    """A request over all its tries. `reader` and `tokens` are those of the latest."""
+
+    def __init__(self, request: Request, clock: Clock) -> None:
+        self.request = request
+        self.clock = clock
+        self.protocol = request.endpoint.protocol(request.job)
+        self.wire = PROTOCOLS[self.protocol]
+        self.body = build_body(self.protocol, request)
+        self.data = jsontext.encode(self.body)
+        self.ticket = Ticket(len(self.data), request.job.limits.max_tokens)
+        self.begin_try()
+
+    def begin_try(self) -> None:
+        self.reader = self.wire.reader(self.request)
+        self.tokens = 0
+
+
+class Sender(Protocol):
+    async def send(self, exchange: Exchange) -> Reply: ...

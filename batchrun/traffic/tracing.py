@@ -1,0 +1,35 @@
+"""Putting each try and its reply in the job's trace."""
+
+import time
+
+from batchrun.core.messages import Recorder, Reply
+from batchrun.core.request_log import RequestLog
+from batchrun.traffic.exchange import Exchange, Sender
+
+
+class Traced:
+    def __init__(self, inner: Sender, record: Recorder) -> None:
+        self._inner = inner
+        self._record = record
+        self._log: RequestLog | None = None
+
+    async def send(self, exchange: Exchange) -> Reply:
+        request, started = exchange.request, time.monotonic()
+        if self._log is None:
+            field = exchange.wire.HISTORY_FIELD
+            self._log = RequestLog(exchange.protocol, field, request.job.system)
+        self._record("request", self._log.describe(exchange.body, request.conversation.system))
+        reply = await self._inner.send(exchange)
+        self._record(
+            "response",
+            {
+                "text": reply.text,
+                "thinking": reply.thinking,
+                "tool_calls": reply.tool_calls,
+                "finish_reason": reply.finish_reason,
+                "usage": reply.usage,
+                "context_tokens": reply.context_tokens,
+                "duration_s": round(time.monotonic() - started, 4),
+            },
+        )
+        return reply
