@@ -31,6 +31,9 @@ def resolve(given: Mapping[str, Any], environ: Mapping[str, str], jobs: Path | N
     flags = {
         name: _parse(name, value, flag(name)) for name, value in given.items() if value is not None
     }
+    # The env file comes first, since it has a say in which config file is read.
+    env_file = (_from_variables(environ) | flags).get("env_file")
+    environ = _with_env_file(environ, env_file)
     values = _from_variables(environ) | flags
     warnings = []
 
@@ -42,13 +45,11 @@ def resolve(given: Mapping[str, Any], environ: Mapping[str, str], jobs: Path | N
             warnings.append(f"--untrusted ignores {path}. Name it with --config if it is yours.")
         else:
             from_file = _from_file(path, found)
-    values = from_file | values
+    if not env_file:
+        environ = _with_env_file(environ, env_file := from_file.get("env_file"))
+    values = from_file | _from_variables(environ) | flags
 
-    secret_files = [path.resolve()]
-    if env_file := values.get("env_file"):
-        environ = _read_env_file(Path(env_file)) | dict(environ)
-        values = from_file | _from_variables(environ) | flags
-        secret_files.append(Path(env_file).resolve())
+    secret_files = [Path(file).resolve() for file in (path, env_file) if file]
     if values.get("retry_failed"):
         values["resume"] = True
     return Config(Settings(**values), environ, base, tuple(secret_files), tuple(warnings))
@@ -125,8 +126,16 @@ def _file_named(name: str, value: Any) -> str | None:
     return value[1:] if name == "template" and value.startswith("@") else None
 
 
-def _read_env_file(path: Path) -> dict[str, str]:
+def _with_env_file(environ: Mapping[str, str], path: str | None) -> Mapping[str, str]:
+    if not path:
+        return environ
     from dotenv import dotenv_values
 
-    values = dotenv_values(stream=io.StringIO(read_text(path, "the env file")))
-    return {name: value for name, value in values.items() if value is not None}
+    values = dotenv_values(stream=io.StringIO(read_text(Path(path), "the env file")))
+    # A setting's variable that is empty is not set, so it does not hide the file's.
+    unset = {name for name in map(variable, OPTIONS) if not environ.get(name)}
+    return dict(environ) | {
+        name: value
+        for name, value in values.items()
+        if value is not None and (name in unset or name not in environ)
+    }
