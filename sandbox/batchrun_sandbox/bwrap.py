@@ -4,16 +4,18 @@ import contextlib
 import os
 import shutil
 import stat
+import subprocess
 from collections.abc import Iterable
 
 from batchrun_sandbox import seccomp
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.launcher import syscalls
 from batchrun_sandbox.policy import DEVICES, SYSTEM_FOLDERS, SYSTEM_PATH, Policy
-from batchrun_sandbox.process import Child, Command, Process, shell_argv
+from batchrun_sandbox.process import Child, Command, Process, wrap
 from batchrun_sandbox.workspace import MOUNT_POINT, Workspace
 
 _SMALL_TMPFS = ["--size", str(64 * 2**20), "--tmpfs"]
+_SYSTEM_PYTHON = {*SYSTEM_FOLDERS, "/usr/bin", "/usr/lib", "/usr/local/bin", "/usr/local/lib"}
 
 # --new-session is left out: it would take the sandbox out of the group that gets killed.
 # With --as-pid-1, bubblewrap exits only when every process inside is gone.
@@ -27,7 +29,9 @@ class Bubblewrap:
     name = "bwrap"
 
     def __init__(self, policy: Policy, search_path: str) -> None:
-        program = shutil.which("bwrap", path=f"{search_path}:{SYSTEM_PATH}".lstrip(":"))
+        # A relative entry would let the working folder choose what confines commands.
+        places = filter(os.path.isabs, f"{search_path}:{SYSTEM_PATH}".split(":"))
+        program = shutil.which("bwrap", path=":".join(places))
         if program is None:
             raise SandboxError("bwrap is not installed")
         if os.uname().machine not in syscalls.MACHINES:
@@ -48,17 +52,24 @@ class Bubblewrap:
         # A mount costs more than a copy of one of the small files in /etc.
         self._copied: list[str] = []
         etc = policy.etc_paths()
+        # A read-only mount still lets a socket in it be reached, and a shared network
+        # namespace brings the host's abstract sockets. Then no Unix socket may be made at all.
+        overlays = None if policy.allow_network or policy.allow_read else _overlays(program, policy)
+        self._filter = seccomp.for_bwrap(unix_sockets=overlays is not None)
         for path in granted:
+            if overlays and path in overlays:
+                self._argv += _overlay(path)
+                continue
             if _reach_into([path], *SYSTEM_FOLDERS, *(set(granted) - {path})):
                 continue
             if path in etc and os.path.isfile(path):
                 self._copied.append(path)
             else:
                 self._argv += ["--ro-bind", path, path]
-        # A read-only mount still lets a socket in it be reached, and a shared network
-        # namespace brings the host's abstract sockets.
-        self._filter = seccomp.for_bwrap(not (policy.allow_network or policy.allow_read))
-        self.gaps = ["a FIFO in an --allow-read folder can be written"] if policy.allow_read else []
+        is_bound = overlays is None and (policy.allow_read or policy.python_folders)
+        self.gaps = (
+            ["a FIFO in an --allow-read or --venv folder can be written"] if is_bound else []
+        )
 
     def start(self, command: Command) -> Process:
         workspace = command.workspace
@@ -73,9 +84,9 @@ class Bubblewrap:
                 with contextlib.suppress(FileNotFoundError, PermissionError):
                     passed.append(os.open(path, os.O_RDONLY))
                     argv += ["--perms", "0444", "--file", str(passed[-1]), path]
-            argv += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", self._work]
-            argv += ["--seccomp", str(theirs), "--", *shell_argv(command, self._policy, 0)]
-            return Child(argv, self._policy.environment(self._home), command, passed)
+            argv += ["--remount-ro", "/dev", "--remount-ro", "/", "--seccomp", str(theirs)]
+            shell, env = wrap(command.text, self._policy, self._work, self._home, 0)
+            return Child([*argv, "--", *shell], env, command, passed)
         finally:
             for descriptor in passed:
                 os.close(descriptor)
@@ -98,6 +109,31 @@ class Bubblewrap:
             for device in devices
             for word in ("--dev-bind", folder + device.removeprefix("/dev"), device)
         ]
+
+
+def _overlay(folder: str) -> list[str]:
+    """Show a folder's files. Its sockets and FIFOs become new ones, which lead nowhere."""
+    return ["--overlay-src", folder, "--tmp-overlay", folder, "--remount-ro", folder]
+
+
+def _overlays(program: str, policy: Policy) -> set[str] | None:
+    """The Python folders to show as overlays, or None if that does not work here."""
+    given = {*policy.python_folders, *map(os.path.realpath, policy.python_folders)}
+    folders = {
+        path
+        for path in filter(os.path.isdir, given - _SYSTEM_PYTHON)
+        if not _reach_into([path], *(given - _SYSTEM_PYTHON - {path}))
+        # Nothing can be mounted on a link, and the system folders show theirs as links.
+        and (path == os.path.realpath(path) or not _reach_into([path], *SYSTEM_FOLDERS))
+    }
+    if not folders:
+        return folders
+    mounts = [word for folder in folders for word in _overlay(os.path.realpath(folder))]
+    trial = [program, "--unshare-user", "--ro-bind", "/", "/", *mounts, "/bin/bash", "-c", ""]
+    with contextlib.suppress(subprocess.SubprocessError):
+        subprocess.run(trial, cwd="/", env={}, capture_output=True, timeout=5, check=True)
+        return folders
+    return None
 
 
 def _reach_into(paths: Iterable[str], *folders: str) -> bool:

@@ -9,7 +9,7 @@ import sys
 from batchrun_sandbox.command import run_command
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.policy import Policy
-from batchrun_sandbox.process import Backend, Child, Command, Process, shell_argv
+from batchrun_sandbox.process import Backend, Child, Command, Process, wrap
 from batchrun_sandbox.workspace import Workspaces
 
 _PROBE_TIMEOUT_S = 20.0
@@ -23,8 +23,8 @@ class Unconfined:
         self._policy = policy
 
     def start(self, command: Command) -> Process:
-        env = self._policy.environment(command.workspace.scratch)
-        return Child(shell_argv(command, self._policy), env, command)
+        workspace = command.workspace
+        return Child(*wrap(command.text, self._policy, workspace.path, workspace.scratch), command)
 
     def close(self) -> None:
         """Nothing is held between commands."""

@@ -13,7 +13,7 @@ from batchrun_sandbox import seccomp
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.launcher import confine, syscalls
 from batchrun_sandbox.policy import DEVICES, SYSTEM_FOLDERS, Policy
-from batchrun_sandbox.process import Command, Process, shell_argv
+from batchrun_sandbox.process import Command, Process, wrap
 
 _MFD_CLOEXEC = 1
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -54,8 +54,7 @@ class Landlock:
     def start(self, command: Command) -> Process:
         workspace = command.workspace
         other_tasks = None if os.geteuid() == 0 else self._count_own_tasks()
-        argv = shell_argv(command, self._policy, other_tasks)
-        env = self._policy.environment(workspace.scratch)
+        argv, env = wrap(command.text, self._policy, workspace.path, workspace.scratch, other_tasks)
         ours, theirs = socket.socketpair()
         with theirs, open(syscalls.call("memfd_create", b"order", _MFD_CLOEXEC), "wb") as order:
             order.write(marshal.dumps((argv, env, [workspace.path, workspace.scratch])))

@@ -17,7 +17,12 @@ from batchrun_sandbox.workspace import Workspace
 # has died, writing it fails and the command never starts. The last line keeps this shell from
 # being replaced by the command: under bubblewrap it is process 1, and reaps orphans.
 STARTED = b"\x01"
-_WRAPPER = "ulimit {limits} && printf '\\1' || exit\n/bin/bash -c \"$1\" bash\nexit"
+_WRAPPER = """ulimit {limits} && cd "$2" && printf '\\1' || exit
+unset OLDPWD; export {sealed} 2>/dev/null; unset {seals}
+/bin/bash -c "$1" bash
+exit"""
+# Names that a shell cannot export. None of them makes a program load a file.
+_READ_ONLY = ("BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID")
 
 
 @dataclass(frozen=True)
@@ -51,9 +56,32 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-def shell_argv(command: Command, policy: Policy, other_tasks: int | None = None) -> list[str]:
-    """*other_tasks* is what RLIMIT_NPROC counts besides the command; None leaves it unset."""
+def wrap(
+    text: str, policy: Policy, work: str, home: str, other_tasks: int | None = None
+) -> tuple[list[str], dict[str, str]]:
+    """The arguments and environment of a shell that sets the limits and runs *text* in *work*.
 
+    A variable such as LD_LIBRARY_PATH or BASH_ENV could make a launcher load what a job wrote.
+    So each travels sealed, under a name that means nothing, until the limits are set.
+    *other_tasks* is what RLIMIT_NPROC counts besides the command; None leaves it unset.
+    """
+    env = {}
+    seals: list[str] = []
+    for name, value in policy.environment(home).items():
+        if name.isascii() and name.isidentifier() and name not in _READ_ONLY:
+            seals.append(f"_SEALED_{len(seals)}")
+            env[seals[-1]] = f"{name}={value}"
+        else:
+            env[name] = value
+    script = _WRAPPER.format(
+        limits=_limits(policy, other_tasks),
+        sealed=" ".join(f'"${seal}"' for seal in seals),
+        seals=" ".join(seals),
+    )
+    return ["/bin/bash", "-c", script, "bash", text, work], env
+
+
+def _limits(policy: Policy, other_tasks: int | None) -> str:
     def capped(kind: int, amount: int) -> int:
         hard = resource.getrlimit(kind)[1]
         return amount if hard == resource.RLIM_INFINITY else min(amount, hard)
@@ -64,7 +92,7 @@ def shell_argv(command: Command, policy: Policy, other_tasks: int | None = None)
         limits += f" -d {capped(resource.RLIMIT_DATA, policy.max_memory_bytes) // 1024}"
     if other_tasks is not None:
         limits += f" -u {capped(resource.RLIMIT_NPROC, other_tasks + policy.max_processes + 1)}"
-    return ["/bin/bash", "-c", _WRAPPER.format(limits=limits), "bash", command.text]
+    return limits
 
 
 class Child:
@@ -82,7 +110,7 @@ class Child:
             stdin=command.stdin,
             stdout=command.output,
             stderr=command.output,
-            cwd=command.workspace.path,
+            cwd="/",
             env=env,
             pass_fds=pass_fds,
             start_new_session=True,

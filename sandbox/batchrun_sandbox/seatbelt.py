@@ -4,7 +4,7 @@ import os
 
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.policy import DEVICES, Policy
-from batchrun_sandbox.process import Child, Command, Process, shell_argv
+from batchrun_sandbox.process import Child, Command, Process, wrap
 
 _PROGRAM = "/usr/bin/sandbox-exec"
 _SYSTEM = (
@@ -63,8 +63,8 @@ class Seatbelt:
     def start(self, command: Command) -> Process:
         workspace = command.workspace
         own = [f"-DWORK={workspace.path}", f"-DHOME={workspace.scratch}"]
-        argv = [*self._argv, *own, "--", *shell_argv(command, self._policy)]
-        return Child(argv, self._policy.environment(workspace.scratch), command)
+        shell, env = wrap(command.text, self._policy, workspace.path, workspace.scratch)
+        return Child([*self._argv, *own, "--", *shell], env, command)
 
     def close(self) -> None:
         """Nothing is held between commands."""

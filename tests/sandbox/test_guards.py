@@ -145,13 +145,14 @@ async def network(shell, kind, code):
             ("stream", socket.SOCK_STREAM, "socket(AF_UNIX).connect(target)"),
             ("pair", socket.SOCK_DGRAM, "socketpair(type=SOCK_DGRAM)[0].sendto(b'x', target)"),
         )
-        for place in ("path", "readable path", "abstract", "abstract with network")
+        for place in ("path", "readable path", "venv path", "abstract", "abstract with network")
     )
 )
 async def unix_socket(shell, kind, code, place):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
         address = f"\0{folder}" if "abstract" in place else f"{folder}/socket"
         policy = {"allow_read": [folder] * ("readable" in place), "allow_network": "with" in place}
+        policy["python_folders"] = [folder] * ("venv" in place)
         return await reaches(shell, socket.AF_UNIX, kind, address, code, **policy)
 
 

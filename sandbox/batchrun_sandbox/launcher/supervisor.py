@@ -72,7 +72,6 @@ def _become_command(
 ) -> None:
     abi, network, program, *grants = sys.argv[1:]
     os.setsid()
-    os.chdir(folders[0])
     call("prctl", confine.PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
     confine.drop_privileges()
     confine.restrict_files(int(abi), network == "1", grants + [f"w{path}" for path in folders])
