@@ -45,8 +45,12 @@ async def run_attempt(
                     context, job.outputs, "artifacts", transfer, outcome
                 )
         if job.is_scored and outcome.reason is None:
-            is_checked = job.check is None or await run_check(context, job.check, record, outcome)
-            outcome.passed = is_checked and rules.meets_expectations(job, outcome.output or "")
+            try:
+                outcome.passed = (
+                    job.check is None or await run_check(context, job.check, record, outcome)
+                ) and await rules.meets_expectations(job, outcome.output or "", host.judge)
+            except JobFailed as exc:
+                outcome.fail(exc.reason, str(exc))
         when = host.settings.keep_workspace
         if when == "always" or (when == "failed" and (outcome.reason or outcome.passed is False)):
             await _keep(context, ("**",), "workspaces", transfer, outcome)

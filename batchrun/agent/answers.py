@@ -1,16 +1,19 @@
 """Judging a final answer: is it one, does it meet the schema, does it hold what was expected."""
 
 import functools
-import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from batchrun.core import jsontext
 from batchrun.core.job import Job
+from batchrun.core.judge import Judge
 from batchrun.core.messages import Reply
 from batchrun.core.outcome import Outcome
 from batchrun.core.result import Reason
+from batchrun.core.threads import run_abandonable
 
+_LONG_CHARS = 100_000
 _CALL_AS_TEXT = re.compile(r'"(?:name|tool|function)"\s{0,20}:\s{0,20}"([\w-]{1,64})"')
 
 
@@ -31,14 +34,14 @@ def correction(miss: str) -> str:
     return f"That answer does not meet the schema: {miss}. Reply with only the corrected JSON."
 
 
-def accept(reply: Reply, job: Job, outcome: Outcome) -> str | None:
+async def accept(reply: Reply, job: Job, outcome: Outcome, judge: Judge) -> str | None:
     """Settle *outcome* with a final reply, or return how the reply misses the schema."""
     text = reply.text
     if not text.strip():
         cause = "only thought" if reply.thinking else "said nothing"
         outcome.fail(Reason.EMPTY_ANSWER, f"The model {cause}. Reword the job, or change --think.")
         return None
-    if job.tools and (name := _call_in(text, job)):
+    if job.tools and (name := await _scan(functools.partial(_call_in, job), text)):
         outcome.warn(
             f"The answer holds a call to {name} written as text, which was not run. "
             "The model or its template may not support tools."
@@ -46,18 +49,25 @@ def accept(reply: Reply, job: Job, outcome: Outcome) -> str | None:
     if job.schema is None:
         return None
     try:
-        data = _parse(text)
+        data = await _scan(_parse, text)
     except ValueError as exc:
         return f"it is not JSON ({exc})"
-    if miss := _first_miss(job.schema, data):
+    if miss := await judge.first_miss(job.schema, data, text):
         return miss
     outcome.data = data
     return None
 
 
-def _call_in(text: str, job: Job) -> str | None:
+async def _scan(function: Callable[[str], Any], text: str) -> Any:
+    if len(text) > _LONG_CHARS:
+        return await run_abandonable(functools.partial(function, text))
+    return function(text)
+
+
+def _call_in(job: Job, text: str) -> str | None:
     if '"arguments"' in text or '"parameters"' in text:
-        return next((name for name in _CALL_AS_TEXT.findall(text) if name in job.tools), None)
+        names = (found[1] for found in _CALL_AS_TEXT.finditer(text))
+        return next((name for name in names if name in job.tools), None)
     return None
 
 
@@ -70,20 +80,3 @@ def _parse(text: str) -> Any:
         if len(blocks) < 3:
             raise
         return jsontext.parse(re.sub(r"(?i)^json", "", blocks[1:-1:2][-1]))
-
-
-def _first_miss(schema: dict[str, Any], data: Any) -> str | None:
-    from jsonschema.exceptions import best_match
-
-    error = best_match(_validator(jsontext.encode(schema)).iter_errors(data))
-    return error and f"at {error.json_path}, {jsontext.shorten(error.message)}"
-
-
-@functools.lru_cache(maxsize=64)
-def _validator(text: bytes) -> Any:
-    from jsonschema.validators import Draft202012Validator, validator_for
-    from referencing import Registry
-
-    schema = json.loads(text)
-    # An empty registry is what keeps a remote $ref from being fetched.
-    return validator_for(schema, default=Draft202012Validator)(schema, registry=Registry())

@@ -1,8 +1,10 @@
 """The built-in tools. Their docstrings are what the model reads."""
 
 import functools
+import os
+from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import msgspec
 
@@ -32,17 +34,24 @@ def read_file(context: AttemptContext, path: str, offset: FromZero = 1, limit: F
         if b"\0" in file.read(1024):
             raise ToolError(f"{path} is not a text file.")
         file.seek(0)
-        line = 1
-        while not limit or line < first + limit:
-            is_counting = limit or line < first
-            if not (chunk := (file.readline if is_counting else file.read)(_CHUNK_BYTES)):
-                break
-            if line >= first:
-                output.add(chunk)
-            line += chunk.endswith(b"\n")
+        for _ in _lines(file, first - 1):
+            pass
+        for chunk in _lines(file, limit) if limit else iter(lambda: file.read(_CHUNK_BYTES), b""):
+            output.add(chunk)
     if first > 1 and not output.text():
         raise ToolError(f"{path} ends before line {first}.")
     return output.text()
+
+
+def _lines(file: BinaryIO, count: int) -> Iterator[bytes]:
+    """The next *count* lines, in large chunks: a file may hold a billion of them."""
+    while count and (chunk := file.read(_CHUNK_BYTES)):
+        if (found := chunk.count(b"\n")) >= count:
+            surplus = len(chunk.split(b"\n", count)[-1])
+            file.seek(-surplus, os.SEEK_CUR)
+            chunk, found = chunk[: len(chunk) - surplus], count
+        count -= found
+        yield chunk
 
 
 def write_file(context: AttemptContext, path: str, content: str) -> str:

@@ -1,6 +1,7 @@
 """Checking that a job's JSON Schema is one, and needs nothing from the network."""
 
 import functools
+import itertools
 import json
 from typing import Any
 
@@ -11,6 +12,8 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from batchrun.core import jsontext
+
+_MAX_VISITS = 20_000
 
 
 def check_schema(schema: dict[str, Any]) -> None:
@@ -32,7 +35,7 @@ def _problem(text: bytes) -> str | None:
                 if isinstance(resource.contents, dict) and keyword in resource.contents:
                     resolver.lookup(resource.contents[keyword])
             waiting += [(sub, resolver.in_subresource(sub)) for sub in resource.subresources()]
-        kind(schema, registry=Registry()).is_valid({})
+        kind(_with_few_visits(text), registry=Registry()).is_valid({})
     except SchemaError as exc:
         return f"is not valid at {exc.json_path}: {jsontext.shorten(exc.message)}. Correct it."
     except Unresolvable as exc:
@@ -42,3 +45,16 @@ def _problem(text: bytes) -> str | None:
     if schema and not schema.keys() & {*kind.VALIDATORS, "description", "title", "$schema"}:
         return 'has no JSON Schema keyword, so anything would pass. Start it {"type": "object".'
     return None
+
+
+def _with_few_visits(text: bytes) -> Any:
+    """The schema, made to end a trial in which its references multiply."""
+    visits = itertools.count()
+
+    class Part(dict[str, Any]):
+        def items(self) -> Any:
+            if next(visits) > _MAX_VISITS + len(text):
+                raise ValueError("its references branch too often")
+            return super().items()
+
+    return json.loads(text, object_hook=Part)

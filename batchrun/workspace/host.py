@@ -10,6 +10,7 @@ import anyio
 
 from batchrun.core.clock import Clock
 from batchrun.core.errors import UsageError
+from batchrun.core.judge import Judge
 from batchrun.core.messages import Json
 from batchrun.core.threads import Disk
 from batchrun.core.tool import Tool
@@ -29,6 +30,7 @@ class Host:
         self.own_tools = own_tools
         self.workspaces = Workspaces(tmpdir, settings.max_file_size)
         self.disk = Disk(threads=32)
+        self.judge = Judge()
         self._slots = anyio.Semaphore(settings.command_concurrency or 4 * (os.cpu_count() or 1))
         self._sandbox: tuple[Backend, Policy] | None = None
 
@@ -56,6 +58,7 @@ class Host:
     def close(self) -> None:
         if self._sandbox:
             self._sandbox[0].close()
+        self.judge.close()
         self.disk.close()
         self.workspaces.close()
 

@@ -68,7 +68,7 @@ def test_a_run_whose_every_request_is_refused_alike_stops(run, server):
 
 
 def test_a_bug_takes_down_only_its_own_job(run, monkeypatch):
-    def fail(job, answer):
+    def fail(*arguments):
         raise ZeroDivisionError("planted")
 
     monkeypatch.setattr("batchrun.scoring.rules.meets_expectations", fail)
