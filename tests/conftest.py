@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 import subprocess
 
 import pytest
@@ -17,6 +18,17 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def signals_as_in_the_foreground():
+    """`nohup` and `&` have some ignored, which every process that a test starts would inherit."""
+    stopping = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, stopping)
+    for number in stopping:
+        if signal.getsignal(number) is signal.SIG_IGN:
+            # The suite stays as deaf as it was asked to be, but a handler is not inherited.
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
