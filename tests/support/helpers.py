@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import warm
+
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 COMMAND = [sys.executable, "-m", "batchrun"]
@@ -50,9 +52,14 @@ def column(rows, name):
 
 
 def cli(*arguments, expect=0, **options):
-    done = subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
-    )
+    """Run the command. With *options*, which are subprocess's, it gets a new interpreter."""
+    words = list(map(str, arguments))
+    if options:
+        done = subprocess.run(
+            [*COMMAND, *words], capture_output=True, text=True, timeout=300, **options
+        )
+    else:
+        done = warm.run(words, timeout=300)
     assert "Traceback" not in done.stderr, done.stderr
     assert done.returncode == expect, done.stderr
     return done
@@ -74,6 +81,19 @@ def on_terminal(*arguments):
                 shown += data
     os.close(ours)
     return shown.decode()
+
+
+@contextlib.contextmanager
+def full_pipe():
+    """Both ends of a pipe that takes no more."""
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    with contextlib.suppress(BlockingIOError):
+        for _ in range(1000):
+            os.write(writing, b"x" * 4096)
+    os.set_blocking(writing, True)
+    with open(reading) as reader, open(writing, "w") as writer:
+        yield reader, writer
 
 
 def wait_until(condition, seconds=30):
