@@ -7,19 +7,20 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
-import anyio.from_thread
 import msgspec
 
+from batchrun.core.controls import escape
 from batchrun.core.errors import UsageError
+from batchrun.core.exhaustion import shortage
 from batchrun.core.result import Spent, Tally
-from batchrun.core.stopping import Stop
-from batchrun.runner.invocation import Invocation, Source
 from batchrun.runner.observer import Observer, describe_progress
-from batchrun.runner.session import run_jobs
-from batchrun.settings import sources
 from batchrun.store.reader import StoredRun
+
+# The runner is imported by the first run, since reading a folder has no use for it.
+if TYPE_CHECKING:
+    from batchrun.runner.invocation import Invocation
 
 Jobs = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 Progress = Callable[[str], object]
@@ -75,8 +76,13 @@ def run(
     *progress*, such as `print`, is given a line of text now and then. Bad input raises
     ValueError before anything runs, and a locked folder RuntimeError.
     """
+    import anyio.from_thread
+
+    from batchrun.runner.session import run_jobs
+
     # The run gets a thread and a loop of its own, so it works inside a notebook's loop too.
     with (
+        _naming_shortages(),
         _invocation(jobs, {**settings, "model": model, "out": out}, progress) as invocation,
         anyio.from_thread.start_blocking_portal() as portal,
     ):
@@ -92,14 +98,33 @@ async def arun(
     **settings: Any,
 ) -> Run:
     """Like `run`, on the caller's asyncio loop. Cancelling it leaves a run that can be resumed."""
-    with _invocation(jobs, {**settings, "model": model, "out": out}, progress) as invocation:
+    from batchrun.runner.session import run_jobs
+
+    with (
+        _naming_shortages(),
+        _invocation(jobs, {**settings, "model": model, "out": out}, progress) as invocation,
+    ):
         return Run((await run_jobs(invocation)).path)
+
+
+@contextlib.contextmanager
+def _naming_shortages() -> Iterator[None]:
+    try:
+        yield
+    except Exception as exc:
+        if message := shortage(exc):
+            raise MemoryError(message) from exc
+        raise
 
 
 @contextlib.contextmanager
 def _invocation(
     jobs: Jobs, given: dict[str, Any], progress: Progress | None
-) -> Iterator[Invocation]:
+) -> Iterator["Invocation"]:
+    from batchrun.core.stopping import Stop
+    from batchrun.runner.invocation import Invocation, Source
+    from batchrun.settings import sources
+
     if not (progress is None or callable(progress)):
         raise UsageError("progress takes a function that is given lines of text, such as print.")
     functions = []
@@ -152,10 +177,10 @@ class _Lines(Observer):
         self._last = ""
 
     def warn(self, message: str) -> None:
-        self._tell(message)
+        self._tell(escape(message))
 
     def status(self, message: str) -> None:
-        self._tell(message)
+        self._tell(escape(message))
 
     def progress(self, tally: Tally, jobs: int, spent: Spent) -> None:
         line = f"{tally.jobs}/{jobs} jobs: {describe_progress(tally, spent)}"

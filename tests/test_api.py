@@ -48,6 +48,12 @@ def test_progress_goes_to_the_given_function(server):
     assert lines[-1] == "3/3 jobs: 3 ok, 0 failed, 45 tokens"
 
 
+def test_progress_keeps_escape_codes_as_text(server):
+    lines = []
+    batchrun.run([{"prompt": "a", "temperatur\x9b": 1}], progress=lines.append)
+    assert "temperatur\\x9b" in lines[0]
+
+
 def test_rows_of_a_data_frame_are_jobs(server):
     day = datetime.datetime(2026, 1, 2)
     columns = {"id": [7, 8], "prompt": ["a", "b"], "score": [1.5, None], "day": [day, None]}

@@ -12,7 +12,7 @@ import pytest
 import typer.main
 
 import batchrun
-from batchrun.cli import app
+from batchrun.cli import make_app
 from tests.support.helpers import (
     FIXTURES,
     cli,
@@ -70,7 +70,7 @@ def surface(server):
     cli("run", write_jobs([job]), "-o", "out", "--price", "1,1")
     functions = [batchrun.run, batchrun.arun, batchrun.load, batchrun.tool, batchrun.Run]
     functions += [batchrun.Run.results, batchrun.Run.trace]
-    commands = typer.main.get_command(app).commands
+    commands = typer.main.get_command(make_app()).commands
     header = cli("export", "out", "--format", "csv", "--to", "-").stdout.splitlines()[0]
     return {
         "names": dict.fromkeys(batchrun.__all__),

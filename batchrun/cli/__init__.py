@@ -1,25 +1,21 @@
 """The `batchrun` command: the only code that prints, draws progress or picks an exit code."""
 
 import gc
+import importlib
 import sys
 import traceback
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
-from batchrun.cli import check, diff, export, merge, report, run, show, summary, terminal
+from batchrun.cli import terminal
 from batchrun.cli.exits import Exit, exit_for
 from batchrun.core.errors import BatchrunError
+from batchrun.core.exhaustion import shortage
 from batchrun.version import __version__
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for module in (run, check, summary, show, report, diff, export, merge):
-    app.command(module.__name__.rpartition(".")[2])(module.command)
+COMMANDS = ("run", "check", "summary", "show", "report", "diff", "export", "merge")
 
 
 def _print_version(is_asked: bool) -> None:
@@ -28,7 +24,6 @@ def _print_version(is_asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool,
@@ -40,18 +35,38 @@ def _options(
     """Run a JSONL file of prompts as bounded, sandboxed agent turns."""
 
 
+def make_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
+    """Each command is the function `command` in the module of its name."""
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_options)
+    for name in names:
+        app.command(name)(importlib.import_module(f"{__name__}.{name}").command)
+    return app
+
+
 def main() -> None:
-    terminal.occupy_standard_streams()
+    terminal.take_over()
     # A run makes few cycles, and with many jobs in flight frequent collections show.
     gc.set_threshold(50_000, 20, 100)
     # httpx loads a command line of its own wherever click is installed, which takes a while.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
-        app(prog_name="batchrun")
+        # Only the command that is asked for is imported, and has its options built.
+        make_app([word for word in sys.argv[1:2] if word in COMMANDS] or COMMANDS)(
+            prog_name="batchrun"
+        )
     except BatchrunError as exc:
         terminal.say(f"error: {exc}")
         sys.exit(exit_for(exc))
-    except Exception:  # noqa: BLE001
+    except Exception as exc:  # noqa: BLE001
+        if message := shortage(exc):
+            terminal.say(f"error: {message}")
+            sys.exit(Exit.STOPPED)
         terminal.say(f"{traceback.format_exc()}This is a bug in batchrun. Please report it.")
         sys.exit(Exit.BUG)
     finally:

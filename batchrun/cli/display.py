@@ -5,7 +5,8 @@ import os
 import time
 from typing import Any
 
-from batchrun.cli import terminal
+from batchrun.cli import streams, terminal
+from batchrun.core.controls import escape
 from batchrun.core.result import Spent, Tally
 from batchrun.runner.observer import Observer, describe_progress
 
@@ -51,7 +52,7 @@ class _Screen(io.TextIOBase):
     encoding = "utf-8"
 
     def write(self, text: str) -> int:
-        terminal.write_error(text, wait_s=0)
+        streams.write_error(text.encode(errors="replace"), wait_s=0)
         return len(text)
 
     def fileno(self) -> int:
@@ -66,7 +67,7 @@ class BarDisplay(LineDisplay):
         self._status_tokens: int | None = None
 
     def status(self, message: str) -> None:
-        self._status, self._status_tokens = terminal.safe(message), None
+        self._status, self._status_tokens = escape(message), None
 
     def progress(self, tally: Tally, jobs: int, spent: Spent) -> None:
         if self._bar is None:

@@ -1,16 +1,15 @@
 """From a command line to an invocation, carried out on a loop that hears signals."""
 
-import contextlib
 import os
 import signal
-import sys
+import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import anyio
 
-from batchrun.cli import display
+from batchrun.cli import display, streams
 from batchrun.core.errors import UsageError
 from batchrun.core.stopping import Stop, interruption
 from batchrun.runner.invocation import Invocation, Source
@@ -33,12 +32,10 @@ def make_invocation(jobs: str, given: dict[str, Any]) -> tuple[Invocation, displ
 
 
 def carry_out(work: Callable[[Invocation], Awaitable[T]], invocation: Invocation) -> T:
-    # What the user's tools print must not join the one line of standard output.
-    is_quiet = invocation.config.settings.quiet
-    with (
-        open(os.devnull, "w") as nowhere,
-        contextlib.redirect_stdout(nowhere if is_quiet else sys.stderr),
-    ):
+    settings = invocation.config.settings
+    if settings.deadline is not None:
+        streams.give_up_output_at(time.monotonic() + settings.deadline)
+    with streams.output_set_aside(settings.quiet):
         result = anyio.run(_hearing_signals, work, invocation, backend_options={"use_uvloop": True})
     if isinstance(result, Exception):
         raise result
@@ -55,6 +52,7 @@ async def _hearing_signals(
 
         async def listen() -> None:
             async for number in received:
+                streams.give_up_output_at(time.monotonic())
                 invocation.stop.request(interruption(signal.Signals(number).name, number))
 
         async with anyio.create_task_group() as tasks:

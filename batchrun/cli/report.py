@@ -26,4 +26,4 @@ def command(
     with writing(to, stored) as file:
         file.write(render(stored))
     if str(to) != "-":
-        terminal.out(str(to))
+        terminal.out_path(to)

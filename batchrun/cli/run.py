@@ -1,11 +1,10 @@
 """batchrun run"""
 
 import itertools
-import os
 import shlex
 import shutil
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,12 +14,14 @@ from batchrun.cli import terminal
 from batchrun.cli.exits import Exit, exit_for
 from batchrun.cli.invoke import carry_out, make_invocation
 from batchrun.cli.options import JobsArgument, with_settings
+from batchrun.cli.streams import OutputError
 from batchrun.core import jsontext
 from batchrun.core.result import Tally
-from batchrun.providers.endpoints import public_url
-from batchrun.runner.session import Ending, run_jobs
 from batchrun.settings.declarations import Settings
 from batchrun.store.folder import JOBS, RESULTS
+
+if TYPE_CHECKING:
+    from batchrun.runner.session import Ending
 
 
 @with_settings
@@ -32,6 +33,8 @@ def command(
     **given: Any,
 ) -> None:
     """Run the jobs, and print the path of results.jsonl."""
+    from batchrun.runner.session import run_jobs
+
     invocation, display = make_invocation(jobs, given)
     settings = invocation.config.settings
     code: int = Exit.BUG
@@ -50,10 +53,13 @@ def command(
         elif complaint:
             lines.append(complaint)
         terminal.say("\n".join(lines))
-        if as_json:
-            terminal.out_json(api.load(ending.path).summary)
-        else:
-            terminal.write_output(os.fsencode(ending.path / RESULTS) + b"\n")
+        try:
+            if as_json:
+                terminal.out_json(api.load(ending.path).summary)
+            else:
+                terminal.out_path(ending.path / RESULTS)
+        except OutputError as exc:  # the exit code is about the run
+            terminal.say(str(exc))
     raise typer.Exit(code)
 
 
@@ -71,7 +77,7 @@ def _outside_limits(tally: Tally, settings: Settings) -> str | None:
     return None
 
 
-def _closing_lines(ending: Ending) -> list[str]:
+def _closing_lines(ending: "Ending") -> list[str]:
     tally = ending.tally
     facts = [f"{tally.ok:,} ok", f"{tally.failed:,} failed"]
     facts += [f"{tally.pending:,} pending"] if tally.pending else []
@@ -87,8 +93,10 @@ def _closing_lines(ending: Ending) -> list[str]:
     return lines
 
 
-def _resume_command(jobs: str, ending: Ending) -> str:
+def _resume_command(jobs: str, ending: "Ending") -> str:
     """The command as typed, aimed at this very folder. Cron mails it, so it holds no secret."""
+    from batchrun.providers.endpoints import public_url
+
     typed: list[str] = []
     for word in sys.argv[1:]:
         typed += (

@@ -2,7 +2,6 @@
 
 import difflib
 import itertools
-import os
 import textwrap
 from typing import Annotated
 
@@ -65,11 +64,8 @@ def command(
 def _print_request(run: StoredRun, trace: str | None, number: int) -> None:
     sent = 0
     for sent, body in enumerate(rebuild(run.events(trace)), 1):
-        if sent == number and os.isatty(1):
-            return terminal.out_json(body)
         if sent == number:
-            terminal.write_output(jsontext.encode(body) + b"\n")
-            return None
+            return terminal.out_json(body)
     raise UsageError(f"The job sent {sent} request(s), so there is no request {number}.")
 
 

@@ -1,7 +1,5 @@
 """What cron, pipes and terminals ask of the command."""
 
-import contextlib
-import os
 import resource
 import subprocess
 import sys
@@ -15,6 +13,7 @@ from tests.support.helpers import (
     cli,
     cli_json,
     column,
+    full_pipe,
     numbered,
     on_terminal,
     rows_of,
@@ -58,13 +57,7 @@ def test_closed_and_full_streams_harm_no_run(server, redirection):
 
 @pytest.mark.parametrize("is_read", [True, False], ids=["unread", "broken"])
 def test_a_pipe_that_takes_nothing_harms_no_run(server, start, is_read):
-    reading, writing = os.pipe()
-    os.set_blocking(writing, False)
-    with contextlib.suppress(BlockingIOError):
-        for _ in range(1000):
-            os.write(writing, b"x" * 4096)
-    os.set_blocking(writing, True)
-    with open(reading) as reader, open(writing, "w") as writer:
+    with full_pipe() as (reader, writer):
         if not is_read:
             reader.close()
         assert start("run", write_jobs(["a"]), "-o", "out", stderr=writer).wait(60) == 0
@@ -99,12 +92,25 @@ def test_the_limit_on_open_files_is_raised_or_else_concurrency_lowered(server, h
     assert set(column(rows_of(), "retries")) == {0}
 
 
+def imports_of(*arguments):
+    # -X importtime would miss what importlib imports.
+    script = "import sys, batchrun.cli\ntry: batchrun.cli.main()\nfinally: print(*sys.modules)"
+    command = [sys.executable, "-c", script, *arguments]
+    return set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+
+
+@pytest.mark.parametrize("words", ["summary out", "show out a", "--help"])
+def test_reading_a_run_does_not_import_the_runner(run, words):
+    run(["a"], out="out")
+    imported = imports_of(*words.split())
+    assert "batchrun.store.reader" in imported
+    assert not imported & {"aiohttp", "httpx", "batchrun.runner.session"}
+
+
 def test_a_plain_run_imports_no_library_of_another_feature(server):
-    command = [sys.executable, "-X", "importtime", "-m", "batchrun", "run", write_jobs(["a"])]
-    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    imported = {line.rpartition("| ")[2].strip() for line in log.splitlines()}
+    imported = imports_of("run", write_jobs(["a"]))
     others = "jinja2 jsonschema referencing genai_prices dotenv pyarrow ray mistralrs tqdm"
-    assert "httpx" in imported
+    assert "aiohttp" in imported
     assert not imported & set(others.split())
     # Nor anything that exists only on Linux.
     assert not [name for name in imported if name.startswith("batchrun_sandbox.l")]
