@@ -6,8 +6,9 @@ So keys, pacing and budgets stay in one place, and a worker needs no way to reac
 import asyncio
 import io
 import os
+import pickle
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import BinaryIO
 
 import anyio
@@ -21,7 +22,7 @@ from batchrun.core.job import Job
 from batchrun.core.messages import Conversation, Json, Reply
 from batchrun.core.outcome import Outcome
 from batchrun.core.result import timestamp
-from batchrun.core.tool import Function, Tool
+from batchrun.core.tool import Tool
 from batchrun.settings.declarations import Settings
 from batchrun.workspace.host import Host
 
@@ -86,8 +87,8 @@ class _Attempt:
 
 
 class Worker:
-    def __init__(self, settings: Settings, functions: Sequence[Function]) -> None:
-        tools = {function.__name__: Tool(function) for function in functions}
+    def __init__(self, settings: Settings, functions: bytes) -> None:
+        tools = {function.__name__: Tool(function) for function in pickle.loads(functions)}
         self._host = Host(settings, tools, tempfile.gettempdir())
         self._attempts: dict[int, _Attempt] = {}
 

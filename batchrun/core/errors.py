@@ -31,6 +31,9 @@ class RunStopped(BatchrunError):
         self.reason = reason
         self.signal = signal
 
+    def __reduce__(self) -> tuple[type["RunStopped"], tuple[StopReason, str, int]]:
+        return RunStopped, (self.reason, str(self), self.signal)
+
 
 class JobFailed(BatchrunError):
     """This attempt fails and the other jobs carry on. `text` is the answer so far."""

@@ -93,7 +93,7 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
         from batchrun.cluster.driver import Cluster
 
         cluster = Cluster(settings, tools, variables if jobs.runs_commands else None)
-        stack.callback(cluster.close)
+        stack.push_async_callback(cluster.aclose)
         prepared.sandbox = await cluster.start(prepared.concurrency, invocation.observer.status)
         prepared.engine = cluster.run_attempt
     elif jobs.runs_commands:

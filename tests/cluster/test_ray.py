@@ -3,6 +3,8 @@
 import importlib.util
 import os
 import signal
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -148,3 +150,45 @@ def test_a_signal_stops_the_workers_and_keeps_their_outputs(server, start):
 def test_a_cluster_that_is_not_there_is_named(server):
     said = cli("run", write_jobs(["a"]), "--ray", "127.0.0.1:6380", expect=3).stderr
     assert "Cannot join Ray at 127.0.0.1:6380" in said
+
+
+def test_a_caller_that_has_joined_ray_keeps_its_connection(server):
+    Path("beside.py").write_text(TOOLS)
+    Path("script.py").write_text(
+        "import batchrun, beside, ray\n"
+        "def once():\n"
+        f"    options = dict(tools=[beside.where], ray='{ray_cluster.ADDRESS}')\n"
+        "    (row,) = batchrun.run([{'prompt': 'a'}], **options).results()\n"
+        "    print(row['output'].split()[0], ray.is_initialized())\n"
+        "once()\n"
+        f"ray.init('{ray_cluster.ADDRESS}', runtime_env={{'env_vars': {{'NODE': 'mine'}}}})\n"
+        "once()\n"
+    )
+    server.script = lambda r: Say(r.results[0]) if r.results else call("where")
+    command = [sys.executable, Path("script.py").absolute()]
+    done = subprocess.run(command, cwd="..", capture_output=True, text=True, timeout=200)
+    assert done.stdout.replace("second", "head") == "head False\nmine True\n", done.stderr
+
+
+def test_a_head_that_dies_stops_the_run_and_it_resumes(server, monkeypatch):
+    # Ray's own patience, after which it ends whoever is connected, is a minute otherwise.
+    monkeypatch.setenv("RAY_gcs_rpc_server_reconnect_timeout_s", "10")
+    jobs = numbered(400)
+    common = ["run", write_jobs(jobs), "-c", 4, "-o", "out"]
+    with ray_cluster.two_nodes(port=6381) as doomed:
+
+        def script(request):
+            if request.prompt == "j20":
+                os.killpg(doomed["head"].pid, signal.SIGKILL)
+            # Workers can outlive the head, and must not get to the end.
+            return Say("fine", delay=len(server.requests) > 20)
+
+        server.script = script
+        said = cli(*common, "--ray", "127.0.0.1:6381", expect=3).stderr
+    assert "Stopped (server_down)" in said
+    assert column(rows_of(), "id") == jobs
+    assert set(column(rows_of(), "reason")) == {None, "server_down"}
+    finished = {row["id"] for row in rows_of() if row["status"] == "ok"}
+    server.script, asked = (lambda request: Say("fine")), len(server.requests)
+    cli(*common, *ON_RAY, "--resume")
+    assert sorted(server.prompts[asked:]) == sorted(set(jobs) - finished)

@@ -19,15 +19,21 @@ def is_isolated():
 
 
 @contextlib.contextmanager
-def two_nodes():
-    """A node's tools see its name in the variable NODE."""
+def two_nodes(port=6379):
+    """Yields each node's process, by name. A node's tools see that name in the variable NODE."""
     assert is_isolated(), "Ray would look for outside addresses"
     # Under /tmp, since the paths of Ray's sockets must be short.
     with tempfile.TemporaryDirectory(dir="/tmp") as top, contextlib.ExitStack() as stack:
         roles = {
-            "head": ["--head", "--include-dashboard=false", f"--temp-dir={top}/ray"],
-            "second": [f"--address={ADDRESS}"],
+            "head": [
+                "--head",
+                f"--port={port}",
+                "--include-dashboard=false",
+                f"--temp-dir={top}/ray",
+            ],
+            "second": [f"--address=127.0.0.1:{port}"],
         }
+        nodes = {}
         for name, role in roles.items():
             (home := Path(top, name)).mkdir()
             log = home / "log"
@@ -35,9 +41,11 @@ def two_nodes():
             command += ["--num-cpus=2", "--object-store-memory=200000000"]
             environ = os.environ | VARIABLES | {"NODE": name, "TMPDIR": str(home)}
             with log.open("w") as file:
-                node = subprocess.Popen(command, env=environ, cwd=home, stdout=file, stderr=file)
+                node = nodes[name] = subprocess.Popen(
+                    command, env=environ, cwd=home, stdout=file, stderr=file, process_group=0
+                )
             stack.callback(node.wait, 60)
             stack.callback(node.terminate)
             wait_until(lambda n=node, f=log: n.poll() is not None or "block" in f.read_text(), 120)
             assert node.poll() is None, log.read_text()
-        yield
+        yield nodes
