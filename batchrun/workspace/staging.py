@@ -1,6 +1,8 @@
 """Files into a workspace and out of it. These functions block, so they run in a thread."""
 
+import hashlib
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import BinaryIO, Protocol
@@ -14,6 +16,10 @@ from batchrun_sandbox.workspace import Workspace
 
 MAX_KEPT_FILES = 10_000
 _CHUNK_BYTES = 2**20
+_MAX_NAME_BYTES = 255
+_MAX_DEPTH = 100
+# Of the longest path that the system takes, this leaves some for the run folder's own.
+_MAX_PATH_BYTES = 3000 if sys.platform == "linux" else 700
 
 
 class Transfer(Protocol):
@@ -60,7 +66,7 @@ def keep(
             continue
         for glob in matching:
             unmatched.pop(glob, None)
-        safe_name = jsontext.repair_text(name)
+        safe_name = _storable(name)
         try:
             with workspace.open(name) as file:
                 max_bytes -= os.fstat(file.fileno()).st_size
@@ -68,12 +74,32 @@ def keep(
                     outcome.warn(f"Not all {area} were kept: there are too many, or too large.")
                     break
                 kept.append(transfer.keep(area, safe_name, file))
+            if safe_name != name:
+                outcome.warn(f"Some {area} were renamed: a name was too long, or not UTF-8.")
         except SandboxError as exc:
             outcome.warn(jsontext.repair_text(f"Not kept: {exc}"))
     if area == "artifacts":
         for glob in unmatched:
             outcome.warn(f"outputs: no regular file matches {glob}.")
     return sorted(kept)
+
+
+def _storable(name: str) -> str:
+    """*name*, or if a row or the run folder cannot hold it, a like one that no other file gets."""
+    parts = name.split("/")
+    path = "/".join(part if _fits(part) else _stand_in(part, part) for part in parts)
+    if len(parts) > _MAX_DEPTH or len(path.encode()) > _MAX_PATH_BYTES:
+        return _stand_in(parts[-1], name)
+    return path
+
+
+def _fits(part: str) -> bool:
+    return jsontext.repair_text(part) == part and len(part.encode()) <= _MAX_NAME_BYTES
+
+
+def _stand_in(part: str, unique: str) -> str:
+    stem, ending = os.path.splitext(jsontext.repair_text(part))
+    return f"{stem[:40]}.{hashlib.sha256(os.fsencode(unique)).hexdigest()[:16]}{ending[:12]}"
 
 
 def _matches(glob: str, name: str) -> bool:
