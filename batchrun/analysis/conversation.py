@@ -1,12 +1,14 @@
 """A trace as a conversation: to read, or to train on."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
 from batchrun.analysis import wording
 from batchrun.core import jsontext
 from batchrun.core.messages import Json, text_of
+from batchrun.core.result import Result
 
 
 class Passage(msgspec.Struct, array_like=True):
@@ -82,15 +84,30 @@ def chat_calls(response: Json) -> list[Json]:
     ]
 
 
-def training_example(attempt: Iterable[Json]) -> Json:
-    """One attempt's events as `messages` and `tools` in OpenAI's chat shape."""
+def is_whole(events: Sequence[Json], row: Result) -> bool:
+    """Whether the trace ends with all of the attempt that *row* came from."""
+    starts = [at for at, event in enumerate(events) if event["kind"] == "job"]
+    if not starts or events[starts[-1]]["fingerprint"] != row.fingerprint:
+        return False
+    kinds = Counter(event["kind"] for event in events[starts[-1] :])
+    # The calls in the one reply to a vendor's request line are not carried out.
+    has_results = kinds["tool"] == row.tool_calls or row.steps == 1
+    has_ended = events[-1]["kind"] == "end" and events[-1]["status"] == row.status
+    return has_ended and has_results and kinds["response"] == row.steps
+
+
+def training_example(events: Iterable[Json]) -> Json:
+    """A trace's last attempt as `messages` and `tools` in OpenAI's chat shape."""
     system = None
     messages: list[Json] = []
     tools: list[Json] = []
-    for event in attempt:
+    for event in events:
         match event["kind"]:
             case "job":
-                system, messages = event["system"], list(event["messages"])
+                messages = list(event["messages"])
+                # A later attempt's requests record only what differs from the one before.
+                if event["attempt"] <= 1:
+                    system, tools = event["system"], []
             case "request":
                 system = event.get("system", system)
                 tools = tools or event.get("body", {}).get("tools") or []

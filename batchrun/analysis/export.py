@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from batchrun.analysis.conversation import chat_calls, training_example
+from batchrun.analysis.conversation import chat_calls, is_whole, training_example
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
@@ -98,7 +98,10 @@ def _next_batch(rows: Iterator[Result]) -> list[Json]:
 def write_openai_batch(run: StoredRun, target: BinaryIO) -> int:
     for row in run.rows():
         line: Json = {"id": f"batch_req_{row.index}", "custom_id": row.id}
-        if row.status is Status.OK or row.reason == Reason.TRUNCATED:
+        if _ends_on_calls(row) and not is_whole(list(run.events(row.trace)), row):
+            message = "The reply's tool calls were in its trace, which is incomplete."
+            line |= {"response": None, "error": {"code": "trace_lost", "message": message}}
+        elif row.status is Status.OK or row.reason == Reason.TRUNCATED:
             request_id = f"{row.run_id}-{row.index}"
             response = {"status_code": 200, "request_id": request_id, "body": _completion(row, run)}
             line |= {"response": response, "error": None}
@@ -108,11 +111,15 @@ def write_openai_batch(run: StoredRun, target: BinaryIO) -> int:
     return 0
 
 
+def _ends_on_calls(row: Result) -> bool:
+    """Only a vendor's request line can end well on a reply that holds calls."""
+    return row.status is Status.OK and row.tool_calls > 0 and row.steps == 1
+
+
 def _completion(row: Result, run: StoredRun) -> Json:
     message: Json = {"role": "assistant", "content": row.output}
     finish = "stop" if row.status is Status.OK else "length"
-    # Only a vendor's request line can end well on a reply that holds calls.
-    if row.status is Status.OK and row.tool_calls and row.steps == 1:
+    if _ends_on_calls(row):
         for event in run.last_attempt(row.trace):
             if event["kind"] == "response":
                 message["tool_calls"], finish = chat_calls(event), "tool_calls"
@@ -135,7 +142,7 @@ def write_messages(run: StoredRun, target: BinaryIO) -> int:
     """Only jobs that ended ok, since an incomplete conversation is no example to train on."""
     left_out = 0
     for row in run.rows():
-        if row.status is Status.OK and (events := run.last_attempt(row.trace)):
+        if row.status is Status.OK and is_whole(events := list(run.events(row.trace)), row):
             target.write(jsontext.encode({"id": row.id, **training_example(events)}) + b"\n")
         else:
             left_out += 1

@@ -42,6 +42,6 @@ def command(
     stored = StoredRun(run)
     with writing(to, stored) as file:
         if left_out := write(stored, file):
-            terminal.say(f"{left_out:,} job(s) that did not end ok were left out.")
+            terminal.say(f"{left_out:,} job(s) were left out: not ok, or with an incomplete trace.")
     if str(to) != "-":
         terminal.out(str(to))

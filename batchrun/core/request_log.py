@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
 
 
@@ -39,7 +40,11 @@ def rebuild(events: Iterable[Json]) -> Iterator[Json]:
     rest: Json = {}
     field = ""
     for event in events:
-        if event["kind"] == "request":
+        if event["kind"] == "job" and event["attempt"] <= 1:  # a resume starts a log of its own
+            history, rest = [], {}
+        elif event["kind"] == "request":
+            if event["keep"] > len(history) or not (rest or "body" in event):
+                raise UsageError("Part of this trace is lost, so the request cannot be rebuilt.")
             rest, field = event.get("body", rest), event.get("field", field)
             history = history[: event["keep"]] + event["messages"]
             yield {**rest, field: history} if rest.get(field) is None else rest
