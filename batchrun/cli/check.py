@@ -27,7 +27,12 @@ def command(jobs: JobsArgument, as_json: JsonFlag = False, **given: Any) -> None
         counts = {"jobs": forecast.jobs, "selected": forecast.selected, "to_run": to_run}
         place = {"path": jsontext.repair_text(str(forecast.path)), "resumes": forecast.resumes}
         found = {"models": forecast.models, "sandbox": forecast.sandbox}
-        terminal.out_json({**counts, "why": why, **place, **found})
+        edits = {
+            "again": forecast.again,
+            "changed": forecast.changed,
+            "restored": forecast.restored,
+        }
+        terminal.out_json({**counts, "why": why, **edits, **place, **found})
         return
     reasons = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in why.items())
     terminal.out(

@@ -23,10 +23,18 @@ def command(
         if stored.state != "finished":
             terminal.say(f"warning: {stored.path} is {stored.state}, so some jobs may be pending.")
     shards = [shard for stored in sources if (shard := stored.manifest.settings.get("shard"))]
-    if len(shards) == len(sources) and len({number for number, _ in shards}) < shards[0][1]:
-        terminal.say(f"warning: not all of the {shards[0][1]} shards are among these runs.")
+    counts = {count for _, count in shards}
     try:
-        merge(sources, out.absolute())
+        totals = merge(sources, out.absolute())
     except OSError as exc:
-        raise UsageError(f"Cannot merge into {out}: {exc.strerror}. Name another --out.") from exc
+        raise UsageError(
+            f"Cannot merge into {out}: {exc.strerror}. Mend that, and try again."
+        ) from exc
+    if totals.pending:
+        if len(counts) == 1 and len({number for number, _ in shards}) < min(counts):
+            terminal.say(f"warning: not all of the {min(counts)} shards are among these runs.")
+        terminal.say(
+            f"warning: {totals.pending:,} of {totals.jobs:,} jobs are pending. "
+            f"Run the jobs file with --out {out} --resume to finish them."
+        )
     terminal.out(str(out.absolute() / RESULTS))

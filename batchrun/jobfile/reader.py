@@ -5,7 +5,7 @@ Memory holds a short digest of each id while the file is read, and nothing after
 
 import hashlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
 import msgspec
@@ -23,6 +23,25 @@ _REPLACED = "A lone surrogate in the job's line was replaced with U+FFFD."
 _decode_job = msgspec.json.Decoder(Job).decode
 
 
+class Selection:
+    """--shard, then --only, then --limit, for jobs that are shown to it in order."""
+
+    def __init__(self, shard: Sequence[int] | None, only: Iterable[str], limit: int | None) -> None:
+        self._shard, self._only, self._limit = shard, frozenset(only), limit
+        self.unmatched = set(self._only)
+        self.count = 0
+
+    def takes(self, job: Job) -> bool:
+        is_selected = self._shard is None or job.index % self._shard[1] == self._shard[0]
+        if self._only:
+            names = self._only.intersection((job.id, job.source_id))
+            self.unmatched -= names
+            is_selected = is_selected and bool(names)
+        is_selected = is_selected and (self._limit is None or self.count < self._limit)
+        self.count += is_selected
+        return is_selected
+
+
 class JobFile:
     """The checked jobs of one file, which can be iterated one pass at a time."""
 
@@ -38,11 +57,13 @@ class JobFile:
         self._spool = tempfile.TemporaryFile(dir=tmpdir)  # noqa: SIM115
         self._builder = builder
         self._settings = settings
-        self._only = frozenset(settings.only)
-        self._unmatched = set(settings.only)
-        self.selected_count = 0
+        self._selection = Selection(settings.shard, settings.only, settings.limit)
         self._lines_by_id: dict[bytes, int] = {}
         self._nameless: dict[str, int] = {}  # position and line of bad lines with no usable id
+
+    @property
+    def selected_count(self) -> int:
+        return self._selection.count
 
     def close(self) -> None:
         for file in (self.copy, self._spool):
@@ -84,8 +105,8 @@ class JobFile:
             raise JobFileError("\n".join(problems))
         if not self.count and not self._settings.allow_empty:
             raise JobFileError(f"{self.name}:1: there are no jobs. Add one, or pass --allow-empty.")
-        if self._unmatched:
-            raise UsageError(f"--only: no job has the id {min(self._unmatched)!r}. Check it.")
+        if unmatched := self._selection.unmatched:
+            raise UsageError(f"--only: no job has the id {min(unmatched)!r}. Check it.")
         # A bad line goes by its position, unless another job has that as its id.
         self._nameless = {k: v for k, v in self._nameless.items() if _key(k) in self._lines_by_id}
         self._lines_by_id = {}
@@ -129,19 +150,10 @@ class JobFile:
     def _add(self, job: Job) -> None:
         self._spool.write(jsontext.encode(job) + b"\n")
         self.count += 1
-        shard, limit = self._settings.shard, self._settings.limit
-        is_selected = shard is None or job.index % shard[1] == shard[0]
-        if self._only:
-            names = self._only.intersection((job.id, job.source_id))
-            self._unmatched -= names
-            is_selected = is_selected and bool(names)
-        is_selected = is_selected and (limit is None or self.selected_count < limit)
-        self.selected.append(is_selected)
-        if is_selected:
-            self.selected_count += 1
-            if not job.problem:
-                self.models.add(job.model)
-                self.runs_commands = self.runs_commands or job.runs_commands
+        self.selected.append(is_selected := self._selection.takes(job))
+        if is_selected and not job.problem:
+            self.models.add(job.model)
+            self.runs_commands = self.runs_commands or job.runs_commands
 
 
 def _key(job_id: str) -> bytes:

@@ -9,14 +9,21 @@ import anyio.to_thread
 import msgspec
 
 from batchrun.core import modelname
-from batchrun.core.errors import RateLimited, RunStopped, TransientModelError, Unreachable
+from batchrun.core.errors import (
+    RateLimited,
+    RunStopped,
+    TransientModelError,
+    Unreachable,
+    UsageError,
+)
 from batchrun.core.messages import Json
 from batchrun.core.result import StopReason
+from batchrun.runner import edits
 from batchrun.runner.invocation import Invocation
+from batchrun.runner.opening import claim_for, make_plan
 from batchrun.runner.preflight import prepare
-from batchrun.store.claim import FolderClaim
 from batchrun.store.reader import StoredRun
-from batchrun.store.resume import Plan, Why
+from batchrun.store.resume import Why
 from batchrun.traffic.gate import FIRST_CONTACT_S
 from batchrun.traffic.servers import Server
 
@@ -29,25 +36,42 @@ class Forecast(msgspec.Struct, frozen=True):
     resumes: bool
     models: dict[str, str]
     sandbox: Json | None
+    again: int  # finished jobs that would run again
+    changed: list[str]
+    restored: int
 
 
 async def check_jobs(invocation: Invocation) -> Forecast:
-    settings = invocation.config.settings
     async with prepare(invocation) as prepared:
-        claim = FolderClaim(invocation.source.stem, settings)
+        claim = claim_for(invocation)
         claim.check_unlocked()
         folder, earlier = claim.find()
-        plan = Plan(prepared.jobs.selected)
-        if earlier:
-            run = StoredRun(folder.path)
-            await anyio.to_thread.run_sync(plan.compare, run, prepared.jobs, settings.retry_failed)
+        run = StoredRun(folder.path) if earlier else None
+        try:
+            plan, changed = await anyio.to_thread.run_sync(
+                make_plan, invocation, prepared.jobs, run
+            )
+        except OSError as exc:
+            raise UsageError(f"Cannot use {exc.filename}: {exc.strerror}. Check it.") from exc
+        for notice in edits.notices(plan, changed):
+            invocation.observer.warn(notice)
         models = {}
         with invocation.stop.cancelling():
             for model, server in prepared.servers.by_model.items():
                 models[model] = await _look_for(model, server)
         invocation.stop.check()
-        counts = (prepared.jobs.count, prepared.jobs.selected_count, plan.counts())
-        return Forecast(*counts, folder.path, earlier is not None, models, prepared.sandbox)
+        return Forecast(
+            jobs=prepared.jobs.count,
+            selected=prepared.jobs.selected_count,
+            to_run=plan.counts(),
+            path=folder.path,
+            resumes=earlier is not None,
+            models=models,
+            sandbox=prepared.sandbox,
+            again=plan.again.total(),
+            changed=changed,
+            restored=plan.restored,
+        )
 
 
 async def _look_for(model: str, server: Server) -> str:

@@ -19,6 +19,7 @@ from batchrun.core.outcome import Outcome
 from batchrun.core.result import Reason, Result, Status, timestamp
 from batchrun.core.stopping import Stop, cannot_write, interruption, is_disk_full
 from batchrun.jobfile.inputs import Inputs
+from batchrun.runner import edits
 from batchrun.settings.declarations import Settings
 from batchrun.store.folder import RunFolder, trace_path
 from batchrun.store.manifest import Manifest
@@ -149,7 +150,9 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
             row.cost_usd = None if usage.cost_usd is None else round(usage.cost_usd, 10)
 
 
-def pending_row(job: Job, run_id: str) -> Result:
+def pending_row(
+    job: Job, run_id: str, reason: str | None = None, error: str | None = None
+) -> Result:
     return Result(
         id=job.id,
         index=job.index,
@@ -157,6 +160,8 @@ def pending_row(job: Job, run_id: str) -> Result:
         source_id=job.source_id,
         sample=job.sample,
         status=Status.PENDING,
+        reason=reason,
+        error=error,
         model=job.model or None,
         warnings=list(job.warnings),
         fingerprint=job.fingerprint,
@@ -169,9 +174,8 @@ def pending_error(cause: RunStopped) -> str:
 
 
 def _describe(job: Job, attempt: int) -> dict[str, object]:
-    # The vendor's body is in the first request, and the files' text is in jobs.jsonl.
-    names = ("id", "fingerprint", "model", "system", "messages", "tools", "limits")
-    return {"attempt": attempt, **{name: getattr(job, name) for name in names}}
+    named = {"attempt": attempt, "id": job.id, "fingerprint": job.fingerprint}
+    return {**named, **edits.describe(job), "limits": job.limits}
 
 
 def _explain(error: Exception) -> str:

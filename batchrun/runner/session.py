@@ -1,32 +1,29 @@
 """A run from start to end: claim the folder, work through the jobs, put the rows in order."""
 
-import contextlib
-import shutil
+import operator
 import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import anyio
+import anyio.from_thread
 import anyio.to_thread
 import msgspec
 
 from batchrun.core.errors import RunStopped, UsageError
 from batchrun.core.job import Job
-from batchrun.core.result import Result, Status, Tally, timestamp
+from batchrun.core.result import Result, Status, StopReason, Tally
 from batchrun.core.stopping import cannot_write, interruption, is_disk_full
 from batchrun.core.threads import run_abandonable
-from batchrun.providers.endpoints import public_url
+from batchrun.runner import edits
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.job_runner import JobRunner, pending_error, pending_row
+from batchrun.runner.opening import checking, claim_for, make_plan, open_folder
 from batchrun.runner.preflight import Prepared, prepare
-from batchrun.settings.declarations import Settings
 from batchrun.store.claim import FolderClaim
-from batchrun.store.folder import JOBS, TRACES
-from batchrun.store.manifest import Manifest, Times, new_run_id
 from batchrun.store.reader import StoredRun
-from batchrun.store.resume import Plan
-from batchrun.store.writer import RowIndex, RunWriter, read_spent
+from batchrun.store.writer import RunWriter
 
 _PROGRESS_INTERVAL_S = 0.2
 
@@ -43,7 +40,7 @@ class Ending(msgspec.Struct, frozen=True):
 
 async def run_jobs(invocation: Invocation) -> Ending:
     async with prepare(invocation) as prepared:
-        claim = FolderClaim(invocation.source.stem, invocation.config.settings)
+        claim = claim_for(invocation)
         try:
             session = await anyio.to_thread.run_sync(_begin, invocation, prepared, claim)
             return await session.run()
@@ -63,41 +60,21 @@ def _begin(invocation: Invocation, prepared: Prepared, claim: FolderClaim) -> "_
 
 class _Session:
     def __init__(self, invocation: Invocation, prepared: Prepared, claim: FolderClaim) -> None:
-        """Make the folder ready, with the rows of an earlier run that still stand."""
         self._invocation, self._prepared, self._claim = invocation, prepared, claim
-        self._settings = settings = invocation.config.settings
+        self._settings = invocation.config.settings
         self._started = time.monotonic()
         self._selected, self._all = Tally(), Tally()
         self._first_failures: dict[str | None, Result] = {}
         self._failures: Counter[str | None] = Counter()
-        self._folder, earlier = claim.acquire()
-        jobs, folder = prepared.jobs, self._folder
-        self._plan, self._index = Plan(jobs.selected), RowIndex(jobs.count)
-        if earlier:
-            self._plan.compare(StoredRun(folder.path), jobs, settings.retry_failed)
-
-        now = timestamp()
-        times = Times(started_at=now)
-        if earlier:
-            times = msgspec.structs.replace(earlier.times, resumed_at=now, finished_at=None)
-        self._manifest = Manifest(
-            run_id=earlier.run_id if earlier else new_run_id(),
-            source=invocation.source.stem,
-            jobs=self._plan.row_count(),
-            settings=_without_secrets(settings) | {"concurrency": prepared.concurrency},
-            sandbox=prepared.sandbox,
-            times=times,
-            spent=read_spent(folder, earlier),
-            warnings=prepared.warnings,
+        folder, found = claim.acquire(checking(invocation.stop))
+        earlier = StoredRun(folder.path) if found else None
+        self._folder = folder
+        self._plan, changed = make_plan(invocation, prepared.jobs, earlier)
+        for notice in edits.notices(self._plan, changed):
+            anyio.from_thread.run_sync(invocation.observer.warn, notice)
+        self._manifest, self._index = open_folder(
+            invocation, prepared, folder, earlier, self._plan, self._count
         )
-        # The manifest comes first: it is what marks the folder as a run's.
-        self._manifest.save(folder)
-        folder.make_folder(folder.path / TRACES)
-        with folder.replacing(JOBS) as copy:
-            jobs.copy.seek(0)
-            shutil.copyfileobj(jobs.copy, copy)
-        if earlier:
-            self._plan.carry_over(StoredRun(folder.path), folder, jobs, self._index, self._count)
         self._writer = RunWriter(folder, self._index, self._manifest.spent, self._count)
 
     async def run(self) -> Ending:
@@ -157,27 +134,7 @@ class _Session:
                 self._first_failures.setdefault(row.reason, row)
 
     def _finish(self) -> Ending:
-        jobs, manifest = self._prepared.jobs, self._manifest
-        cause = self._invocation.stop.cause or interruption("the caller")
-        pending = self._pending_rows(cause)
-        self._writer.release_reserve()
-        # If this fails, the appended file stands, and a missing row means pending.
-        with contextlib.suppress(OSError):
-            self._writer.put_in_order(pending)
-        for _ in pending:
-            pass
-        is_stopped = self._selected.ok + self._selected.failed < jobs.selected_count
-        duration_s = time.monotonic() - self._started
-        manifest.state = "stopped" if is_stopped else "finished"
-        if is_stopped:
-            manifest.stop_reason, manifest.stop_message = cause.reason, str(cause)
-        manifest.totals, manifest.times.finished_at = self._all, timestamp()
-        manifest.times.duration_s = round(manifest.times.duration_s + duration_s, 3)
-        try:
-            self._writer.close(manifest)
-        except OSError as exc:
-            if not is_stopped:
-                is_stopped, cause = True, cannot_write(exc, self._folder.path)
+        cause = self._close()
         try:
             self._claim.point_latest(self._folder.path)
         except OSError as exc:
@@ -186,26 +143,56 @@ class _Session:
         return Ending(
             self._folder.path,
             self._selected,
-            cause if is_stopped else None,
+            cause,
             commonest[0] if commonest else None,
-            duration_s,
+            time.monotonic() - self._started,
         )
 
+    def _close(self) -> RunStopped | None:
+        """Write the last of the folder. Returns what, if anything, stopped this invocation."""
+        manifest, writer, warn = self._manifest, self._writer, self._invocation.observer.warn
+        cause = None
+        if self._selected.ok + self._selected.failed < self._prepared.jobs.selected_count:
+            cause = self._invocation.stop.cause or interruption("the caller")
+        pending = self._pending_rows(cause) if cause else iter(())
+        writer.release_reserve()
+        try:
+            writer.put_in_order(pending)
+        except OSError as exc:  # the appended file stands, and a missing row means pending
+            writer.error = writer.error or exc
+        for _ in pending:
+            pass
+        writer.close()
+        if writer.error:
+            cause = self._first_of(cause, writer.error)
+        if cause:
+            manifest.end(cause.reason, str(cause))
+        elif self._all.pending:
+            message = f"{self._all.pending:,} job(s) that were not selected are still pending."
+            reason = next(filter(self._all.reasons.get, StopReason), StopReason.INTERRUPTED)
+            manifest.end(reason, message)
+            warn(f"{message} Finish them with --resume.")
+        else:
+            manifest.end()
+        manifest.totals = self._all
+        duration_s = manifest.times.duration_s + time.monotonic() - self._started
+        manifest.times.duration_s = round(duration_s, 3)
+        try:
+            writer.save(manifest)
+        except OSError as exc:
+            cause = self._first_of(cause, exc)
+        return cause
+
+    def _first_of(self, cause: RunStopped | None, error: OSError) -> RunStopped:
+        """The first cause stands, but a failed write is never passed over in silence."""
+        failure = cannot_write(error, self._folder.path)
+        if cause and str(cause) != str(failure):
+            self._invocation.observer.warn(str(failure))
+        return cause or failure
+
     def _pending_rows(self, cause: RunStopped) -> Iterator[Result]:
-        jobs, error = self._prepared.jobs, pending_error(cause)
-        if self._selected.jobs < jobs.selected_count:
-            pairs = zip(jobs.selected, self._index.lengths, strict=True)
-            for job in jobs.where(
-                bytes(is_selected and not length for is_selected, length in pairs)
-            ):
-                row = pending_row(job, self._manifest.run_id)
-                row.reason, row.error = cause.reason, error
-                self._count(row)
-                yield row
-
-
-def _without_secrets(settings: Settings) -> dict[str, object]:
-    return msgspec.structs.asdict(settings) | {
-        "base_url": settings.base_url and public_url(settings.base_url),
-        "env": [entry.partition("=")[0] for entry in settings.env],
-    }
+        jobs, error, run_id = self._prepared.jobs, pending_error(cause), self._manifest.run_id
+        for job in jobs.where(bytes(map(operator.gt, jobs.selected, self._index.lengths))):
+            row = pending_row(job, run_id, cause.reason, error)
+            self._count(row)
+            yield row

@@ -10,11 +10,12 @@ import itertools
 import os
 import re
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 
 from batchrun.core.errors import LockedError, UsageError
-from batchrun.settings.declarations import Settings
+from batchrun.store.change import finish_change
 from batchrun.store.folder import JOBS, KEPT_AREAS, LOCK, MANIFEST, RESULTS, TRACES, RunFolder
 from batchrun.store.manifest import Manifest, read_manifest
 
@@ -25,20 +26,23 @@ _STAMPED = re.compile(r"(\d{8}T\d{6}Z)(?:-(\d+))?")
 class FolderClaim:
     """A run's folder, with its locks once `acquire` has been called."""
 
-    def __init__(self, stem: str, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(
+        self, stem: str, out: str | None, *, shared: bool, resume: bool, reopen: bool
+    ) -> None:
+        """With no *out*, *resume* takes the newest run if it is unfinished or *reopen* is set."""
+        self._out, self._shared, self._resume, self._reopen = out, shared, resume, reopen
         self._locks: list[int] = []
         self._series = series = Path("runs", stem).absolute()
         self._now = datetime.now(UTC)
         self._series_lock: Path | None = series.with_name(f".{stem}{LOCK}")
         self._path = None
-        if settings.out is not None:
-            out = Path(settings.out).absolute()
-            filled = str(out).replace("{date}", f"{self._now:%Y-%m-%d}")
+        if out is not None:
+            named = Path(out).absolute()
+            filled = str(named).replace("{date}", f"{self._now:%Y-%m-%d}")
             self._path = Path(filled.replace("{time}", f"{self._now:%H%M%S}"))
-            if _PLACEHOLDERS.search(str(out)):
-                fixed = next(p for p in out.parents if not _PLACEHOLDERS.search(str(p)))
-                pattern = os.fsencode(out.relative_to(fixed))
+            if _PLACEHOLDERS.search(str(named)):
+                fixed = next(p for p in named.parents if not _PLACEHOLDERS.search(str(p)))
+                pattern = os.fsencode(named.relative_to(fixed))
                 self._series_lock = fixed / f".{hashlib.sha256(pattern).hexdigest()[:12]}{LOCK}"
             elif self._path.resolve().parent != series.resolve():
                 self._series_lock = None
@@ -47,11 +51,11 @@ class FolderClaim:
 
     def find(self) -> tuple[RunFolder, Manifest | None]:
         """The folder, and the run that it already holds. Changes nothing."""
-        folder = RunFolder(self._path or self._choose_in_series(), self._settings.shared)
+        folder = RunFolder(self._path or self._choose_in_series(), self._shared)
         if not (folder.path / MANIFEST).exists():
             check_is_free(folder.path)
             return folder, None
-        if not self._settings.resume:
+        if not self._resume:
             raise UsageError(
                 f"{folder.path} already holds a run. Pass --resume to continue it, "
                 "or name another folder with --out."
@@ -63,17 +67,19 @@ class FolderClaim:
             if lock and is_locked(lock):
                 raise _locked(self._path or self._series)
 
-    def acquire(self) -> tuple[RunFolder, Manifest | None]:
-        maker = RunFolder(self._series, self._settings.shared)
+    def acquire(self, check: Callable[[], None]) -> tuple[RunFolder, Manifest | None]:
+        maker = RunFolder(self._series, self._shared)
         if self._series_lock:
             self._lock(self._series_lock, maker)
         self._path = path = self._path or self._choose_in_series()
         if not (path / MANIFEST).exists():
             check_is_free(path)
-            if path.is_dir() and not any(path.iterdir()) and not self._settings.shared:
+            if path.is_dir() and not any(path.iterdir()) and not self._shared:
                 with contextlib.suppress(PermissionError):  # a mount point may not be ours
                     path.chmod(0o700)
         self._lock(path / LOCK, maker)
+        if self._resume:
+            finish_change(RunFolder(path, self._shared), check)
         return self.find()
 
     def release(self) -> None:
@@ -91,7 +97,7 @@ class FolderClaim:
             draft.rename(self._series.with_name(f"{self._series.name}.latest"))
 
     def _choose_in_series(self) -> Path:
-        if self._settings.resume:
+        if self._resume:
             stamped = [
                 (match[1], int(match[2] or 0), path.parent)
                 for path in self._series.glob(f"*/{MANIFEST}")
@@ -99,7 +105,7 @@ class FolderClaim:
             ]
             if stamped:
                 newest = max(stamped)[2]
-                if self._settings.retry_failed or read_manifest(newest).state != "finished":
+                if self._reopen or read_manifest(newest).state != "finished":
                     return newest
         stamp = f"{self._now:%Y%m%dT%H%M%SZ}"
         names = itertools.chain([stamp], (f"{stamp}-{n}" for n in itertools.count(2)))
@@ -114,7 +120,7 @@ class FolderClaim:
                 return fcntl.flock(self._locks[-1], fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 time.sleep(0.02)
-        raise _locked(self._settings.out or self._series)
+        raise _locked(self._out or self._series)
 
 
 def _locked(what: object) -> LockedError:

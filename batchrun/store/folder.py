@@ -1,16 +1,20 @@
 """The layout of a run folder, and the few ways in which files are made in it."""
 
 import contextlib
+import errno
 import hashlib
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
+
+from batchrun.core.result import Result
 
 RESULTS = "results.jsonl"
 SUPERSEDED = "superseded.jsonl"
+SHELVES = "superseded"
 JOBS = "jobs.jsonl"
 MANIFEST = "run.json"
 TRACES = "traces"
@@ -18,6 +22,7 @@ KEPT_AREAS = ("artifacts", "workspaces")
 LOCK = ".batchrun-lock"
 
 _is_plain = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}").fullmatch
+_shelf_in = re.compile(rf"{SHELVES}/[\w-]+/").match
 
 
 def name_for(job_id: str, salt: str = "") -> str:
@@ -36,9 +41,41 @@ def name_in(trace: str) -> str:
     return trace.rpartition("/")[2].removesuffix(".jsonl")
 
 
+class Place(NamedTuple):
+    """Where one row's files are: at the top of the run folder, or on a shelf."""
+
+    name: str
+    shelf: str = ""
+
+    @classmethod
+    def of(cls, trace: str) -> "Place":
+        """The place that a row's `trace` names. It cannot lead outside the run folder."""
+        shelf, name = _shelf_in(trace), name_in(trace)
+        return cls(name if name.strip(".") else "_", shelf[0] if shelf else "")
+
+    @property
+    def trace(self) -> str:
+        return self.shelf + trace_path(self.name)
+
+    @property
+    def kept(self) -> list[str]:
+        return [f"{self.shelf}{area}/{self.name}" for area in KEPT_AREAS]
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.trace, *self.kept]
+
+    def assign(self, row: Result) -> None:
+        """Make the paths in *row* lead here."""
+        depth = 4 if Place.of(row.trace or "").shelf else 2
+        row.artifacts = [f"{self.kept[0]}/{path.split('/', depth)[-1]}" for path in row.artifacts]
+        row.trace = self.trace
+
+
 class RunFolder:
     def __init__(self, path: Path, shared: bool = False) -> None:
         self.path = path
+        self.is_shared = shared
         self.file_mode = 0o666 if shared else 0o600
         self.folder_mode = 0o777 if shared else 0o700
 
@@ -54,21 +91,25 @@ class RunFolder:
         return open(self.descriptor(name, os.O_WRONLY | os.O_TRUNC), "wb")
 
     @contextlib.contextmanager
+    def synced(self, name: str) -> Iterator[BinaryIO]:
+        """Write a file that is on disk when the block ends."""
+        with self.create(name) as file:
+            yield file
+            file.flush()
+            if file.tell():
+                os.fsync(file.fileno())
+
+    @contextlib.contextmanager
     def replacing(self, name: str) -> Iterator[BinaryIO]:
         """Write a file that takes the place of *name* whole and on disk, or not at all."""
         draft = f".{name}.new"
         try:
-            with self.create(draft) as file:
+            with self.synced(draft) as file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
             os.rename(self.path / draft, self.path / name)
         finally:
             (self.path / draft).unlink(missing_ok=True)
-        folder = os.open(self.path, os.O_RDONLY)
-        with contextlib.suppress(OSError):  # not every file system can sync a folder
-            os.fsync(folder)
-        os.close(folder)
+        sync_folder(self.path)
 
     def keep(self, relative: str, source: BinaryIO) -> str:
         self.make_folder((self.path / relative).parent)
@@ -80,6 +121,18 @@ class RunFolder:
         """Remove an earlier attempt's files, so that they do not pass for this one's."""
         for area in KEPT_AREAS:
             shutil.rmtree(self.path / area / name, ignore_errors=True)
+
+
+def sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as exc:
+        # Not every file system can sync a folder, and each refuses in its own way.
+        if exc.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def append(descriptor: int, data: bytes) -> None:

@@ -9,7 +9,7 @@ import msgspec
 
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
-from batchrun.core.result import Spent, Tally
+from batchrun.core.result import Spent, Tally, timestamp
 from batchrun.store.folder import MANIFEST, RunFolder
 from batchrun.version import __version__
 
@@ -39,6 +39,11 @@ class Manifest(msgspec.Struct, kw_only=True):
     spent: Spent = msgspec.field(default_factory=Spent)
     warnings: list[str] = []
     merged_from: list[str] = []
+
+    def end(self, stop_reason: str | None = None, stop_message: str | None = None) -> None:
+        self.state = "stopped" if stop_reason else "finished"
+        self.stop_reason, self.stop_message = stop_reason, stop_message
+        self.times.finished_at = timestamp()
 
     def encode(self) -> bytes:
         fields, _ = jsontext.repair(msgspec.to_builtins(self))

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import sqlite3
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -12,10 +13,12 @@ from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.result import Result, Spent, Status, StopReason, Tally, timestamp
 from batchrun.store import folder as layout
+from batchrun.store.change import changing, finish_change, is_changing, once_changed
 from batchrun.store.claim import check_is_free
-from batchrun.store.folder import RunFolder
-from batchrun.store.manifest import Manifest, Times, new_run_id
+from batchrun.store.folder import Place, RunFolder
+from batchrun.store.manifest import Manifest, Times, new_run_id, read_manifest
 from batchrun.store.reader import StoredRun, decode_row, read_lines, row_at
+from batchrun.store.superseded import is_left_in_place
 from batchrun.store.writer import read_spent
 
 _RANK = {Status.OK: 0, Status.FAILED: 1, Status.PENDING: 2}
@@ -27,31 +30,71 @@ FROM rows ORDER BY position, run
 """
 
 
-def merge(runs: Sequence[StoredRun], out: Path) -> None:
-    check_is_free(out)
+def merge(runs: Sequence[StoredRun], out: Path) -> Tally:
+    """Make the new run whole, or leave *out* free for another try."""
     folder = RunFolder(out, shared=all(run.manifest.settings.get("shared") for run in runs))
+    _refuse_if_changing(runs)
+    if is_changing(out) and (totals := _finish_earlier_try(runs, folder)):
+        return totals
+    check_is_free(out)
     with contextlib.closing(sqlite3.connect("")) as db, contextlib.ExitStack() as stack:
         files = [stack.enter_context(run.open_results()) for run in runs]
         _index(db, files)
-        # Shards share one numbering. Runs of different files do not, and get a new one.
-        (is_one_file,) = db.execute(
-            "SELECT count(DISTINCT position) = count(*) AND count(DISTINCT id) = count(*) "
-            "FROM (SELECT DISTINCT id, position FROM rows)"
-        ).fetchone()
-        folder.make_folder(out / layout.TRACES)
-        totals = Tally()
-        with folder.replacing(layout.RESULTS) as results, folder.create(layout.SUPERSEDED) as rest:
-            for number, offset, is_chosen in db.execute(_CHOICES):
-                row = row_at(files[number], offset)
-                if is_chosen:
-                    row.index = row.index if is_one_file else totals.jobs
-                    _bring_files(row, runs[number], folder)
-                    totals.add(row)
-                (results if is_chosen else rest).write(jsontext.encode(row) + b"\n")
-            _join(runs, layout.SUPERSEDED, rest)
-    with folder.create(layout.JOBS) as jobs:
-        _join(runs, layout.JOBS, jobs)
-    _describe(runs, totals).save(folder)
+        missing = _count_missing(runs, db)
+        with changing(folder) as change:
+            totals = _write_rows(runs, files, db, change.draft)
+            totals.pending += missing
+            with change.draft.synced(layout.JOBS) as jobs:
+                for run in {_digest_jobs(run): run for run in runs}.values():
+                    with run.open_rows(layout.JOBS) as file:
+                        jobs.writelines(file)
+            _describe(runs, totals).save(change.draft)
+    finish_change(folder, manifest_first=False)
+    return totals
+
+
+def _finish_earlier_try(runs: Sequence[StoredRun], folder: RunFolder) -> Tally | None:
+    manifest = read_manifest(once_changed(folder.path, layout.MANIFEST).parent)
+    if manifest.merged_from != [run.manifest.run_id for run in runs]:
+        return None
+    finish_change(folder, manifest_first=False)
+    return manifest.totals
+
+
+def _refuse_if_changing(runs: Sequence[StoredRun]) -> None:
+    for run in runs:
+        if is_changing(run.path):
+            raise UsageError(f"{run.path} is in the middle of a resume. Let --resume finish it.")
+
+
+def _write_rows(
+    runs: Sequence[StoredRun], files: Sequence[BinaryIO], db: sqlite3.Connection, folder: RunFolder
+) -> Tally:
+    # Shards share one numbering. Runs of different files do not, and get a new one.
+    (is_one_file,) = db.execute(
+        "SELECT count(DISTINCT position) = count(*) AND count(DISTINCT id) = count(*) "
+        "FROM (SELECT DISTINCT id, position FROM rows)"
+    ).fetchone()
+    folder.make_folder(folder.path / layout.TRACES)
+    totals, shelf = Tally(), f"{layout.SHELVES}/{new_run_id()}"
+    with folder.synced(layout.RESULTS) as results, folder.synced(layout.SUPERSEDED) as rest:
+        for number, offset, is_chosen in db.execute(_CHOICES):
+            row = row_at(files[number], offset)
+            if is_chosen:
+                row.index = row.index if is_one_file else totals.jobs
+                totals.add(row)
+            place = Place(layout.name_for(row.id), "" if is_chosen else f"{shelf}-{number}/")
+            _bring_files(row, runs[number], folder, place)
+            (results if is_chosen else rest).write(jsontext.encode(row) + b"\n")
+        for run in runs:
+            with run.open_rows(layout.SUPERSEDED) as file:
+                for _, row in read_lines(file, decode_row):
+                    if is_left_in_place(row):  # so its files may be another row's by now
+                        Place(layout.name_for(row.id), f"{shelf}/").assign(row)
+                    elif row.trace:
+                        _bring_files(row, run, folder, Place.of(row.trace))
+                    rest.write(jsontext.encode(row) + b"\n")
+    return totals
 
 
 def _index(db: sqlite3.Connection, files: Sequence[BinaryIO]) -> None:
@@ -72,43 +115,78 @@ def _index(db: sqlite3.Connection, files: Sequence[BinaryIO]) -> None:
         )
 
 
-def _bring_files(row: Result, run: StoredRun, folder: RunFolder) -> None:
+def _digest_jobs(run: StoredRun) -> bytes:
+    with (run.path / layout.JOBS).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _count_missing(runs: Sequence[StoredRun], db: sqlite3.Connection) -> int:
+    """Jobs with no row: those of absent shards, and those that a killed run had selected."""
+    by_file = defaultdict(list)
+    for number, run in enumerate(runs):
+        by_file[_digest_jobs(run), run.manifest.settings.get("samples", 1)].append(number)
+    missing = 0
+    for (_, samples), numbers in by_file.items():
+        with runs[numbers[0]].open_rows(layout.JOBS) as file:
+            count = samples * sum(1 for _ in file)
+        shards = list(filter(None, (runs[n].manifest.settings.get("shard") for n in numbers)))
+        owed = bytearray([bool(shards)]) * count
+        for first, step in shards:
+            owed[first::step] = bytes(len(range(first, count, step)))
+        held = [_positions(db, number, count) for number in numbers]
+        for number, has_row in zip(numbers, held, strict=True):
+            for position in _selected_if_short(runs[number], has_row):
+                owed[position] = 1
+        missing += sum(
+            is_owed and not any(rows) for is_owed, *rows in zip(owed, *held, strict=True)
+        )
+    if missing and len(by_file) > 1:
+        raise UsageError(
+            "The runs are of different jobs files and some jobs have no row, so they cannot be "
+            "counted. Resume each run, shards with one and the same file, and name every shard."
+        )
+    return missing
+
+
+def _positions(db: sqlite3.Connection, run: int, count: int) -> bytearray:
+    has_row = bytearray(count)
+    query = "SELECT position FROM rows WHERE run = ? AND position < ?"
+    for (position,) in db.execute(query, (run, count)):
+        has_row[position] = 1
+    return has_row
+
+
+def _selected_if_short(run: StoredRun, has_row: bytearray) -> range:
+    """The positions that a run had selected, if it has fewer rows than it should."""
+    settings, short = run.manifest.settings, run.manifest.jobs - has_row.count(1)
+    if short <= 0:
+        return range(0)
+    first, step = settings.get("shard") or (0, 1)
+    selected = range(first, len(has_row), step)[: settings.get("limit")]
+    if settings.get("only") or short != sum(not has_row[position] for position in selected):
+        raise UsageError(f"Cannot tell which jobs {run.path} lacks. Finish it with --resume first.")
+    return selected
+
+
+def _bring_files(row: Result, run: StoredRun, folder: RunFolder, new: Place) -> None:
     if row.trace is None:
         return
-    old, new = layout.name_in(row.trace), layout.name_for(row.id)
-    row.trace = layout.trace_path(new)
-    row.artifacts = [f"artifacts/{new}/{path.split('/', 2)[-1]}" for path in row.artifacts]
-    copies = {run.trace_file(old): row.trace}
-    for area in layout.KEPT_AREAS:
-        top = run.path / area / layout.name_in(old)
-        for parent, _, names in os.walk(top):
+    old = Place.of(row.trace)
+    new.assign(row)
+    copies = {run.path / old.trace: new.trace}
+    for source, target in zip(old.kept, new.kept, strict=True):
+        for parent, _, names in os.walk(run.path / source):
             for path in (Path(parent, name) for name in names):
-                copies[path] = f"{area}/{new}/{path.relative_to(top)}"
+                copies[path] = f"{target}/{path.relative_to(run.path / source)}"
     for path, relative in copies.items():
         if path.is_file() and not path.is_symlink():
             with path.open("rb") as file:
                 folder.keep(relative, file)
 
 
-def _join(runs: Sequence[StoredRun], name: str, target: BinaryIO) -> None:
-    """Write the whole lines of each run's file *name*, once for files that are the same."""
-    seen = set()
-    for run in runs:
-        with contextlib.suppress(FileNotFoundError), (run.path / name).open("rb") as file:
-            if (digest := hashlib.file_digest(file, "sha256").digest()) not in seen:
-                seen.add(digest)
-                file.seek(0)
-                target.writelines(line for line in file if line.endswith(b"\n"))
-
-
 def _describe(runs: Sequence[StoredRun], totals: Tally) -> Manifest:
     manifests = [run.manifest for run in runs]
-    # A killed shard has fewer rows than jobs. Runs of one shard overlap; different shards do not.
-    jobs_by_shard: dict[str, int] = {}
-    for manifest in sorted(manifests, key=lambda manifest: manifest.jobs):
-        jobs_by_shard[str(manifest.settings.get("shard"))] = manifest.jobs
-    jobs = max(totals.jobs, jobs_by_shard.get("None") or sum(jobs_by_shard.values()))
-    is_whole = totals.ok + totals.failed == jobs
+    is_whole = not totals.pending
     reasons = (manifest.stop_reason for manifest in manifests if manifest.stop_reason)
     spent = [read_spent(RunFolder(run.path), run.manifest) for run in runs]
     return Manifest(
@@ -116,8 +194,8 @@ def _describe(runs: Sequence[StoredRun], totals: Tally) -> Manifest:
         state="finished" if is_whole else "stopped",
         stop_reason=None if is_whole else next(reasons, StopReason.INTERRUPTED),
         source=manifests[0].source,
-        jobs=jobs,
-        settings=manifests[0].settings | {"shard": None},
+        jobs=totals.jobs,
+        settings=manifests[0].settings | {"shard": None, "only": [], "limit": None},
         sandbox=next((manifest.sandbox for manifest in manifests if manifest.sandbox), None),
         times=Times(
             started_at=min(manifest.times.started_at for manifest in manifests),

@@ -12,8 +12,9 @@ import msgspec
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
 from batchrun.core.result import Result
+from batchrun.store.change import once_changed
 from batchrun.store.claim import is_locked
-from batchrun.store.folder import LOCK, MANIFEST, RESULTS, name_for, name_in, trace_path
+from batchrun.store.folder import LOCK, MANIFEST, RESULTS, Place, name_for, trace_path
 from batchrun.store.manifest import read_manifest
 
 T = TypeVar("T")
@@ -42,6 +43,10 @@ def row_at(file: BinaryIO, offset: int) -> Result:
     return decode_row(file.readline())
 
 
+def _open_or_empty(path: Path) -> BinaryIO:
+    return open(path if path.exists() else os.devnull, "rb")
+
+
 class StoredRun:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         given = Path(path).resolve()
@@ -61,9 +66,11 @@ class StoredRun:
         return "killed" if self.manifest.state == "running" else self.manifest.state
 
     def open_results(self) -> BinaryIO:
-        # A run killed in its first moments has no results yet.
-        path = self.path / RESULTS
-        return open(path if path.exists() else os.devnull, "rb")
+        return _open_or_empty(self.path / RESULTS)
+
+    def open_rows(self, name: str) -> BinaryIO:
+        """A file of rows as a resume would find it."""
+        return _open_or_empty(once_changed(self.path, name))
 
     def rows(self) -> Iterator[Result]:
         with self.open_results() as file:
@@ -74,7 +81,16 @@ class StoredRun:
             yield from (row for _, row in read_lines(file, decode_object))
 
     def events(self, trace: str | None) -> Iterator[Json]:
-        """The events of a row's `trace`. Only its last part is used, so it cannot lead outside."""
+        """The events of a row's `trace`, without those of other work that had its name before."""
+        own: list[Json] = []
+        fingerprint = None
+        for event in self.all_events(trace):
+            if event["kind"] == "job" and event["fingerprint"] != fingerprint:
+                own, fingerprint = [], event["fingerprint"]
+            own.append(event)
+        return iter(own)
+
+    def all_events(self, trace: str | None) -> Iterator[Json]:
         if trace is not None:
             with contextlib.suppress(FileNotFoundError), self.trace_file(trace).open("rb") as file:
                 yield from (event for _, event in read_lines(file, decode_object))
@@ -82,7 +98,7 @@ class StoredRun:
     def last_attempt(self, trace: str | None) -> list[Json]:
         """The events that the job's row came from."""
         attempt: list[Json] = []
-        for event in self.events(trace):
+        for event in self.all_events(trace):
             if event["kind"] == "job":
                 attempt.clear()
             attempt.append(event)
@@ -103,14 +119,17 @@ class StoredRun:
             time.sleep(0.2)
 
     def trace_file(self, trace: str) -> Path:
-        return self.path / trace_path(name_in(trace))
+        return self.path / Place.of(trace).trace
 
     def find(self, job_id: str) -> tuple[Result | None, str | None]:
         """A job's row and trace. One that is running has only the second."""
         for row in self.rows():
             if row.id == job_id:
                 return row, row.trace
-        trace = trace_path(name_for(job_id))
+        name = name_for(job_id)
+        while any(row.trace == trace_path(name) for row in self.rows()):  # of a job that moved
+            name = name_for(job_id, salt=name)
+        trace = trace_path(name)
         return None, trace if self.trace_file(trace).exists() else None
 
     def previous(self) -> "StoredRun":

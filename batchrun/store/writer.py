@@ -5,6 +5,7 @@ traces are not, so a power cut can lose the end of one.
 """
 
 import contextlib
+import errno
 import os
 from array import array
 from collections.abc import Callable, Iterable
@@ -64,6 +65,7 @@ class RunWriter:
         self._has_rows = anyio.Event()
         self._written = anyio.Event()
         self._is_synced = True
+        self._is_cut = False
         self._disk = Disk(threads=1)  # its own, so that busy tools cannot hold up rows
         self.error: OSError | None = None
         self._results = folder.descriptor(RESULTS, os.O_RDWR | os.O_APPEND)
@@ -146,10 +148,24 @@ class RunWriter:
 
     def _append_rows(self, rows: list[Result]) -> None:
         lines = [jsontext.encode(row) + b"\n" for row in rows]
+        self._check_results()
         append(self._results, b"".join(lines))
         self._is_synced = False
         for row, line in zip(rows, lines, strict=True):
             self.index.add(row.index, len(line))
+
+    def _check_results(self) -> None:
+        """Notice if something else has changed results.jsonl. Rows in hand are still saved."""
+        held = os.fstat(self._results)
+        if not self._is_cut and held.st_size != self.index.end:
+            self._is_cut, self.error = True, _meddled("cut or written to")
+            trim(self._results)
+        try:
+            is_in_place = os.path.samestat(held, os.stat(f"{self._folder.path}/{RESULTS}"))
+        except FileNotFoundError:
+            is_in_place = False
+        if not is_in_place:
+            self.error = self.error or _meddled("replaced or deleted")
 
     def _save_spent(self) -> None:
         # Of fixed width and overwritten in place, so that it needs no space and is never torn.
@@ -175,22 +191,31 @@ class RunWriter:
 
     def put_in_order(self, pending: Iterable[Result]) -> None:
         """Replace results.jsonl by its rows and *pending*, in input order."""
+        self._check_results()
+        if self._is_cut:
+            return  # the index no longer holds, so the file stands as it is
         waiting = iter(pending)
         row = next(waiting, None)
         with self._folder.replacing(RESULTS) as file, open(os.dup(self._results), "rb") as old:
             for index, length in enumerate(self.index.lengths):
                 if length:
                     old.seek(self.index.offsets[index])
-                    file.write(old.read(length))
+                    if file.write(old.read(length)) < length:
+                        raise _meddled("cut")
                 elif row and row.index == index:
                     file.write(jsontext.encode(row) + b"\n")
                     row = next(waiting, None)
 
-    def close(self, manifest: Manifest) -> None:
+    def close(self) -> None:
         self._disk.close()
         self._try(self._sync)
         os.close(self._results)
         os.close(self._spent_file)
-        self.release_reserve()
+
+    def save(self, manifest: Manifest) -> None:
         manifest.save(self._folder)
-        (self._folder.path / _SPENT).unlink()
+        (self._folder.path / _SPENT).unlink(missing_ok=True)
+
+
+def _meddled(how: str) -> OSError:
+    return OSError(errno.ESTALE, f"{RESULTS} was {how} by something else during the run")

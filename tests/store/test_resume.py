@@ -14,6 +14,10 @@ from tests.support.server import Raw, steps
 from tests.support.wire import Say, call
 
 
+def answers_in(row, folder="out"):
+    return [event["text"] for event in read_lines(Path(folder, row["trace"])) if "text" in event]
+
+
 @pytest.fixture
 def resume(run, server):
     """Run into the one folder. Returns the prompts that were asked."""
@@ -38,7 +42,8 @@ def test_only_new_and_edited_jobs_run_and_replaced_rows_are_kept(resume):
     assert column(rows_of(), "output") == ["echo: new", "echo: c", "echo: b2", "echo: a"]
     assert (rows_of()[1]["index"], rows_of()[1]["metadata"]) == (1, {"m": 1})
     assert column(read_lines("out/superseded.jsonl"), "output") == ["echo: b", "echo: gone"]
-    assert column(read_lines("out/traces/b.jsonl"), "kind").count("end") == 2
+    for row in [*rows_of(), *read_lines("out/superseded.jsonl")]:
+        assert answers_in(row) == [row["output"]]
 
 
 def test_a_changed_input_or_setting_is_an_edit(resume):
@@ -100,26 +105,26 @@ JOBS = st.lists(
 @given(st.lists(JOBS, min_size=2, max_size=4))
 def test_after_any_edits_no_work_is_repeated_and_each_trace_is_its_jobs(resume, server, files):
     shutil.rmtree("out", ignore_errors=True)
-    before = []
+    before, paid = [], Counter()
     for written in files:
         named = {name: prompt for name, prompt in written if name}
         nameless = [prompt for name, prompt in written if not name]
         resume(
             [{"prompt": p} for p in nameless] + [{"id": n, "prompt": p} for n, p in named.items()]
         )
-        unchanged = [pair for pair in before if pair in named.items()]
-        spare = Counter(prompt for name, prompt in before if (name, prompt) not in unchanged)
-        edited = Counter(
-            prompt for name, prompt in named.items() if (name, prompt) not in unchanged
-        )
+        # A job with an id takes only a row of that id. One without takes any that is spare.
+        edited = Counter(pair[1] for pair in named.items() if pair not in before)
+        spare = paid - Counter(pair[1] for pair in named.items() if pair in before)
         assert Counter(server.prompts) == edited + (Counter(nameless) - spare)
 
-        before = [*((None, prompt) for prompt in nameless), *named.items()]
-        assert column(rows_of(), "id") == [name or str(n) for n, (name, _) in enumerate(before, 1)]
-        for row, (_, prompt) in zip(rows_of(), before, strict=True):
-            answers = [e["text"] for e in read_lines(Path("out", row["trace"])) if "text" in e]
-            assert row["output"] == answers[-1] == f"echo: {prompt}"
-        assert len(set(column(rows_of(), "trace"))) == len(before)
+        paid.update(server.prompts)
+        jobs = [*((None, prompt) for prompt in nameless), *named.items()]
+        assert column(rows_of(), "id") == [name or str(n) for n, (name, _) in enumerate(jobs, 1)]
+        assert column(rows_of(), "output") == [f"echo: {prompt}" for _, prompt in jobs]
+        rows = rows_of() + read_lines("out/superseded.jsonl")
+        before = [(row["id"], row["output"].removeprefix("echo: ")) for row in rows]
+        assert all(answers_in(row) == [row["output"]] for row in rows)
+        assert len(set(column(rows, "trace"))) == len(rows) == paid.total()
 
 
 def test_killed_at_random_moments_no_job_is_lost_doubled_or_asked_again(server, start):

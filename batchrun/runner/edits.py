@@ -1,0 +1,64 @@
+"""Telling the user, before anything is paid for, what a resume will do with finished jobs."""
+
+import zlib
+from collections.abc import Iterator
+
+import msgspec
+
+from batchrun.core.job import Job
+from batchrun.core.messages import Json
+from batchrun.settings.declarations import Shapes, job_fields
+from batchrun.store.reader import StoredRun
+from batchrun.store.resume import Plan, Why
+
+_SHOWN = ("model", "system", "messages", "tools")
+_SETTINGS = (*job_fields(shapes=Shapes.REQUEST), *job_fields(shapes=Shapes.SCORE))
+_SUMMED = (*(name for name in _SETTINGS if name not in _SHOWN), "batch_line")
+_UNSET: tuple[object, ...] = (None, (), {})
+_LABELS = {"messages": "prompt or messages", "batch_line": "the request's body"}
+_canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+def describe(job: Job) -> Json:
+    """The job's fields for its trace. Of those that jobs.jsonl or a request holds, a checksum."""
+    values = ((name, getattr(job, name)) for name in _SUMMED)
+    sums = {name: zlib.crc32(_canonical(value)) for name, value in values if value not in _UNSET}
+    return {name: getattr(job, name) for name in _SHOWN} | {"checksums": sums}
+
+
+def changed_fields(plan: Plan, run: StoredRun, settings: Json) -> list[str]:
+    """The fields that differ, among the first edited jobs."""
+    changed: dict[str, None] = {}
+    for job, trace in plan.edits:
+        before = next((event for event in run.events(trace) if event["kind"] == "job"), {})
+        names = list(_differences(describe(job), before))
+        if not names and "checksums" not in before:
+            names = [n for n in _SETTINGS if _differ(settings[n], run.manifest.settings.get(n))]
+        changed |= dict.fromkeys(names or (["inputs"] if job.inputs else []))
+    return list(changed)
+
+
+def _differences(now: Json, before: Json) -> Iterator[str]:
+    yield from (name for name in _SHOWN if name in before and _differ(now[name], before[name]))
+    if (sums := before.get("checksums")) is not None:
+        yield from (name for name in _SUMMED if sums.get(name) != now["checksums"].get(name))
+
+
+def _differ(one: object, other: object) -> bool:
+    return _canonical(one) != _canonical(other)
+
+
+def notices(plan: Plan, changed: list[str]) -> Iterator[str]:
+    if plan.again:
+        fields = ", ".join(_LABELS.get(name, name) for name in changed) or "a field of the line"
+        causes = {
+            Why.EDITED: f"changed ({fields})",
+            Why.FAILED: "had failed",
+            Why.LIMIT_RAISED: "had met a limit that is now higher",
+        }
+        parts = ", ".join(f"{count:,} {causes[why]}" for why, count in sorted(plan.again.items()))
+        yield f"{plan.again.total():,} finished job(s) will run again: {parts}."
+    if plan.gone:
+        yield f"{plan.gone:,} finished job(s) are no longer in the file. Their rows are set aside."
+    if plan.restored:
+        yield f"{plan.restored:,} superseded row(s) come back, with no request."

@@ -1,0 +1,140 @@
+"""Making a run's folder ready, with the rows of an earlier run that still stand.
+
+These functions block. A stop breaks them off, and so does the caller's cancellation.
+"""
+
+import shutil
+from collections.abc import Callable
+
+import anyio.from_thread
+import msgspec
+
+from batchrun.core import jsontext
+from batchrun.core.errors import RunStopped
+from batchrun.core.job import Job
+from batchrun.core.result import Result, StopReason, timestamp
+from batchrun.core.stopping import Stop
+from batchrun.jobfile.reader import JobFile, Selection
+from batchrun.providers.endpoints import public_url
+from batchrun.runner import edits
+from batchrun.runner.invocation import Invocation
+from batchrun.runner.job_runner import pending_error, pending_row
+from batchrun.runner.preflight import Prepared
+from batchrun.settings.declarations import Settings
+from batchrun.store.carry_over import carry_over
+from batchrun.store.change import changing, finish_change
+from batchrun.store.claim import FolderClaim
+from batchrun.store.folder import JOBS, RESULTS, TRACES, RunFolder
+from batchrun.store.manifest import Manifest, Times, new_run_id
+from batchrun.store.reader import StoredRun
+from batchrun.store.resume import Plan
+from batchrun.store.writer import RowIndex, read_spent
+
+_TURNED_OVER = bytes([1]) + bytes(255)
+
+
+def claim_for(invocation: Invocation) -> FolderClaim:
+    settings = invocation.config.settings
+    return FolderClaim(
+        invocation.source.stem,
+        settings.out,
+        shared=settings.shared,
+        resume=settings.resume,
+        reopen=settings.retry_failed,
+    )
+
+
+def checking(stop: Stop) -> Callable[[], None]:
+    def check() -> None:
+        stop.check()
+        anyio.from_thread.check_cancelled()
+
+    return check
+
+
+def make_plan(
+    invocation: Invocation, jobs: JobFile, earlier: StoredRun | None
+) -> tuple[Plan, list[str]]:
+    """What would run, and the fields that have changed. Changes nothing."""
+    settings = invocation.config.settings
+    plan = Plan(jobs.selected, checking(invocation.stop))
+    if earlier is None:
+        return plan, []
+    plan.compare(earlier, jobs, settings.retry_failed)
+    return plan, edits.changed_fields(plan, earlier, _without_secrets(settings))
+
+
+def open_folder(
+    invocation: Invocation,
+    prepared: Prepared,
+    folder: RunFolder,
+    earlier: StoredRun | None,
+    plan: Plan,
+    on_row: Callable[[Result], None],
+) -> tuple[Manifest, RowIndex]:
+    jobs, index = prepared.jobs, RowIndex(prepared.jobs.count)
+    manifest = _new_manifest(invocation, prepared, folder, earlier.manifest if earlier else None)
+    manifest.jobs = plan.counts().total()
+    with changing(folder) as change:
+        with change.draft.synced(JOBS) as copy:
+            jobs.copy.seek(0)
+            shutil.copyfileobj(jobs.copy, copy)
+        with change.draft.synced(RESULTS) as results:
+            if earlier:
+                resting = jobs.where(plan.why.translate(_TURNED_OVER))
+                owed = _owed(plan, jobs, earlier.manifest)
+                for row in carry_over(plan, earlier, resting, change, owed):
+                    index.add(row.index, results.write(jsontext.encode(row) + b"\n"))
+                    manifest.jobs += 1
+                    on_row(row)
+        manifest.save(change.draft)
+    try:
+        finish_change(folder, checking(invocation.stop) if earlier else lambda: None)
+    except RunStopped as exc:
+        manifest.end(exc.reason, str(exc))
+        manifest.save(folder)
+        raise
+    folder.make_folder(folder.path / TRACES)
+    return manifest, index
+
+
+def _owed(plan: Plan, jobs: JobFile, earlier: Manifest) -> Callable[[Job], Result | None]:
+    """A pending row for a job that an unfinished run had selected, and this one has not."""
+    if earlier.state == "finished" or jobs.selected_count == jobs.count:
+        return lambda job: None
+    asked = earlier.settings
+    selection = Selection(asked.get("shard"), asked.get("only") or (), asked.get("limit"))
+    was_selected = bytes(map(selection.takes, plan.checked(jobs)))
+    cause = RunStopped(StopReason.INTERRUPTED, "An earlier run ended without this job's row.")
+
+    def row_if_owed(job: Job) -> Result | None:
+        if not was_selected[job.index]:
+            return None
+        return pending_row(job, earlier.run_id, cause.reason, pending_error(cause))
+
+    return row_if_owed
+
+
+def _new_manifest(
+    invocation: Invocation, prepared: Prepared, folder: RunFolder, earlier: Manifest | None
+) -> Manifest:
+    times = Times(started_at=timestamp())
+    if earlier:
+        times = msgspec.structs.replace(earlier.times, resumed_at=timestamp(), finished_at=None)
+    settings = _without_secrets(invocation.config.settings)
+    return Manifest(
+        run_id=earlier.run_id if earlier else new_run_id(),
+        source=invocation.source.stem,
+        settings=settings | {"concurrency": prepared.concurrency},
+        sandbox=prepared.sandbox,
+        times=times,
+        spent=read_spent(folder, earlier),
+        warnings=prepared.warnings,
+    )
+
+
+def _without_secrets(settings: Settings) -> dict[str, object]:
+    return msgspec.structs.asdict(settings) | {
+        "base_url": settings.base_url and public_url(settings.base_url),
+        "env": [entry.partition("=")[0] for entry in settings.env],
+    }
