@@ -43,7 +43,7 @@ class Forecast(msgspec.Struct, frozen=True):
 
 async def check_jobs(invocation: Invocation) -> Forecast:
     async with prepare(invocation) as prepared:
-        claim = claim_for(invocation)
+        claim = claim_for(invocation, prepared.jobs)
         claim.check_unlocked()
         folder, earlier = claim.find()
         run = StoredRun(folder.path) if earlier else None

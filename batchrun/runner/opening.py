@@ -3,8 +3,10 @@
 These functions block. A stop breaks them off, and so does the caller's cancellation.
 """
 
+import os
 import shutil
 from collections.abc import Callable
+from pathlib import Path
 
 import anyio.from_thread
 import msgspec
@@ -25,7 +27,7 @@ from batchrun.store.carry_over import carry_over
 from batchrun.store.change import changing, finish_change
 from batchrun.store.claim import FolderClaim
 from batchrun.store.folder import JOBS, RESULTS, TRACES, RunFolder
-from batchrun.store.manifest import Manifest, Times, new_run_id
+from batchrun.store.manifest import Manifest, Times, new_run_id, read_manifest
 from batchrun.store.reader import StoredRun
 from batchrun.store.resume import Plan
 from batchrun.store.writer import RowIndex, read_spent
@@ -33,15 +35,28 @@ from batchrun.store.writer import RowIndex, read_spent
 _TURNED_OVER = bytes([1]) + bytes(255)
 
 
-def claim_for(invocation: Invocation) -> FolderClaim:
+def claim_for(invocation: Invocation, jobs: JobFile) -> FolderClaim:
     settings = invocation.config.settings
     return FolderClaim(
         invocation.source.stem,
         settings.out,
         shared=settings.shared,
         resume=settings.resume,
-        reopen=settings.retry_failed,
+        reopen=lambda path: settings.retry_failed or _ran_half_a_file(path, jobs),
     )
+
+
+def _ran_half_a_file(path: Path, jobs: JobFile) -> bool:
+    """Whether the run finished on a shortened file, and *jobs* is that file at another length."""
+    if not read_manifest(path).jobs_dropped or not (path / JOBS).exists():
+        return False
+    size = jobs.copy.seek(0, os.SEEK_END)
+    jobs.copy.seek(0)
+    with (path / JOBS).open("rb") as lines:
+        # A last line may have been cut.
+        pairs = zip(lines, jobs.copy, strict=False)
+        agree = all(now.startswith(then.rstrip()) for then, now in pairs)
+        return agree and lines.seek(0, os.SEEK_END) != size
 
 
 def checking(stop: Stop) -> Callable[[], None]:
@@ -118,13 +133,15 @@ def _owed(plan: Plan, jobs: JobFile, earlier: Manifest) -> Callable[[Job], Resul
 def _new_manifest(
     invocation: Invocation, prepared: Prepared, folder: RunFolder, earlier: Manifest | None
 ) -> Manifest:
-    times = Times(started_at=timestamp())
+    times, dropped = Times(started_at=timestamp()), 0
     if earlier:
+        dropped = max(0, earlier.jobs + earlier.jobs_dropped - prepared.jobs.count)
         times = msgspec.structs.replace(earlier.times, resumed_at=timestamp(), finished_at=None)
     settings = _without_secrets(invocation.config.settings)
     return Manifest(
         run_id=earlier.run_id if earlier else new_run_id(),
         source=invocation.source.stem,
+        jobs_dropped=dropped,
         settings=settings | {"concurrency": prepared.concurrency},
         sandbox=prepared.sandbox,
         times=times,

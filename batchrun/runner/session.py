@@ -40,7 +40,7 @@ class Ending(msgspec.Struct, frozen=True):
 
 async def run_jobs(invocation: Invocation) -> Ending:
     async with prepare(invocation) as prepared:
-        claim = claim_for(invocation)
+        claim = claim_for(invocation, prepared.jobs)
         try:
             session = await anyio.to_thread.run_sync(_begin, invocation, prepared, claim)
             return await session.run()

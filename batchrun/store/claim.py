@@ -27,9 +27,15 @@ class FolderClaim:
     """A run's folder, with its locks once `acquire` has been called."""
 
     def __init__(
-        self, stem: str, out: str | None, *, shared: bool, resume: bool, reopen: bool
+        self,
+        stem: str,
+        out: str | None,
+        *,
+        shared: bool,
+        resume: bool,
+        reopen: Callable[[Path], bool],
     ) -> None:
-        """With no *out*, *resume* takes the newest run if it is unfinished or *reopen* is set."""
+        """With no *out*, *resume* takes the newest run if unfinished, or if *reopen* says so."""
         self._out, self._shared, self._resume, self._reopen = out, shared, resume, reopen
         self._locks: list[int] = []
         self._series = series = Path("runs", stem).absolute()
@@ -105,7 +111,7 @@ class FolderClaim:
             ]
             if stamped:
                 newest = max(stamped)[2]
-                if self._reopen or read_manifest(newest).state != "finished":
+                if read_manifest(newest).state != "finished" or self._reopen(newest):
                     return newest
         stamp = f"{self._now:%Y%m%dT%H%M%SZ}"
         names = itertools.chain([stamp], (f"{stamp}-{n}" for n in itertools.count(2)))

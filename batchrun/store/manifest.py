@@ -32,6 +32,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     stop_message: str | None = None
     source: str = ""
     jobs: int = 0  # rows that results.jsonl has once the run ends
+    jobs_dropped: int = 0  # how many fewer the jobs file has than the run once had
     settings: dict[str, Any] = {}
     sandbox: dict[str, Any] | None = None
     times: Times

@@ -86,6 +86,20 @@ def test_without_out_only_an_unfinished_run_is_continued(run):
     assert run(["a", "b"], out=None, resume=True).path != first
 
 
+def test_without_out_a_resume_on_half_the_file_does_not_end_the_run(run, server):
+    first = run(numbered(9), out=None, concurrency=1, budget_tokens=5 * 15).path
+    for count in (3, 2, 9):
+        assert run(numbered(count), out=None, resume=True).path == first
+    assert sorted(server.prompts) == numbered(9)
+    assert run(numbered(10), out=None, resume=True).path != first
+
+
+def test_without_out_a_file_that_stays_shorter_gets_a_new_run(run):
+    first = run(numbered(3), out=None, budget_tokens=0).path
+    assert run(numbered(2), out=None, resume=True).path == first
+    assert run(numbered(2), out=None, resume=True).path != first
+
+
 def test_unfinished_last_lines_are_trimmed(resume):
     resume(["a", "b"])
     for path in map(Path, ("out/results.jsonl", "out/traces/b.jsonl")):
