@@ -8,13 +8,12 @@ import httpx
 from batchrun.core.errors import BatchrunError, Dropped, JobFailed, TransientModelError, Unreachable
 from batchrun.core.messages import Reply
 from batchrun.core.result import Reason
-from batchrun.providers import failures, framing
-from batchrun.providers.base import Reader, ServerSaidError
+from batchrun.providers import failures, framing, listing
 from batchrun.providers.endpoints import Endpoint
+from batchrun.providers.reading import Reader, ServerSaidError
 
 MAX_REPLY_BYTES = 64 * 2**20
 _MAX_ERROR_BYTES = 2**16
-_MODEL_LISTS = {"ollama": "/api/tags", "openai": "/models", "anthropic": "/v1/models?limit=1000"}
 
 
 class HttpConnection:
@@ -58,18 +57,13 @@ class HttpConnection:
 
     async def list_models(self) -> list[str] | None:
         try:
-            response = await self._start("GET", _MODEL_LISTS[self._endpoint.family], b"")
-            listing = await _read_json(response, MAX_REPLY_BYTES)
+            response = await self._start("GET", listing.path_for(self._endpoint), b"")
+            said = await _read_json(response, MAX_REPLY_BYTES)
         except httpx.TransportError as exc:
             raise self._translate(exc) from exc
         except JobFailed:
             return None
-        match listing:
-            case {"data": [{"owned_by": "llamacpp"}]}:
-                return None  # with one model loaded, it answers to any name
-            case {"data": list(models)} | {"models": list(models)}:
-                return [str(m.get("id") or m.get("name")) for m in models if isinstance(m, dict)]
-        return None
+        return listing.names_in(said)
 
     async def _start(self, method: str, path: str, body: bytes) -> httpx.Response:
         if (url := self._urls.get(path)) is None:

@@ -17,7 +17,7 @@ from yarl import URL
 
 from batchrun.core.errors import UsageError
 from batchrun.providers.endpoints import Endpoint
-from batchrun.providers.protocols import anthropic
+from batchrun.providers.protocols import anthropic_request
 from batchrun.version import __version__
 
 CONNECT_TIMEOUT_S = 5.0
@@ -42,7 +42,7 @@ def proxy_for(endpoint: Endpoint, environ: Mapping[str, str]) -> str | None:
 def _headers(endpoint: Endpoint) -> dict[str, str]:
     headers = {"content-type": "application/json", "user-agent": f"batchrun/{__version__}"}
     if endpoint.family == "anthropic":
-        headers["anthropic-version"] = anthropic.VERSION
+        headers["anthropic-version"] = anthropic_request.VERSION
     if endpoint.key and endpoint.family == "anthropic":
         headers["x-api-key"] = endpoint.key
     elif endpoint.key:

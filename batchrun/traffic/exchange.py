@@ -8,8 +8,8 @@ from typing import Protocol
 from batchrun.core import jsontext
 from batchrun.core.clock import Clock
 from batchrun.core.messages import Reply
-from batchrun.providers.base import Request
 from batchrun.providers.protocols.registry import PROTOCOLS, build_body
+from batchrun.providers.request import Request
 from batchrun.traffic.gate import Ticket
 
 

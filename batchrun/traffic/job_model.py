@@ -8,7 +8,7 @@ from batchrun.core.errors import JobFailed
 from batchrun.core.job import Job
 from batchrun.core.messages import Conversation, Recorder, Reply, Usage
 from batchrun.core.result import Reason
-from batchrun.providers.base import Request
+from batchrun.providers.request import Request
 from batchrun.traffic.exchange import Exchange, Sender
 from batchrun.traffic.metering import Budget, Metered
 from batchrun.traffic.sending import Direct, Paced, Retried

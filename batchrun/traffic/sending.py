@@ -6,7 +6,7 @@ import msgspec
 from batchrun.core.errors import JobFailed, RateLimited, TransientModelError
 from batchrun.core.messages import Recorder, Reply
 from batchrun.core.result import Reason
-from batchrun.providers.base import Connection
+from batchrun.providers.request import Connection
 from batchrun.traffic.exchange import Exchange, Sender
 from batchrun.traffic.gate import Gate, backoff_s
 from batchrun.traffic.servers import Server

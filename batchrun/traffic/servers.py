@@ -7,8 +7,8 @@ import anyio
 from batchrun.core import modelname
 from batchrun.core.errors import JobFailed, RunStopped, UsageError
 from batchrun.core.result import Reason, StopReason
-from batchrun.providers.base import Connection
 from batchrun.providers.endpoints import Endpoint, locate
+from batchrun.providers.request import Connection
 from batchrun.settings.sources import Config
 from batchrun.traffic.gate import Gate
 from batchrun.traffic.prices import Price, find_price

@@ -12,10 +12,10 @@ from batchrun.core.errors import JobFailed, RunStopped, TransientModelError
 from batchrun.core.job import Job, Limits
 from batchrun.core.messages import Conversation
 from batchrun.providers import framing
-from batchrun.providers.base import Request
 from batchrun.providers.endpoints import Endpoint
 from batchrun.providers.http import HttpConnection
 from batchrun.providers.protocols.registry import PROTOCOLS
+from batchrun.providers.request import Request
 from tests.support.helpers import FIXTURES, read_lines
 
 CAPTURES = {

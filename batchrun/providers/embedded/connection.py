@@ -21,8 +21,8 @@ from batchrun.core.errors import RunStopped, TransientModelError, UsageError
 from batchrun.core.messages import Json, Reply
 from batchrun.core.result import StopReason
 from batchrun.providers import failures
-from batchrun.providers.base import Reader, ServerSaidError
 from batchrun.providers.endpoints import Endpoint
+from batchrun.providers.reading import Reader, ServerSaidError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _ENGINE = os.path.join(os.path.dirname(__file__), "engine.py")

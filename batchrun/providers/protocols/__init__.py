@@ -1,1 +1,1 @@
-"""One module for each protocol: how it writes a request and reads a reply."""
+"""Two modules for each protocol: one writes its requests, and one reads its replies."""

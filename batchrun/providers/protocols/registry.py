@@ -1,18 +1,36 @@
 """The protocol modules by name, and the body of a request under any of them."""
 
+from collections.abc import Callable
+from types import ModuleType
+
 from msgspec.structs import replace
 
 from batchrun.core.job import CAP_FIELDS, BatchLine
 from batchrun.core.messages import Conversation, Json
-from batchrun.providers.base import Request, WireProtocol
-from batchrun.providers.protocols import anthropic, chat_completions, ollama, responses
+from batchrun.providers.protocols import (
+    anthropic_request,
+    chat_request,
+    ollama_request,
+    responses_request,
+)
+from batchrun.providers.protocols.anthropic_reply import AnthropicReader
+from batchrun.providers.protocols.chat_reply import ChatReader
+from batchrun.providers.protocols.ollama_reply import OllamaReader
+from batchrun.providers.protocols.responses_reply import ResponsesReader
+from batchrun.providers.reading import Reader
+from batchrun.providers.request import Request, WireProtocol
 
-PROTOCOLS: dict[str, WireProtocol] = {
-    "ollama": ollama,
-    "chat": chat_completions,
-    "responses": responses,
-    "anthropic": anthropic,
-    "local": chat_completions,
+
+def _protocol(writing: ModuleType, reader: Callable[[Request], Reader]) -> WireProtocol:
+    return WireProtocol(writing.PATH, writing.HISTORY_FIELD, writing.build, reader)
+
+
+PROTOCOLS = {
+    "ollama": _protocol(ollama_request, OllamaReader),
+    "chat": _protocol(chat_request, ChatReader),
+    "responses": _protocol(responses_request, ResponsesReader),
+    "anthropic": _protocol(anthropic_request, AnthropicReader),
+    "local": _protocol(chat_request, ChatReader),
 }
 
 _OURS = ("model", "stream", "stream_options")

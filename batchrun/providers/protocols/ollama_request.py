@@ -1,7 +1,14 @@
 """Ollama's native /api/chat."""
 
-from batchrun.core.messages import Finish, Json, Reply, ToolCall, Usage
-from batchrun.providers import base
+from batchrun.core.messages import Json, Reply, ToolCall
+from batchrun.providers.request import (
+    Request,
+    cannot_send,
+    given_calls,
+    inline_image,
+    merged,
+    without_unset,
+)
 
 PATH = "/api/chat"
 HISTORY_FIELD = "messages"
@@ -10,7 +17,7 @@ HISTORY_FIELD = "messages"
 _TOP_LEVEL = ("options", "format", "keep_alive", "think", "logprobs", "top_logprobs")
 
 
-def build(request: base.Request) -> Json:
+def build(request: Request) -> Json:
     job = request.job
     options = {
         "num_predict": job.limits.max_tokens,
@@ -30,10 +37,10 @@ def build(request: base.Request) -> Json:
         # By default Ollama drops whatever does not fit, the task included, and does not say so.
         "truncate": False,
         "shift": False,
-        "options": base.without_unset(options),
+        "options": without_unset(options),
     }
     params = {name: value for name, value in job.params.items() if name in _TOP_LEVEL}
-    return base.merged(base.without_unset(body), params)
+    return merged(without_unset(body), params)
 
 
 def _messages(item: Json | Reply, names: dict[str, str]) -> list[Json]:
@@ -46,9 +53,9 @@ def _messages(item: Json | Reply, names: dict[str, str]) -> list[Json]:
         message["content"] = "\n".join(part["text"] for part in parts if part["type"] == "text")
         if images := [_image(part) for part in parts if part["type"] != "text"]:
             message["images"] = images
-    if calls := base.given_calls(item):
+    if calls := given_calls(item):
         names |= {call.id: call.name for call in calls}
-        message["tool_calls"] = list(map(_wire_call, calls))
+        message["tool_calls"] = list(map(wire_call, calls))
     if role == "tool":
         message["tool_name"] = item.get("name") or names.get(item["tool_call_id"], "")
         message["tool_call_id"] = item["tool_call_id"]
@@ -56,46 +63,10 @@ def _messages(item: Json | Reply, names: dict[str, str]) -> list[Json]:
 
 
 def _image(part: Json) -> str:
-    if part["type"] == "image_url" and (image := base.inline_image(part["image_url"]["url"])):
+    if part["type"] == "image_url" and (image := inline_image(part["image_url"]["url"])):
         return image[1]
-    raise base.cannot_send(f"this {part['type']} part, only text and data: URLs", "Ollama")
+    raise cannot_send(f"this {part['type']} part, only text and data: URLs", "Ollama")
 
 
-def _wire_call(call: ToolCall) -> Json:
+def wire_call(call: ToolCall) -> Json:
     return {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
-
-
-class OllamaReader(base.Reader):
-    FINISHES = {"stop": Finish.STOP, "length": Finish.LENGTH}  # noqa: RUF012
-
-    def __init__(self, request: base.Request) -> None:
-        super().__init__(request)
-        self._calls: list[ToolCall] = []
-
-    def fold(self, frame: Json) -> None:
-        message = frame.get("message") or {}
-        self.text_parts.append(message.get("content") or "")
-        self.thinking_parts.append(message.get("thinking") or "")
-        for call in message.get("tool_calls") or ():
-            name, arguments = call["function"].get("name"), call["function"].get("arguments")
-            self._calls.append(base.make_call(call.get("id"), name, arguments))
-        if frame.get("done") is True:
-            self.finish_reason = frame.get("done_reason") or "stop"
-            # Ollama leaves out a count of zero.
-            self.usage = Usage(
-                base.count(frame.get("prompt_eval_count", 0)),
-                base.count(frame.get("eval_count", 0)),
-                base.count(frame.get("prompt_eval_cached_count")),
-            )
-
-    def turn(self) -> tuple[list[ToolCall], list[Json]]:
-        message = {
-            "role": "assistant",
-            "content": "".join(self.text_parts),
-            "thinking": "".join(self.thinking_parts) or None,
-            "tool_calls": list(map(_wire_call, self._calls)) or None,
-        }
-        return self._calls, [base.without_unset(message)]
-
-
-reader = OllamaReader

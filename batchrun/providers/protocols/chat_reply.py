@@ -1,4 +1,4 @@
-"""Chat completions, as OpenAI and the many servers that imitate it speak them."""
+"""Reading a reply in chat completions, from OpenAI and the many servers that imitate it."""
 
 import json
 from dataclasses import dataclass, field
@@ -6,68 +6,15 @@ from typing import Any
 
 from batchrun.core import jsontext
 from batchrun.core.errors import TransientModelError
-from batchrun.core.messages import Finish, Json, Reply, ToolCall, Usage
-from batchrun.providers import base
-from batchrun.providers.endpoints import OPENAI_HOST, Endpoint
-
-PATH = "/chat/completions"
-HISTORY_FIELD = "messages"
+from batchrun.core.messages import Finish, Json, ToolCall, Usage
+from batchrun.providers.calls import make_call
+from batchrun.providers.reading import Reader, ServerSaidError, count, dollars
+from batchrun.providers.request import (
+    Request,
+)
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _SERVER_FAULTS = ("error", "insufficient_system_resource")
-
-
-def _cap_field(endpoint: Endpoint) -> str:
-    # OpenAI's reasoning models refuse the old name, and Ollama ignores the new one.
-    is_openai = endpoint.host == OPENAI_HOST or endpoint.host.endswith(".openai.azure.com")
-    return "max_completion_tokens" if is_openai else "max_tokens"
-
-
-def build(request: base.Request) -> Json:
-    job = request.job
-    body: Json = {
-        "model": request.model,
-        "messages": [wire for item in request.turns() for wire in _messages(item)],
-        _cap_field(request.endpoint): job.limits.max_tokens,
-        "stream": request.stream,
-    }
-    if request.stream:
-        body["stream_options"] = {"include_usage": True}
-    if tools := request.tools:
-        body["tools"] = [{"type": "function", "function": tool} for tool in tools]
-    if request.enforces_schema:
-        shape = {"name": "answer", "schema": request.conversation.schema}
-        body["response_format"] = {"type": "json_schema", "json_schema": shape}
-    if job.temperature is not None:
-        body["temperature"] = job.temperature
-    if job.seed is not None:
-        body["seed"] = job.seed
-    if job.think is not None:
-        body |= _thinking(job.think, request.endpoint.host)
-    if "max_completion_tokens" in job.params:
-        body.pop("max_tokens", None)
-    return base.merged(body, job.params)
-
-
-def _thinking(think: bool | str, host: str) -> Json:
-    if host == "openrouter.ai":
-        return {"reasoning": {"enabled": think} if isinstance(think, bool) else {"effort": think}}
-    if host == "api.deepseek.com":
-        level = {"reasoning_effort": think} if isinstance(think, str) else {}
-        return {"thinking": {"type": "enabled" if think else "disabled"}, **level}
-    fields: Json = {"reasoning_effort": base.effort(think)}
-    # Self-hosted models switch thinking in their template. These hosts refuse unknown fields.
-    if not host.endswith((OPENAI_HOST, ".googleapis.com", ".azure.com")):
-        fields["chat_template_kwargs"] = {"enable_thinking": bool(think)}
-    return fields
-
-
-def _messages(item: Json | Reply) -> list[Json]:
-    if isinstance(item, Reply):
-        return list(item.echo)
-    if item["role"] == "tool":
-        return [{key: item[key] for key in ("role", "tool_call_id", "content")}]
-    return [item]
 
 
 @dataclass
@@ -88,7 +35,7 @@ class _Draft:
         return bool(self.name)
 
 
-class ChatReader(base.Reader):
+class ChatReader(Reader):
     FINISHES = {  # noqa: RUF012
         **dict.fromkeys(("stop", "tool_calls", "function_call", "eos"), Finish.STOP),
         "length": Finish.LENGTH,
@@ -96,7 +43,7 @@ class ChatReader(base.Reader):
         "refusal": Finish.REFUSED,
     }
 
-    def __init__(self, request: base.Request) -> None:
+    def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._drafts: list[_Draft] = []
         self._reasoning_field = ""
@@ -107,17 +54,17 @@ class ChatReader(base.Reader):
         if usage := frame.get("usage"):
             details = usage.get("prompt_tokens_details") or {}
             self.usage = Usage(
-                base.count(usage.get("prompt_tokens")),
-                base.count(usage.get("completion_tokens")),
-                base.count(details.get("cached_tokens", usage.get("prompt_cache_hit_tokens"))),
-                base.count(details.get("cache_write_tokens")),
-                base.dollars(usage.get("cost")),
+                count(usage.get("prompt_tokens")),
+                count(usage.get("completion_tokens")),
+                count(details.get("cached_tokens", usage.get("prompt_cache_hit_tokens"))),
+                count(details.get("cache_write_tokens")),
+                dollars(usage.get("cost")),
             )
         for choice in frame.get("choices") or ():
             if choice.get("index"):
                 continue
             if choice.get("error"):
-                raise base.ServerSaidError(choice)
+                raise ServerSaidError(choice)
             self._fold_message(choice.get("delta") or choice.get("message") or {}, choice)
             if (reason := choice.get("finish_reason")) in _SERVER_FAULTS:
                 raise TransientModelError(f"The server gave up on the reply ({reason}).")
@@ -168,7 +115,7 @@ class ChatReader(base.Reader):
         return None if draft and name and draft.is_complete() else draft
 
     def turn(self) -> tuple[list[ToolCall], list[Json]]:
-        calls = [base.make_call(d.id, d.name, "".join(d.arguments)) for d in self._drafts]
+        calls = [make_call(d.id, d.name, "".join(d.arguments)) for d in self._drafts]
         message: Json = {"role": "assistant", "content": "".join(self.text_parts), **self._opaque}
         if self._reasoning_field:
             message[self._reasoning_field] = "".join(self.thinking_parts)
@@ -186,6 +133,3 @@ class ChatReader(base.Reader):
                 for call, draft in zip(calls, self._drafts, strict=True)
             ]
         return calls, [message]
-
-
-reader = ChatReader

@@ -1,0 +1,20 @@
+"""Where a server lists its models, and the names in that list."""
+
+from typing import Any
+
+from batchrun.providers.endpoints import Endpoint
+
+_PATHS = {"ollama": "/api/tags", "openai": "/models", "anthropic": "/v1/models?limit=1000"}
+
+
+def path_for(endpoint: Endpoint) -> str:
+    return _PATHS[endpoint.family]
+
+
+def names_in(listing: Any) -> list[str] | None:
+    match listing:
+        case {"data": [{"owned_by": "llamacpp"}]}:
+            return None  # with one model loaded, it answers to any name
+        case {"data": list(models)} | {"models": list(models)}:
+            return [str(m.get("id") or m.get("name")) for m in models if isinstance(m, dict)]
+    return None

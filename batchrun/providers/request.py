@@ -1,0 +1,104 @@
+"""What a request holds, the way that it takes, and helpers for writing its body."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import msgspec
+
+from batchrun.core.errors import JobFailed
+from batchrun.core.job import Job
+from batchrun.core.messages import Conversation, Json, Reply, ToolCall
+from batchrun.core.result import Reason
+from batchrun.providers.calls import make_call
+from batchrun.providers.endpoints import Endpoint
+
+if TYPE_CHECKING:
+    from batchrun.providers.reading import Reader
+
+
+class Request(msgspec.Struct, frozen=True, gc=False):
+    job: Job
+    conversation: Conversation
+    model: str  # without the provider
+    endpoint: Endpoint
+    stream: bool
+
+    @property
+    def enforces_schema(self) -> bool:
+        """Other servers' constrained output keeps a model from calling tools."""
+        conversation = self.conversation
+        is_safe = self.endpoint.is_hosted_api or conversation.answer_now or not conversation.tools
+        return conversation.schema is not None and is_safe
+
+    @property
+    def tools(self) -> list[Json]:
+        is_given_up = self.enforces_schema and not self.endpoint.is_hosted_api
+        return [] if is_given_up else list(self.conversation.tools)
+
+    def turns(self) -> Iterator[Json | Reply]:
+        """The history behind one system message, since many chat templates allow no more."""
+        history = iter(self.conversation.history)
+        if system := self.conversation.system:
+            match self.conversation.history[0]:
+                case {"role": "system", "content": str(given)}:
+                    system = f"{given}\n\n{system}"
+                    next(history)
+            yield {"role": "system", "content": system}
+        yield from history
+
+
+class WireProtocol(NamedTuple):
+    """How a protocol's requests are written and its replies read."""
+
+    PATH: str
+    HISTORY_FIELD: str
+    build: Callable[[Request], Json]
+    reader: Callable[[Request], "Reader"]
+
+
+class Connection(Protocol):
+    """The way to one server."""
+
+    async def open(self) -> None:
+        """Get ready for a request. This may take long, and is not charged to any job."""
+
+    async def send(self, path: str, body: bytes, reader: "Reader") -> Reply: ...
+
+    async def list_models(self) -> list[str] | None:
+        """The models on offer, or None where the server does not say."""
+
+    async def aclose(self) -> None: ...
+
+
+def given_calls(message: Json) -> list[ToolCall]:
+    """The calls of an assistant message that came with the job."""
+    return [
+        make_call(call["id"], call["function"]["name"], call["function"].get("arguments"))
+        for call in message.get("tool_calls", ())
+    ]
+
+
+def without_unset(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def merged(body: Json, params: Json) -> Json:
+    """*params* over *body*, objects merged one level down."""
+    for name, value in params.items():
+        is_nested = isinstance(value, dict) and isinstance(body.get(name), dict)
+        body[name] = body[name] | value if is_nested else value
+    return body
+
+
+def effort(think: bool | str | None) -> str | None:
+    return ("medium" if think else "none") if isinstance(think, bool) else think
+
+
+def inline_image(url: str) -> tuple[str, str] | None:
+    """The media type and base64 text of a data URL."""
+    head, found, data = url.partition(";base64,")
+    return (head.removeprefix("data:"), data) if found and head.startswith("data:") else None
+
+
+def cannot_send(what: str, provider: str) -> JobFailed:
+    return JobFailed(Reason.BAD_REQUEST, f"{provider} cannot be sent {what}. Change the message.")
