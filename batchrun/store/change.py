@@ -93,8 +93,10 @@ def finish_change(
         if not name.startswith("."):
             _move(folder, f"{_COMMITTED}/{name}", name)
     _move_all(folder, committed / _BACK, check)
-    shutil.rmtree(committed)
+    # The change is forgotten last, so that a failed sync leaves it to be finished.
+    sync_folder(committed)
     sync_folder(folder.path)
+    shutil.rmtree(committed)
 
 
 def _move_all(folder: RunFolder, listed: Path, check: Callable[[], None]) -> None:

@@ -1,7 +1,14 @@
+import errno
+import itertools
+import os
 from pathlib import Path
 
+import pytest
+
 import batchrun
-from tests.support.helpers import cli, column, manifest_of, numbered, read_lines, rows_of
+from batchrun.store.merge import merge
+from batchrun.store.reader import StoredRun
+from tests.support.helpers import cli, cli_json, column, manifest_of, numbered, read_lines, rows_of
 from tests.support.server import Raw, steps
 
 KEEP = {"files": {"f": "x"}, "outputs": "f"}
@@ -37,3 +44,45 @@ def test_different_work_under_one_id_is_refused(run):
     cli("merge", first, third, "--out", first, expect=2)
     cli("merge", first, third, "--out", "out")
     assert column(rows_of(), "index") == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("shards", "pending"), [(["0/2", "1/4"], 3), (["0/2"], 6), (["0/2", "1/2", "0/3"], 0)]
+)
+def test_pending_jobs_are_those_that_no_shard_ran(run, server, shards, pending):
+    said = cli("merge", *(run(numbered(12), shard=s).path for s in shards), "--out", "out").stderr
+    assert (f"{pending} of 12 jobs are pending" in said) == bool(pending)
+    summary = cli_json("summary", "out", expect=0)
+    assert (summary["jobs"], summary["ok"], summary["pending"]) == (12, 12 - pending, pending)
+    assert manifest_of()["state"] == ("stopped" if pending else "finished")
+    server.requests.clear()
+    run(numbered(12), out="out", resume=True)
+    assert (len(server.requests), column(rows_of(), "id")) == (pending, numbered(12))
+
+
+def test_shards_of_different_files_with_jobs_missing_are_refused(run):
+    shards = run(numbered(4), shard="0/3").path, run(numbered(5), shard="1/3").path
+    assert "cannot be counted" in cli("merge", *shards, "--out", "out", expect=2).stderr
+
+
+@pytest.mark.parametrize("name", ["fsync", "rename"])
+def test_a_merge_that_fails_at_any_point_can_be_tried_again(run, monkeypatch, name):
+    shards = [StoredRun(run(numbered(3), shard=f"{n}/2", **KEEP).path) for n in range(2)]
+    real = getattr(os, name)
+
+    def failing(*arguments):
+        if next(calls) == moment:
+            raise OSError(errno.ENOSPC, "full")
+        real(*arguments)
+
+    monkeypatch.setattr(os, name, failing)
+    for moment in range(50):
+        calls, out = itertools.count(), Path(f"out{moment}").absolute()
+        try:
+            merge(shards, out)
+            break
+        except OSError:
+            assert merge(shards, out).ok == 3
+        assert manifest_of(out)["state"] == "finished"
+        assert [Path(out, *row["artifacts"]).read_text() for row in rows_of(out)] == ["x"] * 3
+    assert 3 < moment < 49
