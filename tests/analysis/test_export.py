@@ -6,7 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support.helpers import cli, read_lines, rows_of
-from tests.support.wire import Say
+from tests.support.server import Raw
+from tests.support.wire import Say, call
 
 
 def as_csv(folder):
@@ -72,6 +73,32 @@ def test_messages_leaves_out_jobs_that_did_not_end_ok(night):
     assert "2 job(s)" in done.stderr
     roles = [[m["role"] for m in line["messages"]] for line in read_lines("train.jsonl")]
     assert roles == [["user", "assistant", "tool", "assistant"]] + [["user", "assistant"]] * 3
+
+
+def test_messages_of_a_second_attempt_are_those_of_a_first(server, run):
+    def script(request):
+        if request.prompt == "job-b" and request.results and request.tries == 1:
+            return Raw(500)
+        return Say("{}") if request.results else call("list_files")
+
+    server.script = script
+    done = run(["job-a", "job-b"], attempts=2, retries=0, schema={"type": "object"}, system="Hi.")
+    assert [row["attempts"] for row in done.results()] == [1, 2]
+    cli("export", done.path, "--format", "messages", "--to", "train.jsonl")
+    first, second = Path("train.jsonl").read_text().splitlines()
+    assert second == first.replace("job-a", "job-b")
+    example = json.loads(second)
+    assert example["tools"]
+    assert example["messages"][0]["content"] == server.requests[0].messages[0]["content"] != "Hi."
+
+
+@pytest.mark.parametrize("kept", [0, 2, 4, 5])
+def test_messages_leaves_out_a_job_whose_trace_lost_its_end(night, kept):
+    trace = Path("night/traces/007.jsonl")
+    trace.write_text("".join(trace.read_text().splitlines(keepends=True)[:kept]))
+    done = cli("export", night, "--format", "messages", "--to", "train.jsonl")
+    assert "3 job(s) were left out" in done.stderr
+    assert "007" not in [line["id"] for line in read_lines("train.jsonl")]
 
 
 @pytest.mark.parametrize(

@@ -151,3 +151,15 @@ def test_a_full_tmpdir_leaves_the_job_pending(server):
     write_jobs(["a"])
     assert on_a_small_disk("TMPDIR=$PWD/disk batchrun run jobs.jsonl -o out").returncode == 3
     assert column(rows_of(), "reason") == ["disk_full"]
+
+
+def test_no_room_for_the_last_rewrite_is_a_stop_that_loses_no_row(server):
+    server.script = lambda request: Say("x" * 100_000)
+    write_jobs(numbered(8))
+    done = on_a_small_disk(
+        "batchrun run jobs.jsonl -o disk/out; echo exit $?; cp -r disk/out .; "
+        "batchrun run jobs.jsonl -o out --resume"
+    )
+    assert "exit 3" in done.stdout
+    assert "No space left on device" in done.stderr
+    assert (done.returncode, column(rows_of(), "id"), len(server.requests)) == (0, numbered(8), 8)

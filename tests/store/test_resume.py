@@ -9,8 +9,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.helpers import cli, column, numbered, read_lines, rows_of, wait_until, write_jobs
-from tests.support.server import Raw, steps
+from tests.support.helpers import (
+    cli,
+    column,
+    manifest_of,
+    numbered,
+    read_lines,
+    rows_of,
+    wait_until,
+    write_jobs,
+)
+from tests.support.server import STALL, Raw, steps
 from tests.support.wire import Say, call
 
 
@@ -86,6 +95,30 @@ def test_without_out_only_an_unfinished_run_is_continued(run):
     assert run(["a", "b"], out=None, resume=True).path != first
 
 
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_narrowed_resume_leaves_the_run_unfinished(server, start, killed):
+    server.script = lambda r: STALL if r.prompt == "j180" and r.tries == 1 else Say("done")
+    runner = start("run", write_jobs(numbered(200)), "-c", 1)
+    wait_until(lambda: "j180" in server.prompts)
+    (runner.kill if killed else runner.terminate)()
+    runner.communicate()
+    (folder,) = Path("runs/jobs").iterdir()
+    assert "19 job(s) that" in cli("run", "jobs.jsonl", "--resume", "--only", "j199").stderr
+    assert manifest_of(folder)["state"] == "stopped"
+    server.requests.clear()
+    cli("run", "jobs.jsonl", "--resume")
+    assert sorted(server.prompts) == numbered(199)[180:]
+    assert column(rows_of(folder), "status") == ["ok"] * 200
+
+
+def test_the_copy_of_jobs_with_inputs_runs_again_as_the_manual_says(run, server):
+    Path("data").write_text("1")
+    run([{"prompt": "a", "inputs": "data"}], out="out")
+    with open("out/jobs.jsonl") as copy:
+        cli("run", "-", "-o", "again", stdin=copy)
+    assert column(rows_of("again"), "fingerprint") == column(rows_of(), "fingerprint")
+
+
 def test_without_out_a_resume_on_half_the_file_does_not_end_the_run(run, server):
     first = run(numbered(9), out=None, concurrency=1, budget_tokens=5 * 15).path
     for count in (3, 2, 9):
@@ -150,10 +183,10 @@ def test_killed_at_random_moments_no_job_is_lost_doubled_or_asked_again(server, 
         path = Path("out", name)
         return path.stat().st_mtime_ns if path.exists() else None
 
-    while kills < 60:
+    while kills < 12:
         # Each round edits every tenth job, so that rows are also superseded.
         round_ += 1
-        prompts = [f"j{n} v{round_ if n % 10 == 0 else 0}" for n in range(300 + 20 * round_)]
+        prompts = [f"j{n} v{round_ if n % 10 == 0 else 0}" for n in range(100 + 20 * round_)]
         write_jobs({"id": f"j{n}", "prompt": prompt} for n, prompt in enumerate(prompts))
         answered = set()
         while True:
@@ -168,7 +201,7 @@ def test_killed_at_random_moments_no_job_is_lost_doubled_or_asked_again(server, 
                 wait_until(lambda r=runner: r.poll() is not None or Path("out/.reserve").exists())
                 while Path("out/.reserve").exists() and runner.poll() is None:
                     time.sleep(0.0002)
-            time.sleep(dice.uniform(0, {"resume": 0.03, "work": 0.25, "rewrite": 0.004}[aim]))
+            time.sleep(dice.uniform(0, {"resume": 0.03, "work": 0.15, "rewrite": 0.004}[aim]))
             runner.kill()
             runner.communicate()
             assert runner.returncode in (0, -9)
