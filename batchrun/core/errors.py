@@ -48,7 +48,7 @@ class JobFailed(BatchrunError):
 
 
 class WorkerLost(BatchrunError):
-    """The machine that had the attempt is gone, through no known fault of the job."""
+    """The machine that had the attempt is gone or full, through no known fault of the job."""
 
 
 class TransientModelError(BatchrunError):

@@ -27,6 +27,7 @@ class Reason(StrEnum):
     EMPTY_ANSWER = "empty_answer"
     INVALID_OUTPUT = "invalid_output"
     CHECK_ERROR = "check_error"
+    DISK_LIMIT = "disk_limit"
     BAD_REQUEST = "bad_request"
     SERVER_ERROR = "server_error"
     INVALID_JOB = "invalid_job"
@@ -45,6 +46,7 @@ class StopReason(StrEnum):
     RATE_LIMITED = "rate_limited"
     SERVER_DOWN = "server_down"
     DISK_FULL = "disk_full"
+    SANDBOX_DOWN = "sandbox_down"
     INTERRUPTED = "interrupted"
 
 
