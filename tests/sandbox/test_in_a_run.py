@@ -70,7 +70,8 @@ def test_outputs_skip_links_and_fifos_and_take_odd_names(one, server, sandbox):
     Path("canary").write_text("secret")
     traps = rf"ln -s {Path.cwd()}/canary link; ln -s {Path.cwd()} door; mkfifo fifo; touch $'a\xff'"
     server.script = steps(bash(traps), call("list_files"), Say("done"))
-    assert one(tools="all", outputs=["**"])["artifacts"] == ["artifacts/1/a\ufffd"]
+    [kept] = one(tools="all", outputs=["**"])["artifacts"]
+    assert kept.startswith("artifacts/1/a\ufffd.")
 
 
 def test_commands_have_a_cap_whose_queue_is_not_charged(run, server, sandbox):
