@@ -24,7 +24,7 @@ from batchrun.core.outcome import Outcome
 from batchrun.core.result import timestamp
 from batchrun.core.tool import Tool
 from batchrun.settings.declarations import Settings
-from batchrun.workspace.host import Host
+from batchrun.workspace.host import Host, HostSettings
 
 Input = tuple[str, bool, bytes]
 
@@ -89,7 +89,7 @@ class _Attempt:
 class Worker:
     def __init__(self, settings: Settings, functions: bytes) -> None:
         tools = {function.__name__: Tool(function) for function in pickle.loads(functions)}
-        self._host = Host(settings, tools, tempfile.gettempdir())
+        self._host = Host(HostSettings.of(settings), tools, tempfile.gettempdir())
         self._attempts: dict[int, _Attempt] = {}
 
     async def probe(self, variables: Mapping[str, str] | None) -> Json | None:

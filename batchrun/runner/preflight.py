@@ -21,7 +21,7 @@ from batchrun.jobfile.reader import JobFile
 from batchrun.runner.invocation import Invocation, Source
 from batchrun.runner.job_runner import Engine
 from batchrun.traffic.servers import Servers, default_concurrency
-from batchrun.workspace.host import Host, command_variables
+from batchrun.workspace.host import Host, HostSettings, command_variables
 
 _SPARE_DESCRIPTORS = 40
 
@@ -79,7 +79,7 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
     stack.callback(jobs.close)
     await run_abandonable(partial(_read, invocation.source, jobs, tmpdir))
 
-    servers, host = Servers(), Host(settings, tools, tmpdir)
+    servers, host = Servers(), Host(HostSettings.of(settings), tools, tmpdir)
     stack.push_async_callback(servers.aclose)
     stack.callback(host.close)
     servers.connect(jobs.models, config, invocation.observer.status)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anyio
+import msgspec
 
 from batchrun.core.clock import Clock
 from batchrun.core.errors import UsageError
@@ -24,8 +25,28 @@ if TYPE_CHECKING:
     from batchrun_sandbox.process import Backend
 
 
+class HostSettings(msgspec.Struct, frozen=True):
+    """The settings that bear on a machine's attempts."""
+
+    sandbox: str
+    allow_network: bool
+    allow_read: tuple[str, ...]
+    venv: str | None
+    command_concurrency: int | None
+    keep_workspace: str
+    max_tool_output: int
+    max_memory: int
+    max_processes: int
+    max_file_size: int
+    max_workspace_size: int
+
+    @classmethod
+    def of(cls, settings: Settings) -> "HostSettings":
+        return cls(*(getattr(settings, name) for name in cls.__struct_fields__))
+
+
 class Host:
-    def __init__(self, settings: Settings, own_tools: Mapping[str, Tool], tmpdir: str) -> None:
+    def __init__(self, settings: HostSettings, own_tools: Mapping[str, Tool], tmpdir: str) -> None:
         self.settings = settings
         self.own_tools = own_tools
         self.workspaces = Workspaces(tmpdir, settings.max_file_size)
@@ -90,7 +111,7 @@ def command_variables(settings: Settings, environ: Mapping[str, str]) -> dict[st
     return variables
 
 
-def _policy(settings: Settings, env: Mapping[str, str]) -> Policy:
+def _policy(settings: HostSettings, env: Mapping[str, str]) -> Policy:
     return Policy(
         max_output_bytes=settings.max_tool_output,
         max_memory_bytes=settings.max_memory,
