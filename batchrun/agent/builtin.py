@@ -105,7 +105,7 @@ async def bash(context: AttemptContext, command: str) -> str:
         command: the bash command
     """
     timeout_s = context.job.limits.tool_timeout
-    done = await context.host.run(context.workspace, command, timeout_s, context.clock)
+    done = await context.host.commands.run(context.workspace, command, timeout_s, context.clock)
     ending = f"exit code {done.exit_code}"
     if done.stopped:
         is_timeout = done.stopped == "timeout"

@@ -1,15 +1,12 @@
 """What one machine lends to attempts: workspaces, a sandbox, and the user's own tools."""
 
-import errno
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import anyio
 import msgspec
 
-from batchrun.core.clock import Clock
 from batchrun.core.errors import UsageError
 from batchrun.core.judge import Judge
 from batchrun.core.messages import Json
@@ -18,11 +15,10 @@ from batchrun.core.tool import Tool
 from batchrun.settings.declarations import Settings
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.policy import Policy
-from batchrun_sandbox.workspace import Workspace, Workspaces
+from batchrun_sandbox.workspace import Workspaces
 
 if TYPE_CHECKING:
-    from batchrun_sandbox.command import Completed
-    from batchrun_sandbox.process import Backend
+    from batchrun.workspace.commands import Commands
 
 
 class HostSettings(msgspec.Struct, frozen=True):
@@ -52,11 +48,16 @@ class Host:
         self.workspaces = Workspaces(tmpdir, settings.max_file_size)
         self.disk = Disk(threads=32)
         self.judge = Judge()
-        self._slots = anyio.Semaphore(settings.command_concurrency or 4 * (os.cpu_count() or 1))
-        self._sandbox: tuple[Backend, Policy] | None = None
+        self._commands: Commands | None = None
+
+    @property
+    def commands(self) -> "Commands":
+        assert self._commands, "enable_commands comes first"
+        return self._commands
 
     async def enable_commands(self, env: Mapping[str, str], search_path: str) -> Json:
         """Choose and probe a sandbox. Returns its name and gaps, or raises UsageError."""
+        from batchrun.workspace.commands import Commands
         from batchrun_sandbox.choose import choose
 
         policy = _policy(self.settings, env)
@@ -67,7 +68,9 @@ class Host:
                 f"Some jobs run commands, and no sandbox works here ({exc}). Install bubblewrap "
                 "or use Linux 6.2 or later; --sandbox none runs them unconfined."
             ) from exc
-        self._sandbox = backend, policy
+        self._commands = Commands(
+            backend, policy, self.workspaces, self.settings.command_concurrency
+        )
         gaps = list(backend.gaps)
         if backend.name in ("bwrap", "landlock"):
             gaps.append("memory is limited for each process, not for a whole command")
@@ -77,25 +80,11 @@ class Host:
         return {"backend": backend.name, "not_enforced": gaps}
 
     def close(self) -> None:
-        if self._sandbox:
-            self._sandbox[0].close()
+        if self._commands:
+            self._commands.close()
         self.judge.close()
         self.disk.close()
         self.workspaces.close()
-
-    async def run(
-        self, workspace: Workspace, command: str, timeout_s: float, clock: Clock, stdin: bytes = b""
-    ) -> "Completed":
-        from batchrun_sandbox.command import run_command
-
-        assert self._sandbox, "enable_commands comes first"
-        async with self._slots:
-            with clock.running():
-                done = await run_command(*self._sandbox, workspace, command, timeout_s, stdin)
-        # A command's failure on a full disk must not pass for the model's.
-        if done.exit_code != 0 and os.statvfs(workspace.path).f_bavail == 0:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.workspaces.tmpdir)
-        return done
 
 
 def command_variables(settings: Settings, environ: Mapping[str, str]) -> dict[str, str]:

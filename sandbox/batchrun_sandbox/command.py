@@ -1,8 +1,10 @@
 """Running one shell command under a back end, with its limits watched from outside."""
 
 import contextlib
+import errno
 import glob
 import os
+import signal
 import tempfile
 from dataclasses import dataclass
 from typing import IO
@@ -11,7 +13,7 @@ import anyio
 import anyio.to_thread
 
 from batchrun_sandbox import tree
-from batchrun_sandbox.errors import SandboxError
+from batchrun_sandbox.errors import NotStarted, SandboxError
 from batchrun_sandbox.output import Output
 from batchrun_sandbox.policy import Policy
 from batchrun_sandbox.process import STARTED, Backend, Command, Process
@@ -21,6 +23,8 @@ MAX_COMMAND_BYTES = 120_000  # Linux refuses an argument of 128 KiB
 _WATCH_INTERVAL_S = 0.1
 _KILL_WAIT_S = 5.0
 _OWN_TASKS = 2  # the launcher and the wrapping shell
+_KILLS = {128 + kill for kill in (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)}
+_NOT_THE_SANDBOX = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,13 @@ class Completed:
     output: str  # standard output and error, as they were interleaved
     cut_bytes: int
     stopped: str | None  # "timeout", or the limit that it passed
+    has_started: bool  # false if it was stopped before the sandbox was up
+    is_lost: bool  # its launcher was killed, which a command cannot do
+
+    @property
+    def was_killed(self) -> bool:
+        """Whether it ended by a signal that someone sent, as opposed to a crash."""
+        return self.exit_code in _KILLS
 
 
 async def run_command(
@@ -47,8 +58,10 @@ async def run_command(
         try:
             # Bubblewrap dies with the thread that started it, so that must be the event loop's.
             process = backend.start(Command(command, workspace, source.fileno(), theirs))
-        except BaseException:
+        except BaseException as exc:
             os.close(ours)
+            if isinstance(exc, OSError) and exc.errno not in _NOT_THE_SANDBOX:
+                raise NotStarted(str(exc)) from exc
             raise
         finally:
             os.close(theirs)
@@ -62,8 +75,11 @@ async def run_command(
             await running.end()
     output = running.output
     if not running.has_started and not stopped:
-        raise SandboxError(f"The sandbox did not start: {output.text().strip()}")
-    return Completed(None if stopped else process.poll(), output.text(), output.cut_bytes, stopped)
+        raise NotStarted(output.text().strip() or f"its launcher gave exit code {process.poll()}")
+    exit_code, is_lost = (None, False) if stopped else (process.poll(), process.is_lost)
+    return Completed(
+        exit_code, output.text(), output.cut_bytes, stopped, running.has_started, is_lost
+    )
 
 
 def _prepare(workspace: Workspace, stdin: bytes) -> IO[bytes]:

@@ -113,6 +113,10 @@ class _Supervised:
     def pid(self) -> int | None:
         return int(self._said.split()[0]) if self._said else None
 
+    @property
+    def is_lost(self) -> bool:
+        return len(self._said.split()) < 2
+
     def poll(self) -> int | None:
         while self._line:
             try:
@@ -122,8 +126,7 @@ class _Supervised:
             if not data:
                 self._line.close()
                 self._line = None
-        words = self._said.split()
-        return int(words[1]) if len(words) == 2 else 128 + signal.SIGKILL
+        return 128 + signal.SIGKILL if self.is_lost else int(self._said.split()[1])
 
     def kill(self) -> None:
         if self._line:

@@ -19,6 +19,7 @@ from batchrun_sandbox.workspace import Workspace
 STARTED = b"\x01"
 _WRAPPER = """ulimit {limits} && cd "$2" && printf '\\1' || exit
 unset OLDPWD; export {sealed} 2>/dev/null; unset {seals}
+{grouping}
 /bin/bash -c "$1" bash
 exit"""
 # Names that a shell cannot export. None of them makes a program load a file.
@@ -37,6 +38,10 @@ class Process(Protocol):
     @property
     def pid(self) -> int | None:
         """The process above all of the command's, once it is known."""
+
+    @property
+    def is_lost(self) -> bool:
+        """Once it has ended: whether something outside the sandbox is known to have ended it."""
 
     def poll(self) -> int | None:
         """The exit code as a shell gives it, once the command has ended."""
@@ -57,13 +62,19 @@ class Backend(Protocol):
 
 
 def wrap(
-    text: str, policy: Policy, work: str, home: str, other_tasks: int | None = None
+    text: str,
+    policy: Policy,
+    work: str,
+    home: str,
+    other_tasks: int | None = None,
+    own_group: bool = False,
 ) -> tuple[list[str], dict[str, str]]:
     """The arguments and environment of a shell that sets the limits and runs *text* in *work*.
 
     A variable such as LD_LIBRARY_PATH or BASH_ENV could make a launcher load what a job wrote.
     So each travels sealed, under a name that means nothing, until the limits are set.
     *other_tasks* is what RLIMIT_NPROC counts besides the command; None leaves it unset.
+    With *own_group*, the command's `kill 0` does not reach the launcher.
     """
     env = {}
     seals: list[str] = []
@@ -77,6 +88,7 @@ def wrap(
         limits=_limits(policy, other_tasks),
         sealed=" ".join(f'"${seal}"' for seal in seals),
         seals=" ".join(seals),
+        grouping="set -m" if own_group else "",
     )
     return ["/bin/bash", "-c", script, "bash", text, work], env
 
@@ -104,7 +116,9 @@ class Child:
         env: dict[str, str],
         command: Command,
         pass_fds: Sequence[int] = (),
+        is_out_of_reach: bool = False,  # of the command's own signals
     ) -> None:
+        self._is_out_of_reach = is_out_of_reach
         self._popen = subprocess.Popen(
             argv,
             stdin=command.stdin,
@@ -116,6 +130,10 @@ class Child:
             start_new_session=True,
         )
         self.pid = self._popen.pid
+
+    @property
+    def is_lost(self) -> bool:
+        return self._is_out_of_reach and self._popen.returncode < 0
 
     def poll(self) -> int | None:
         code = self._popen.poll()

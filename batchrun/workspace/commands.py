@@ -1,0 +1,75 @@
+"""Running jobs' commands, and telling a sandbox's failure from a command's own."""
+
+import errno
+import os
+
+import anyio
+
+from batchrun.core import jsontext
+from batchrun.core.clock import Clock
+from batchrun.core.errors import JobFailed, RunStopped
+from batchrun.core.result import Reason, StopReason
+from batchrun_sandbox.command import Completed, run_command
+from batchrun_sandbox.errors import NotStarted
+from batchrun_sandbox.policy import Policy
+from batchrun_sandbox.process import Backend
+from batchrun_sandbox.workspace import Workspace, Workspaces
+
+# A service manager signals every process, in no promised order. This is how long the runner's
+# own signal is awaited, which leaves the job pending.
+STOP_GRACE_S = 1.0
+_TRIAL_TIMEOUT_S = 20.0
+
+
+class Commands:
+    def __init__(
+        self, backend: Backend, policy: Policy, workspaces: Workspaces, concurrency: int | None
+    ) -> None:
+        self._sandbox = backend, policy
+        self._workspaces = workspaces
+        self._slots = anyio.Semaphore(concurrency or 4 * (os.cpu_count() or 1))
+
+    def close(self) -> None:
+        self._sandbox[0].close()
+
+    async def run(
+        self, workspace: Workspace, command: str, timeout_s: float, clock: Clock, stdin: bytes = b""
+    ) -> Completed:
+        """If the sandbox fails, raises JobFailed, or RunStopped when it fails for any job."""
+        for _ in range(2):
+            try:
+                async with self._slots:
+                    with clock.running():
+                        done = await run_command(
+                            *self._sandbox, workspace, command, timeout_s, stdin
+                        )
+                # A command's failure on a full disk must not pass for the model's.
+                if done.exit_code != 0 and os.statvfs(workspace.path).f_bavail == 0:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self._workspaces.tmpdir)
+                problem = "did not start in time"
+                if done.has_started:
+                    if done.is_lost or done.was_killed:
+                        await anyio.sleep(STOP_GRACE_S)
+                    if not done.is_lost:
+                        return done
+                    problem = "was killed from outside"
+                    break
+            except NotStarted as exc:
+                problem = f"did not start ({jsontext.shorten(str(exc))})"
+            await self._stop_unless_working(problem)
+        raise JobFailed(Reason.INTERNAL_ERROR, f"The sandbox {problem}.")
+
+    async def _stop_unless_working(self, problem: str) -> None:
+        for pause_s in (0, STOP_GRACE_S):
+            await anyio.sleep(pause_s)
+            workspace = self._workspaces.new()
+            try:
+                trial = await run_command(*self._sandbox, workspace, "true", _TRIAL_TIMEOUT_S)
+                if trial.exit_code == 0:
+                    return
+            except NotStarted:
+                continue
+            finally:
+                workspace.remove()
+        message = f"The sandbox {problem}. Mend it; `batchrun check` tries it."
+        raise RunStopped(StopReason.SANDBOX_DOWN, message)
