@@ -1,5 +1,8 @@
 """One try at a job: fill a fresh workspace, take the turn, keep the outputs, score, clean up."""
 
+import contextlib
+from collections.abc import Iterator
+
 import anyio.to_thread
 
 from batchrun.agent.toolbox import Toolbox
@@ -16,7 +19,9 @@ from batchrun.scoring.check import run_check
 from batchrun.workspace import staging
 from batchrun.workspace.context import AttemptContext
 from batchrun.workspace.host import Host
+from batchrun.workspace.room import NoRoom
 from batchrun_sandbox.errors import SandboxError
+from batchrun_sandbox.workspace import NO_ROOM
 
 
 async def run_attempt(
@@ -28,35 +33,44 @@ async def run_attempt(
     outcome: Outcome,
 ) -> None:
     """Fill in *outcome*. However this ends, outputs are kept and the workspace is removed."""
-    workspace = host.workspaces.new()
-    context = AttemptContext(job, host, workspace, Clock(job.limits.timeout))
-    try:
+    async with host.room.lend(job, outcome) as workspace:
+        context = AttemptContext(job, host, workspace, Clock(job.limits.timeout))
+        outputs = job.outputs
         try:
-            if job.files or job.inputs:
-                await _stage(context, transfer)
-            await run_turn(job, model, Toolbox(context, record), context.clock, record, outcome)
-        except JobFailed as exc:
-            outcome.fail(exc.reason, str(exc))
-            outcome.output = exc.text or outcome.output
+            with _failing(outcome):
+                if job.files or job.inputs:
+                    await _stage(context, transfer)
+                toolbox = Toolbox(context, record)
+                await run_turn(job, model, toolbox, context.clock, record, outcome)
+        except NoRoom:
+            outputs = ()  # they may be cut short
+            raise
         finally:
             # Before the check, whose hidden files are not the job's outputs.
-            if job.outputs:
-                outcome.artifacts = await _keep(
-                    context, job.outputs, "artifacts", transfer, outcome
-                )
+            if outputs:
+                outcome.artifacts = await _keep(context, outputs, "artifacts", transfer, outcome)
         if job.is_scored and outcome.reason is None:
-            try:
+            with _failing(outcome):
                 outcome.passed = (
                     job.check is None or await run_check(context, job.check, record, outcome)
                 ) and await rules.meets_expectations(job, outcome.output or "", host.judge)
-            except JobFailed as exc:
-                outcome.fail(exc.reason, str(exc))
         when = host.settings.keep_workspace
         if when == "always" or (when == "failed" and (outcome.reason or outcome.passed is False)):
             await _keep(context, ("**",), "workspaces", transfer, outcome)
-    finally:
-        if workspace.folders:
-            await host.disk.run(workspace.remove)
+
+
+@contextlib.contextmanager
+def _failing(outcome: Outcome) -> Iterator[None]:
+    """Around work in the workspace, where a full disk is TMPDIR and not the run folder."""
+    try:
+        yield
+    except JobFailed as exc:
+        outcome.fail(exc.reason, str(exc))
+        outcome.output = exc.text or outcome.output
+    except OSError as exc:
+        if exc.errno in NO_ROOM:
+            raise NoRoom(*exc.args) from exc
+        raise
 
 
 async def _stage(context: AttemptContext, transfer: staging.Transfer) -> None:

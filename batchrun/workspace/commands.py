@@ -1,6 +1,5 @@
 """Running jobs' commands, and telling a sandbox's failure from a command's own."""
 
-import errno
 import os
 
 import anyio
@@ -43,9 +42,6 @@ class Commands:
                         done = await run_command(
                             *self._sandbox, workspace, command, timeout_s, stdin
                         )
-                # A command's failure on a full disk must not pass for the model's.
-                if done.exit_code != 0 and os.statvfs(workspace.path).f_bavail == 0:
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self._workspaces.tmpdir)
                 problem = "did not start in time"
                 if done.has_started:
                     if done.is_lost or done.was_killed:

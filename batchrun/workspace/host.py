@@ -13,6 +13,7 @@ from batchrun.core.messages import Json
 from batchrun.core.threads import Disk
 from batchrun.core.tool import Tool
 from batchrun.settings.declarations import Settings
+from batchrun.workspace.room import Room
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.policy import Policy
 from batchrun_sandbox.workspace import Workspaces
@@ -47,6 +48,7 @@ class Host:
         self.own_tools = own_tools
         self.workspaces = Workspaces(tmpdir, settings.max_file_size)
         self.disk = Disk(threads=32)
+        self.room = Room(self.workspaces, self.disk)
         self.judge = Judge()
         self._commands: Commands | None = None
 

@@ -17,14 +17,14 @@ from batchrun_sandbox.errors import NotStarted, SandboxError
 from batchrun_sandbox.output import Output
 from batchrun_sandbox.policy import Policy
 from batchrun_sandbox.process import STARTED, Backend, Command, Process
-from batchrun_sandbox.workspace import Workspace
+from batchrun_sandbox.workspace import NO_ROOM, Workspace
 
 MAX_COMMAND_BYTES = 120_000  # Linux refuses an argument of 128 KiB
 _WATCH_INTERVAL_S = 0.1
 _KILL_WAIT_S = 5.0
 _OWN_TASKS = 2  # the launcher and the wrapping shell
 _KILLS = {128 + kill for kill in (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)}
-_NOT_THE_SANDBOX = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
+_NOT_THE_SANDBOX = (*NO_ROOM, errno.EMFILE, errno.ENFILE)
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,13 @@ async def run_command(
     timeout_s: float,
     stdin: bytes = b"",
 ) -> Completed:
-    """Run *command* to its end or its limits. On return or cancellation it has been killed."""
+    """Run *command* to its end or its limits. On return or cancellation it has been killed.
+
+    Raises OSError if the disk was full meanwhile, since any write of the command may have failed.
+    """
     if "\0" in command or len(command.encode()) > MAX_COMMAND_BYTES:
         raise SandboxError(f"A command must be under {MAX_COMMAND_BYTES} bytes and hold no NUL.")
+    times_full = workspace.parent.times_full
     with await anyio.to_thread.run_sync(_prepare, workspace, stdin) as source:
         ours, theirs = os.pipe()
         try:
@@ -69,7 +73,7 @@ async def run_command(
     stopped: str | None = "timeout"
     try:
         with anyio.move_on_after(timeout_s):
-            stopped = await _watch(running, policy, workspace)
+            stopped = await _watch(running, policy, workspace, times_full)
     finally:
         with anyio.move_on_after(_KILL_WAIT_S, shield=True):
             await running.end()
@@ -94,7 +98,9 @@ def _prepare(workspace: Workspace, stdin: bytes) -> IO[bytes]:
     return source
 
 
-async def _watch(running: "_Running", policy: Policy, workspace: Workspace) -> str | None:
+async def _watch(
+    running: "_Running", policy: Policy, workspace: Workspace, times_full: int
+) -> str | None:
     """Read output until the command exits or passes a limit. Returns which it passed."""
     # A workspace over the limit may not grow, but a command may still clean it up.
     allowed = max(policy.max_workspace_bytes, workspace.size_bytes)
@@ -104,6 +110,8 @@ async def _watch(running: "_Running", policy: Policy, workspace: Workspace) -> s
         has_exited = running.process.poll() is not None
         pid = None if has_exited else running.process.pid
         tasks, workspace.size_bytes = await anyio.to_thread.run_sync(_measure, pid, workspace)
+        if workspace.parent.times_full != times_full:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), workspace.parent.tmpdir)
         if tasks > policy.max_processes + _OWN_TASKS:
             return f"more than {policy.max_processes} processes"
         if workspace.size_bytes > allowed:
@@ -114,6 +122,7 @@ async def _watch(running: "_Running", policy: Policy, workspace: Workspace) -> s
 
 def _measure(pid: int | None, workspace: Workspace) -> tuple[int, int]:
     """Threads below *pid*, and bytes on disk. Root ignores RLIMIT_NPROC, so this is its cap."""
+    workspace.parent.note_if_full()
     tasks, waiting = 0, [str(pid)] if pid else []
     while waiting:
         for path in glob.glob(f"/proc/{waiting.pop()}/task/*/children"):

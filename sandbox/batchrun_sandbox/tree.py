@@ -7,7 +7,7 @@ folder. A walk that races with a rename may end early.
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _BLOCK_BYTES = 4096
@@ -78,10 +78,19 @@ def remove(top: str) -> None:
         os.rmdir(top)
 
 
-def size(top: str) -> int:
-    """Bytes that *top* holds. Empty files count as a block, since they too can fill a disk."""
+def on_disk(info: os.stat_result) -> int:
+    """Empty files count as a block, since they too can fill a disk."""
+    return max(info.st_blocks * 512, _BLOCK_BYTES)
+
+
+def _when_copied(info: os.stat_result) -> int:
+    return max(info.st_size, on_disk(info))
+
+
+def size(top: str, measure: Callable[[os.stat_result], int] = _when_copied) -> int:
+    """Bytes that *top* holds."""
     total = 0
     with contextlib.suppress(OSError):
         for _, _, _, info in walk(top):
-            total += max(info.st_size, info.st_blocks * 512, _BLOCK_BYTES)
+            total += measure(info)
     return total

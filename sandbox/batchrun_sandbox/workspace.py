@@ -22,6 +22,8 @@ from batchrun_sandbox.errors import SandboxError
 MOUNT_POINT = "/workspace"  # where bubblewrap shows the folder to commands
 MAX_PATH_PARTS = 64
 _PREFIX = "batchrun-workspaces-"
+_NEARLY_FULL_BYTES = 2**20
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Workspaces:
@@ -30,12 +32,31 @@ class Workspaces:
     def __init__(self, tmpdir: str, max_file_bytes: int) -> None:
         self.tmpdir = os.path.realpath(tmpdir)
         self.max_file_bytes = max_file_bytes
+        self.times_full = 0  # a change tells each running command that its writes may have failed
         self._numbers = itertools.count(1)
         self._mutex = threading.Lock()
         self._held: tuple[str, int] | None = None
 
     def new(self) -> "Workspace":
         return Workspace(self)
+
+    def space(self) -> tuple[int, int]:
+        """Bytes that are free on the disk, and its size. Both are 0 if it does not say."""
+        try:
+            disk = os.statvfs(self.tmpdir)
+        except OSError:
+            return 0, 0
+        has_inodes = disk.f_favail or not disk.f_files
+        return disk.f_bavail * disk.f_frsize if has_inodes else 0, disk.f_blocks * disk.f_frsize
+
+    def note_if_full(self) -> None:
+        # Only a write tells: root has a reserve, and some disks are full before they say so.
+        if self.space()[0] < _NEARLY_FULL_BYTES:
+            try:
+                with tempfile.TemporaryFile(dir=self.tmpdir) as file:
+                    file.write(bytes(4096))
+            except OSError as exc:
+                self.times_full += exc.errno in NO_ROOM
 
     def make_folder(self) -> str:
         with self._mutex:
@@ -80,14 +101,15 @@ class Workspace:
     """One attempt's folder. It does not exist until something needs it."""
 
     def __init__(self, parent: Workspaces) -> None:
-        self._parent = parent
+        self.parent = parent
         self.folders: list[str] = []
         self.size_bytes = 0  # as measured after the last command
+        self.refused_bytes = 0  # what a write had taken, and gave back, when the disk filled
 
     @property
     def path(self) -> str:
         if not self.folders:
-            self.folders.append(self._parent.make_folder())
+            self.folders.append(self.parent.make_folder())
         return self.folders[0]
 
     @property
@@ -135,14 +157,17 @@ class Workspace:
             try:
                 self._fill(path, descriptor, chunks)
                 os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
-            except BaseException:
+            except BaseException as exc:
+                if isinstance(exc, OSError) and exc.errno in NO_ROOM:
+                    self.refused_bytes = os.fstat(descriptor).st_size
+                    self.parent.times_full += 1
                 os.unlink(draft, dir_fd=parent)
                 raise
             finally:
                 os.close(descriptor)
 
     def _fill(self, path: str, descriptor: int, chunks: Iterable[bytes]) -> None:
-        limit, written = self._parent.max_file_bytes, 0
+        limit, written = self.parent.max_file_bytes, 0
         for chunk in chunks:
             if (written := written + len(chunk)) > limit:
                 raise SandboxError(f"{path} would pass the limit of {limit} bytes for one file.")
@@ -193,7 +218,7 @@ class Workspace:
                 os.close(left)
             yield here
         except OSError as exc:
-            if exc.errno in (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EIO):
+            if exc.errno in (*NO_ROOM, errno.EMFILE, errno.ENFILE, errno.EIO):
                 raise
             is_link = exc.errno in (errno.ELOOP, errno.ENOTDIR)
             hint = " (symbolic links are not followed)" if is_link else ""

@@ -149,7 +149,9 @@ def test_a_disk_that_is_full_from_the_start_costs_nothing(server):
 def test_a_full_tmpdir_leaves_the_job_pending(server):
     server.script = steps(call("write_file", path="a", content="x" * 3_000_000))
     write_jobs(["a"])
-    assert on_a_small_disk("TMPDIR=$PWD/disk batchrun run jobs.jsonl -o out").returncode == 3
+    fill = "head -c 1900K /dev/zero >disk/f"
+    done = on_a_small_disk(f"{fill}; TMPDIR=$PWD/disk batchrun run jobs.jsonl -o out")
+    assert done.returncode == 3
     assert column(rows_of(), "reason") == ["disk_full"]
 
 
