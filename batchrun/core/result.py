@@ -34,6 +34,10 @@ class Reason(StrEnum):
     INTERNAL_ERROR = "internal_error"
 
 
+# How a check_error begins when the check was not at fault, so that a resume repeats it.
+NO_VERDICT = "The check gave no verdict."
+
+
 class StopReason(StrEnum):
     """Why a run ended early, and so why its remaining jobs are pending."""
 

@@ -9,7 +9,7 @@ from batchrun.core.clock import Clock
 from batchrun.core.errors import JobFailed
 from batchrun.core.messages import Recorder
 from batchrun.core.outcome import Outcome
-from batchrun.core.result import Reason
+from batchrun.core.result import NO_VERDICT, Reason
 from batchrun.workspace import staging
 from batchrun.workspace.context import AttemptContext
 from batchrun_sandbox.errors import SandboxError
@@ -58,4 +58,4 @@ async def run_check(
 
 
 def _no_verdict(cause: str) -> JobFailed:
-    return JobFailed(Reason.CHECK_ERROR, f"The check gave no verdict. {cause}")
+    return JobFailed(Reason.CHECK_ERROR, f"{NO_VERDICT} {cause}")

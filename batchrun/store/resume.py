@@ -11,7 +11,7 @@ from enum import IntEnum
 from typing import BinaryIO, TypeVar
 
 from batchrun.core.job import Job
-from batchrun.core.result import Reason, Result, Status
+from batchrun.core.result import NO_VERDICT, Reason, Result, Status
 from batchrun.store.folder import RESULTS, SUPERSEDED, name_for, name_in
 from batchrun.store.matching import Matching, Pool, work_of
 from batchrun.store.reader import StoredRun, decode_row, read_lines, row_at
@@ -169,6 +169,8 @@ def _why(job: Job, row: Result, run: StoredRun, retry_failed: bool) -> Why:
     if row.status is Status.OK:
         return Why.NOT
     if retry_failed or row.reason in _WORTH_REPEATING:
+        return Why.FAILED
+    if row.reason == Reason.CHECK_ERROR and (row.error or "").startswith(NO_VERDICT):
         return Why.FAILED
     if limit := _LIMIT_BEHIND.get(row.reason):
         before = None

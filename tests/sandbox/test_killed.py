@@ -65,6 +65,15 @@ def test_a_stop_that_reaches_the_command_first_leaves_it_pending(server, start, 
     assert (column(rows_of(), "status"), len(server.requests)) == (["pending"], 1)
 
 
+def test_a_resume_repeats_a_killed_check_but_not_one_that_cannot_start(run, server, backend):
+    checks = {"killed": "[ -e up ] && exit 1; touch up; kill -KILL $$", "absent": "exit 127"}
+    jobs = [{"prompt": prompt, "check": check} for prompt, check in checks.items()]
+    assert column(run(jobs, out="again").results(), "reason") == ["check_error"] * 2
+    server.requests.clear()
+    run(jobs, out="again", resume=True)
+    assert [request.prompt for request in server.requests] == ["killed"]
+
+
 def test_a_check_that_kills_itself_is_a_miss(run, backend):
     checks = ["kill -SEGV $$", "kill -ABRT $$", "kill -KILL $$", "kill 0", "kill -KILL 0"]
     rows = run([{"prompt": "a", "check": check} for check in checks], concurrency=5).results()
