@@ -47,6 +47,25 @@ class JobFailed(BatchrunError):
         return JobFailed, (self.reason, str(self), self.text)
 
 
+class Refused(JobFailed):
+    """The server turned the request down, and would again. Other jobs show whose fault that is.
+
+    *if_shared* is what it means when they are refused too. *is_named* says that the server's own
+    words give that cause, rather than a bare status.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        if_shared: RunStopped | None = None,
+        is_named: bool = False,
+        reason: Reason = Reason.BAD_REQUEST,
+    ) -> None:
+        super().__init__(reason, message)
+        self.if_shared = if_shared
+        self.is_named = is_named
+
+
 class WorkerLost(BatchrunError):
     """The machine that had the attempt is gone or full, through no known fault of the job."""
 
@@ -64,12 +83,12 @@ class RateLimited(TransientModelError):
 
 
 class Unavailable(TransientModelError):
-    """The server is not serving. This uses a retry only while other requests succeed."""
+    """The server says that it is not serving."""
 
 
-class Unreachable(Unavailable):
+class Unreachable(TransientModelError):
     """No connection could be made."""
 
 
 class Dropped(TransientModelError):
-    """The connection closed before a reply began: the prompt's fault or the server's."""
+    """No reply began: the connection closed, or a gateway gave up waiting."""

@@ -1,10 +1,12 @@
 """Checking a whole jobs file in one pass, and holding it on disk for the run.
 
-Memory holds a short digest of each id while the file is read, and nothing afterwards.
+Memory holds a short digest of each id while the file is read, and 13 bytes a job afterwards.
 """
 
 import hashlib
+import os
 import tempfile
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
@@ -54,6 +56,9 @@ class JobFile:
         self.selected = bytearray()
         self.models: set[str] = set()  # of selected jobs, as is the next
         self.runs_commands = False
+        self.model_numbers: dict[str, int] = {}  # a bad line's model is ""
+        self.model_of = array("I")
+        self._offsets = array("q", [0])
         self._spool = tempfile.TemporaryFile(dir=tmpdir)  # noqa: SIM115
         self._builder = builder
         self._settings = settings
@@ -77,11 +82,18 @@ class JobFile:
         self._spool.seek(0)
         for is_wanted, line in zip(wanted, self._spool, strict=True):
             if is_wanted:
-                job = _decode_job(line)
-                if job.problem and not job.has_id and job.source_id in self._nameless:
-                    name = f"bad-line-{self._nameless[job.source_id]}"
-                    job = replace(job, id=job.id.replace(job.source_id, name, 1), source_id=name)
-                yield job
+                yield self._decode(line)
+
+    def at(self, index: int) -> Job:
+        start, end = self._offsets[index : index + 2]
+        return self._decode(os.pread(self._spool.fileno(), end - start, start))
+
+    def _decode(self, line: bytes) -> Job:
+        job = _decode_job(line)
+        if job.problem and not job.has_id and job.source_id in self._nameless:
+            name = f"bad-line-{self._nameless[job.source_id]}"
+            job = replace(job, id=job.id.replace(job.source_id, name, 1), source_id=name)
+        return job
 
     def read(self, source: IO[bytes]) -> None:
         """Take in every line, or raise JobFileError with the first problems."""
@@ -148,7 +160,8 @@ class JobFile:
             return list(builder.samples(bad))
 
     def _add(self, job: Job) -> None:
-        self._spool.write(jsontext.encode(job) + b"\n")
+        self._offsets.append(self._offsets[-1] + self._spool.write(jsontext.encode(job) + b"\n"))
+        self.model_of.append(self.model_numbers.setdefault(job.model, len(self.model_numbers)))
         self.count += 1
         self.selected.append(is_selected := self._selection.takes(job))
         if is_selected and not job.problem:

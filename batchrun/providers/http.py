@@ -48,7 +48,7 @@ class HttpConnection:
             finally:
                 await response.aclose()
         except ServerSaidError as exc:
-            raise failures.classify(200, exc.body, {}, self._endpoint) from exc
+            raise failures.classify(200, exc.body, {}, self._endpoint, body) from exc
         except httpx.TransportError as exc:
             # A break after the end marker can lose only the token counts.
             if reader.finish_reason is None:
@@ -77,7 +77,7 @@ class HttpConnection:
         said = await _read_json(response, _MAX_ERROR_BYTES)
         if method == "GET" and status in (403, 404, 405, 501):
             raise JobFailed(Reason.BAD_REQUEST, "The server does not list its models.")
-        raise failures.classify(status, said, response.headers, self._endpoint)
+        raise failures.classify(status, said, response.headers, self._endpoint, body)
 
     def _translate(self, error: httpx.TransportError) -> BatchrunError:
         cause = self._endpoint.redact(str(error))

@@ -24,7 +24,7 @@ from batchrun.runner.opening import claim_for, make_plan
 from batchrun.runner.preflight import prepare
 from batchrun.store.reader import StoredRun
 from batchrun.store.resume import Why
-from batchrun.traffic.gate import FIRST_CONTACT_S
+from batchrun.traffic.blame import FIRST_CONTACT_S
 from batchrun.traffic.servers import Server
 
 

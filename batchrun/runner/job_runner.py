@@ -66,7 +66,7 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
     writer: RunWriter
     stop: Stop
 
-    async def run(self, job: Job, name: str) -> None:
+    async def run(self, job: Job, name: str, has_failed_before: bool) -> None:
         """Give *job* its row, also if this is cancelled."""
         row = pending_row(job, self.manifest.run_id)
         row.started_at, row.trace = timestamp(), trace_path(name)
@@ -81,7 +81,7 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
             else:
                 limits = self.settings.budget_tokens, self.settings.budget_usd
                 budget = Budget(self.manifest.spent, *limits, self.stop)
-                model = JobModel(job, self.servers, budget, record)
+                model = JobModel(job, self.servers, budget, record, has_failed_before)
                 await self._attempts(
                     JobFiles(job, name, self.inputs, self.folder), model, record, outcomes
                 )

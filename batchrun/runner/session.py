@@ -4,6 +4,7 @@ import operator
 import time
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -21,11 +22,14 @@ from batchrun.runner.invocation import Invocation
 from batchrun.runner.job_runner import JobRunner, pending_error, pending_row
 from batchrun.runner.opening import checking, claim_for, make_plan, open_folder
 from batchrun.runner.preflight import Prepared, prepare
+from batchrun.runner.workers import Workers
 from batchrun.store.claim import FolderClaim
 from batchrun.store.reader import StoredRun
+from batchrun.store.resume import Why
 from batchrun.store.writer import RunWriter
 
 _PROGRESS_INTERVAL_S = 0.2
+_SLOW_TO_CLOSE = 200_000  # jobs
 
 
 class Ending(msgspec.Struct, frozen=True):
@@ -89,16 +93,17 @@ class _Session:
             writer=self._writer,
             stop=stop,
         )
-        waiting = prepared.jobs.where(self._plan.why)
+        workers = Workers(prepared.jobs, prepared.concurrency, stop, partial(self._work, runner))
+        for server in prepared.servers.by_model.values():
+            server.gate.blame.has_served = self._all.ok > 0
         try:
             async with anyio.create_task_group() as helpers:
                 helpers.start_soon(self._writer.serve, self._cannot_write)
                 helpers.start_soon(self._report_progress)
                 with stop.cancelling():
-                    async with anyio.create_task_group() as workers:
-                        workers.start_soon(run_abandonable, prepared.host.workspaces.sweep)
-                        for _ in range(min(prepared.concurrency, self._plan.counts().total())):
-                            workers.start_soon(self._work, runner, waiting)
+                    async with anyio.create_task_group() as work:
+                        work.start_soon(run_abandonable, prepared.host.workspaces.sweep)
+                        work.start_soon(workers.work_through, self._plan.why, prepared.servers)
                 helpers.cancel_scope.cancel()
         finally:
             with anyio.CancelScope(shield=True):
@@ -106,12 +111,13 @@ class _Session:
                 if self._writer.error:
                     self._cannot_write(self._writer.error)
                 self._tell_progress()
+                if stop.cause and prepared.jobs.count >= _SLOW_TO_CLOSE:
+                    self._invocation.observer.status("Stopped. Writing the pending jobs' rows.")
                 ending = await anyio.to_thread.run_sync(self._finish)
         return ending
 
-    async def _work(self, runner: JobRunner, waiting: Iterator[Job]) -> None:
-        while not self._invocation.stop.cause and (job := next(waiting, None)):
-            await runner.run(job, self._plan.name_of(job))
+    async def _work(self, runner: JobRunner, job: Job) -> None:
+        await runner.run(job, self._plan.name_of(job), self._plan.why[job.index] == Why.FAILED)
 
     async def _report_progress(self) -> None:
         while True:

@@ -10,20 +10,22 @@ from batchrun.core.clock import Clock
 from batchrun.core.messages import Reply
 from batchrun.providers.protocols.registry import PROTOCOLS, build_body
 from batchrun.providers.request import Request
+from batchrun.traffic.blame import Case
 from batchrun.traffic.gate import Ticket
 
 
 class Exchange:
     """A request over all its tries. `reader` and `tokens` are those of the latest."""
 
-    def __init__(self, request: Request, clock: Clock) -> None:
+    def __init__(self, request: Request, clock: Clock, case: Case) -> None:
         self.request = request
         self.clock = clock
         self.protocol = request.endpoint.protocol(request.job)
         self.wire = PROTOCOLS[self.protocol]
         self.body = build_body(self.protocol, request)
         self.data = jsontext.encode(self.body)
-        self.ticket = Ticket(len(self.data), request.job.limits.max_tokens)
+        self.ticket = Ticket(case, len(self.data), request.job.limits.max_tokens)
+        self.has_fallback = False  # if it is refused, the caller has another form of it to try
         self.begin_try()
 
     def begin_try(self) -> None:

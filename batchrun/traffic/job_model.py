@@ -4,11 +4,11 @@ from msgspec.structs import replace
 
 from batchrun.core import jsontext, modelname
 from batchrun.core.clock import Clock
-from batchrun.core.errors import JobFailed
+from batchrun.core.errors import Refused
 from batchrun.core.job import Job
 from batchrun.core.messages import Conversation, Recorder, Reply, Usage
-from batchrun.core.result import Reason
 from batchrun.providers.request import Request
+from batchrun.traffic.blame import Case
 from batchrun.traffic.exchange import Exchange, Sender
 from batchrun.traffic.metering import Budget, Metered
 from batchrun.traffic.sending import Direct, Paced, Retried
@@ -17,15 +17,19 @@ from batchrun.traffic.tracing import Traced
 
 
 class JobModel:
-    def __init__(self, job: Job, servers: Servers, budget: Budget, record: Recorder) -> None:
+    def __init__(
+        self, job: Job, servers: Servers, budget: Budget, record: Recorder, has_failed_before: bool
+    ) -> None:
         self.usage = Usage()
         self._job = job
         self._record = record
+        self._has_failed_before = has_failed_before
         self._server = server = servers.by_model[job.model]
         sender: Sender = Traced(Direct(server.connection), record)
-        sender = Paced(Metered(sender, budget, servers.prices[job.model], self.usage), server)
-        rules = server.rules
-        self._sender = Retried(sender, server.gate, record, rules.retries, rules.outage_timeout_s)
+        sender = Metered(sender, budget, servers.prices[job.model], self.usage)
+        sender = Paced(sender, server.gate, server.connection)
+        longest_wait_s = server.rules.outage_timeout_s
+        self._sender = Retried(sender, server.gate, budget.stop, record, longest_wait_s)
 
     @property
     def retries(self) -> int:
@@ -37,11 +41,7 @@ class JobModel:
         request = Request(job, conversation, name, server.endpoint, server.rules.stream)
         if request.enforces_schema and not job.batch_line:
             return await self._with_or_without_schema(request, clock)
-        try:
-            return await self._sender.send(Exchange(request, clock))
-        except JobFailed as exc:
-            server.note_refusal(exc)
-            raise
+        return await self._send(request, clock)
 
     async def _with_or_without_schema(self, request: Request, clock: Clock) -> Reply:
         """Servers each enforce their own subset of JSON Schema. The answer is checked here
@@ -49,12 +49,19 @@ class JobModel:
         key = (request.model, jsontext.encode(request.conversation.schema))
         if key not in self._server.refused_schemas:
             try:
-                return await self._sender.send(Exchange(request, clock))
-            except JobFailed as exc:
-                if exc.reason is not Reason.BAD_REQUEST:
+                return await self._send(request, clock, has_fallback=True)
+            except Refused as exc:
+                if exc.if_shared:
                     raise
                 self._record("retry", {"error": str(exc), "without": "constrained output"})
         request = replace(request, conversation=replace(request.conversation, schema=None))
-        reply = await self._sender.send(Exchange(request, clock))
+        reply = await self._send(request, clock)
         self._server.refused_schemas.add(key)
         return reply
+
+    async def _send(self, request: Request, clock: Clock, has_fallback: bool = False) -> Reply:
+        is_later_step = len(request.conversation.history) > len(self._job.messages)
+        case = Case(self._job.source_id, is_later_step, self._has_failed_before)
+        exchange = Exchange(request, clock, case)
+        exchange.has_fallback = has_fallback
+        return await self._sender.send(exchange)

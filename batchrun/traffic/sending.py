@@ -3,13 +3,15 @@
 import anyio
 import msgspec
 
-from batchrun.core.errors import JobFailed, RateLimited, TransientModelError
+from batchrun.core.errors import JobFailed, RateLimited, Refused, TransientModelError, Unreachable
 from batchrun.core.messages import Recorder, Reply
 from batchrun.core.result import Reason
+from batchrun.core.stopping import Stop
 from batchrun.providers.request import Connection
+from batchrun.traffic.blame import Ruling
 from batchrun.traffic.exchange import Exchange, Sender
-from batchrun.traffic.gate import Gate, backoff_s
-from batchrun.traffic.servers import Server
+from batchrun.traffic.gate import Failure, Gate
+from batchrun.traffic.pace import backoff_s
 
 _LONGEST_BACKOFF_S = 8.0
 
@@ -25,58 +27,77 @@ class Paced(msgspec.Struct, frozen=True, gc=False):
     """Waits for its turn, and charges only the request itself to the job's time."""
 
     inner: Sender
-    server: Server
+    gate: Gate
+    connection: Connection
 
     async def send(self, exchange: Exchange) -> Reply:
-        gate, error, is_answered = self.server.gate, None, False
-        await gate.enter(exchange.ticket)
+        await self.gate.enter(exchange.ticket)
         try:
-            await self.server.connection.open()
+            await self.connection.open()
             with exchange.clock.running():
-                reply = await self.inner.send(exchange)
-            is_answered = self.server.has_succeeded = True
-            return reply
-        except TransientModelError as exc:
-            error = exc
-            raise
-        except JobFailed as exc:
-            is_answered = exc.reason is not Reason.TIMEOUT
-            exc.text = exchange.reader.text
-            raise
+                return await self.inner.send(exchange)
         finally:
-            gate.leave(exchange.ticket, exchange.tokens, is_answered, error)
+            self.gate.leave(exchange.ticket, exchange.tokens)
 
 
 class Retried(msgspec.Struct, gc=False):
+    """Tries until the request is answered, or the gate has ruled whose fault it is."""
+
     inner: Sender
     gate: Gate
+    stop: Stop
     record: Recorder
-    allowed: int
     longest_wait_s: float
     retries: int = 0
 
     async def send(self, exchange: Exchange) -> Reply:
-        failures = refusals = 0
-        while True:
-            try:
-                return await self.inner.send(exchange)
-            except TransientModelError as exc:
-                error, text = exc, exchange.reader.text
-            wait_s = 0.0
-            if await self.gate.is_own_fault(exchange.ticket, error):
-                if failures == self.allowed:
-                    fix = "Check the server's log, then --resume."
-                    message = f"{error} Gave up after {failures + 1} tries. {fix}"
-                    raise JobFailed(Reason.SERVER_ERROR, message, text) from error
-                asked_s = min(error.retry_after_s or 0, self.longest_wait_s)
-                wait_s = max(asked_s, backoff_s(failures, _LONGEST_BACKOFF_S))
-                failures += 1
-            if isinstance(error, RateLimited):
-                # The gate deals with a busy server. This is for one request refused over and over.
-                wait_s = backoff_s(refusals - 2, _LONGEST_BACKOFF_S) if refusals > 1 else 0.0
-                refusals += 1
-            else:
-                self.retries += 1
-            self.record("retry", {"error": str(error), "text": text, "wait_s": round(wait_s, 3)})
-            await anyio.sleep(wait_s)
-            exchange.begin_try()
+        try:
+            while True:
+                left_s = exchange.clock.left_s
+                try:
+                    reply = await self.inner.send(exchange)
+                except (TransientModelError, Refused) as exc:
+                    if exchange.has_fallback and isinstance(exc, Refused) and not exc.if_shared:
+                        raise
+                    await self._wait_for_another_try(exchange, exc, left_s)
+                except JobFailed as exc:
+                    exc.text = exchange.reader.text
+                    if exc.reason is not Reason.TIMEOUT:
+                        self.gate.answered(exchange.ticket, ends_turn=False)
+                    raise
+                else:
+                    self.gate.answered(exchange.ticket, ends_turn=not reply.tool_calls)
+                    return reply
+        finally:
+            self.gate.close(exchange.ticket)
+
+    async def _wait_for_another_try(
+        self, exchange: Exchange, error: Failure, left_s: float
+    ) -> None:
+        case, text = exchange.ticket.case, exchange.reader.text
+        exchange.begin_try()
+        try:
+            ruling = await self.gate.judge(exchange.ticket, error)
+            # Jobs that leave a stopping run are no evidence against the ones that remain.
+            self.stop.check()
+        except BaseException:
+            self.record("retry", {"error": str(error), "text": text})
+            raise
+        if isinstance(error, Refused):
+            raise error
+        if ruling is Ruling.FAIL:
+            fix = "Check the server's log, then --resume."
+            message = f"{error} Gave up after {case.tries} tries. {fix}"
+            raise JobFailed(Reason.SERVER_ERROR, message, text) from error
+        wait_s = 0.0
+        if ruling is Ruling.RETRY:
+            asked_s = min(error.retry_after_s or 0, self.longest_wait_s)
+            wait_s = max(asked_s, backoff_s(case.charged - 1, _LONGEST_BACKOFF_S))
+        else:
+            exchange.clock.left_s = left_s  # the server's trouble is not charged to the job
+            # The gate deals with a server that is busy or down. This is for one unlucky request.
+            if isinstance(error, RateLimited | Unreachable) and not self.gate.blame.is_down:
+                wait_s = backoff_s(case.tries - 3, _LONGEST_BACKOFF_S) if case.tries > 2 else 0.0
+        self.retries += not isinstance(error, RateLimited)
+        self.record("retry", {"error": str(error), "text": text, "wait_s": round(wait_s, 3)})
+        await anyio.sleep(wait_s)

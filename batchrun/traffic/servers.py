@@ -5,16 +5,13 @@ from collections.abc import Callable, Collection
 import anyio
 
 from batchrun.core import modelname
-from batchrun.core.errors import JobFailed, RunStopped, UsageError
-from batchrun.core.result import Reason, StopReason
+from batchrun.core.errors import UsageError
 from batchrun.providers.endpoints import Endpoint, locate
 from batchrun.providers.request import Connection
 from batchrun.settings.sources import Config
 from batchrun.traffic.gate import Gate
 from batchrun.traffic.prices import Price, find_price
 from batchrun.traffic.rules import Rules
-
-_SAME_REFUSALS_TO_STOP = 25
 
 
 def default_concurrency(family: str) -> int:
@@ -23,27 +20,19 @@ def default_concurrency(family: str) -> int:
 
 class Server:
     def __init__(
-        self, endpoint: Endpoint, connection: Connection, rules: Rules, say: Callable[[str], None]
+        self,
+        endpoint: Endpoint,
+        connection: Connection,
+        rules: Rules,
+        most_jobs: int,
+        say: Callable[[str], None],
     ) -> None:
         self.endpoint = endpoint
         self.connection = connection
         self.rules = rules
+        self.most_jobs = most_jobs
         self.gate = Gate(endpoint, rules, say)
-        self.has_succeeded = False
         self.refused_schemas: set[tuple[str, bytes]] = set()
-        self._first_refusal = ""
-        self._same_refusals = 0
-
-    def note_refusal(self, error: JobFailed) -> None:
-        """Stop a run whose every request is wrong in the same way."""
-        if error.reason is Reason.BAD_REQUEST and not self.has_succeeded:
-            self._first_refusal = self._first_refusal or str(error)
-            self._same_refusals += str(error) == self._first_refusal
-            if self._same_refusals >= _SAME_REFUSALS_TO_STOP:
-                raise RunStopped(
-                    StopReason.UNSUPPORTED,
-                    f"The first {_SAME_REFUSALS_TO_STOP} requests were refused alike. {error}",
-                )
 
 
 class Servers:
@@ -73,7 +62,7 @@ class Servers:
                     stream=settings.stream,
                 )
                 connection = _connection(model, endpoint, config, say)
-                shared[key] = Server(endpoint, connection, rules, say)
+                shared[key] = Server(endpoint, connection, rules, widest, say)
             self.by_model[model] = shared[key]
             is_own = settings.model in (model, None)
             self.prices[model] = find_price(model, shared[key].endpoint, settings.price, is_own)

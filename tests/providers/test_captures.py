@@ -68,7 +68,7 @@ async def replay(capture, chunks):
         connection = HttpConnection(endpoint, httpx.MockTransport(lambda request: response))
         reply = await connection.send("/", b"", reader)
     except (JobFailed, RunStopped) as error:
-        return error.reason
+        return (getattr(error, "if_shared", None) or error).reason
     calls = [(call.name, call.arguments) for call in reply.tool_calls]
     return reply.finish, reply.text, calls, reply.usage.output_tokens
 

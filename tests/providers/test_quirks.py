@@ -6,8 +6,8 @@ import pytest
 
 from batchrun.core.job import Job, Limits
 from batchrun.core.messages import Conversation
+from batchrun.providers.complaint import retry_after_s
 from batchrun.providers.endpoints import locate
-from batchrun.providers.failures import retry_after_s
 from batchrun.providers.protocols.registry import build_body
 from batchrun.providers.request import Request
 from batchrun.settings.declarations import Settings

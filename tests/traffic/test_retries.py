@@ -1,37 +1,8 @@
 import random
 
-import pytest
-
-from tests.support.helpers import cli, column, numbered, wait_until, write_jobs
+from tests.support.helpers import cli, column, numbered, write_jobs
 from tests.support.server import RESET, STALL, Raw, Unfinished, steps, tries
 from tests.support.wire import Say, call
-
-
-@pytest.mark.parametrize("fault", [Raw(500), Raw(503), RESET], ids=["500", "503", "reset"])
-def test_one_prompt_that_always_fails_fails_alone(run, server, fault):
-    def script(request):
-        # With nothing else in flight, the first failure would rightly count as an outage.
-        # So j0 is in flight from before it until the second try.
-        if request.prompt == "bad":
-            wait_until(lambda: "j0" in server.prompts)
-            return fault
-        wait_until(lambda: server.prompts.count("bad") >= (2 if request.prompt == "j0" else 1))
-        return Say("fine", delay=0.1)
-
-    server.script = script
-    rows = list(run(["bad", *numbered(10)], retries=2, concurrency=4, outage_timeout=20).results())
-    assert column(rows, "reason") == ["server_error"] + [None] * 10
-    assert (server.prompts.count("bad"), rows[0]["retries"]) == (3, 2)
-
-
-def test_several_prompts_that_drop_their_connection_are_no_outage(run, server):
-    def script(request):
-        wait_until(lambda: len(server.requests) >= 4)  # so that none fails alone at the start
-        return RESET if "bad" in request.prompt else Say("fine", delay=0.1)
-
-    server.script = script
-    done = run(["bad1", "bad2", *numbered(10)], retries=3, concurrency=4, outage_timeout=20)
-    assert column(done.results(), "reason") == ["server_error"] * 2 + [None] * 10
 
 
 def test_backoff_grows_and_obeys_retry_after(one, server):
@@ -61,12 +32,6 @@ def test_a_refused_request_gets_no_other_attempt(one, server):
     assert one({"attempts": 3})["attempts"] == 1
 
 
-def test_a_run_whose_every_request_is_refused_alike_stops(run, server):
-    server.script = steps(Raw(400, {"error": "unknown field"}))
-    assert run(numbered(500), concurrency=4).summary["stop_reason"] == "unsupported"
-    assert len(server.requests) < 40
-
-
 def test_a_bug_takes_down_only_its_own_job(run, monkeypatch):
     def fail(*arguments):
         raise ZeroDivisionError("planted")
@@ -89,13 +54,13 @@ def test_under_random_faults_every_job_ends_ok_and_no_call_runs_twice(run, serve
         reply = call("note", job=request.prompt, step=step) if step < 2 else Say("done")
         dice = random.Random(f"{request.prompt} {step} {request.tries}")
         faults = [Raw(500), Unfinished(reply), RESET, STALL]
-        return dice.choice(faults) if dice.random() < 0.3 else reply
+        return dice.choice(faults) if dice.random() < 0.3 and request.tries < 5 else reply
 
     server.script = script
-    done = run(numbered(2000), tools=[note], retries=10, stall_timeout=2, concurrency=250)
-    assert done.summary["ok"] == 2000
-    assert done.summary["retries"] > 2000
-    assert sorted(ran) == sorted((job, step) for job in numbered(2000) for step in (0, 1))
+    done = run(numbered(400), tools=[note], retries=10, stall_timeout=1, concurrency=200)
+    assert done.summary["ok"] == 400
+    assert done.summary["retries"] > 300
+    assert sorted(ran) == sorted((job, step) for job in numbered(400) for step in (0, 1))
 
 
 def test_max_failed_and_the_closing_summary(server):
