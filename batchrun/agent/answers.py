@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from batchrun.core import jsontext
+from batchrun.core import jsonshape, jsontext
 from batchrun.core.job import Job
 from batchrun.core.judge import Judge
 from batchrun.core.messages import Reply
@@ -15,6 +15,12 @@ from batchrun.core.threads import run_abandonable
 
 _LONG_CHARS = 100_000
 _CALL_AS_TEXT = re.compile(r'"(?:name|tool|function)"\s{0,20}:\s{0,20}"([\w-]{1,64})"')
+# How the templates of Qwen, Llama, Mistral, Kimi, DeepSeek, GLM, Gemma and others begin a call.
+_CALL_IN_MARKUP = re.compile(
+    r"(?:<function=|<function name=|invoke name=|\bto=|tool▁sep｜>|tool▁call▁begin｜>|"  # noqa: RUF001
+    r"\[TOOL_CALLS\]|<\|?(?:tool_call|tool_call_begin|tool_call_start|python_tag)\|?>|```tool_code)"
+    r"[\s\[\"']{0,20}(?:print\()?(?:functions\.|default_api\.|call:)?([\w-]{1,64})"
+)
 
 
 def system_prompt(job: Job) -> str | None:
@@ -65,13 +71,16 @@ async def _scan(function: Callable[[str], Any], text: str) -> Any:
 
 
 def _call_in(job: Job, text: str) -> str | None:
-    if '"arguments"' in text or '"parameters"' in text:
-        names = (found[1] for found in _CALL_AS_TEXT.finditer(text))
-        return next((name for name in names if name in job.tools), None)
-    return None
+    patterns = [_CALL_IN_MARKUP]
+    if any(f'"{key}"' in text for key in ("arguments", "parameters", "args", "input")):
+        patterns.append(_CALL_AS_TEXT)
+    names = (found[1] for pattern in patterns for found in pattern.finditer(text))
+    return next((name for name in names if name in job.tools), None)
 
 
 def _parse(text: str) -> Any:
+    if jsonshape.has_too_many(text):
+        raise ValueError(jsonshape.TOO_MANY)
     try:
         return jsontext.parse(text)
     except ValueError:
@@ -79,4 +88,7 @@ def _parse(text: str) -> Any:
         blocks = blocks if len(blocks) > 2 else text.split("```")
         if len(blocks) < 3:
             raise
-        return jsontext.parse(re.sub(r"(?i)^json", "", blocks[1:-1:2][-1]))
+        block = re.sub(r"(?i)^json", "", blocks[1:-1:2][-1])
+        if jsonshape.has_too_many(block):
+            raise ValueError(jsonshape.TOO_MANY) from None
+        return jsontext.parse(block)

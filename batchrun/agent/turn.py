@@ -3,7 +3,7 @@
 from batchrun.agent import answers
 from batchrun.agent.toolbox import Toolbox
 from batchrun.core.clock import Clock
-from batchrun.core.job import Job
+from batchrun.core.job import CAP_FIELDS, Job
 from batchrun.core.messages import Conversation, Finish, Json, Model, Recorder, Reply
 from batchrun.core.outcome import Outcome
 from batchrun.core.result import Reason
@@ -68,11 +68,7 @@ def _incomplete(reply: Reply, job: Job) -> tuple[Reason, str] | None:
     """Why a reply is neither an answer nor safe to act on."""
     match reply.finish:
         case Finish.LENGTH:
-            cap, written = job.limits.max_tokens, reply.usage.output_tokens
-            if written is not None and written < cap - 1:
-                fix = "The context may be full: raise --num-ctx or the server's context size."
-                return Reason.TRUNCATED, f"The reply was cut short, below max_tokens. {fix}"
-            return Reason.TRUNCATED, f"The reply was cut at {cap} tokens. Raise max_tokens."
+            return Reason.TRUNCATED, _why_cut(reply, job)
         case Finish.OVERFLOW:
             return Reason.CONTEXT_OVERFLOW, "The model's context filled up. Shorten the job."
         case Finish.REFUSED:
@@ -81,3 +77,17 @@ def _incomplete(reply: Reply, job: Job) -> tuple[Reason, str] | None:
             ending = f"The reply ended with {reply.finish_reason[:60]!r}, so it may be incomplete."
             return Reason.SERVER_ERROR, f"{ending} Check the server's log."
     return None
+
+
+def _why_cut(reply: Reply, job: Job) -> str:
+    name, cap = "max_tokens", job.limits.max_tokens
+    for field in ("num_predict", *reversed(CAP_FIELDS)):
+        if type(job.params.get(field)) is int and job.params[field] > 0:
+            name, cap = f"params.{field}", job.params[field]
+    written, thought = reply.usage.output_tokens, reply.usage.reasoning_tokens or 0
+    if written is not None and written < cap - 1:
+        fix = "The context may be full: raise --num-ctx or the server's context size."
+        return f"The reply was cut short, below {name}. {fix}"
+    if thought > cap / 2 or (reply.thinking and len(reply.thinking) > len(reply.text)):
+        return f"Thinking used up the cap of {cap} tokens. Raise {name}, or lower --think."
+    return f"The reply was cut at {cap} tokens. Raise {name}."

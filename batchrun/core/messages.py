@@ -29,25 +29,35 @@ class Usage(msgspec.Struct, gc=False):
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
     cost_usd: float | None = None
+    reasoning_tokens: int | None = None  # part of `output_tokens`
+    service_tier: str | None = None
 
     @property
     def tokens(self) -> int:
         return (self.input_tokens or 0) + (self.output_tokens or 0)
 
     def add(self, other: "Usage") -> None:
-        for name in self.__struct_fields__:
+        for name in self.__struct_fields__[:-1]:
             if (amount := getattr(other, name)) is not None:
                 setattr(self, name, (getattr(self, name) or 0) + amount)
+
+    def update(self, later: "Usage") -> None:
+        """Take in a later report on the same reply. Its gaps and zeros undo nothing."""
+        for name in self.__struct_fields__:
+            if (value := getattr(later, name)) is not None and (value or not getattr(self, name)):
+                setattr(self, name, value)
 
 
 class Finish(StrEnum):
     """How a reply ended, in the same words for every protocol."""
 
     STOP = "stop"
+    CALLS = "calls"  # a Reply has STOP and the calls themselves
     PAUSE = "pause"
     LENGTH = "length"
     OVERFLOW = "overflow"
     REFUSED = "refused"
+    FAULT = "fault"  # worth another try, so no Reply has it
     UNKNOWN = "unknown"
 
 
@@ -61,6 +71,7 @@ class Reply(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     echo: Sequence[Json] = ()  # this turn as the server wants it back, opaque fields included
     context_tokens: int | None = None
     warnings: Sequence[str] = ()
+    original: bytes | None = None  # as JSON, what a vendor's request line got beyond all this
 
 
 class Conversation(msgspec.Struct, frozen=True, gc=False):

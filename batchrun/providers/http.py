@@ -8,11 +8,11 @@ import httpx
 from batchrun.core.errors import BatchrunError, Dropped, JobFailed, TransientModelError, Unreachable
 from batchrun.core.messages import Reply
 from batchrun.core.result import Reason
-from batchrun.providers import failures, framing, listing
+from batchrun.providers import failures, listing
 from batchrun.providers.endpoints import Endpoint
+from batchrun.providers.intake import MAX_REPLY_BYTES, Intake
 from batchrun.providers.reading import Reader, ServerSaidError
 
-MAX_REPLY_BYTES = 64 * 2**20
 _MAX_ERROR_BYTES = 2**16
 
 
@@ -33,27 +33,20 @@ class HttpConnection:
     async def send(self, path: str, body: bytes, reader: Reader) -> Reply:
         try:
             response = await self._start("POST", path, body)
-            try:
-                frames = framing.for_content_type(response.headers.get("content-type", ""))
-                size = 0
-                # Reading to the very end is what lets the connection be used again.
-                async for chunk in _chunks(response):
-                    if (size := size + len(chunk)) > MAX_REPLY_BYTES:
-                        message = "The reply passed 64 MiB. Lower max_tokens, or check the server."
-                        raise JobFailed(Reason.SERVER_ERROR, message)
-                    for frame in frames.feed(chunk):
-                        reader.feed(frame)
-                for frame in frames.close():
-                    reader.feed(frame)
-            finally:
-                await response.aclose()
+            with Intake(reader, response.headers.get("content-type", "")) as intake:
+                try:
+                    await intake.read(aiter(_chunks(response)))
+                except httpx.TransportError:
+                    # A break after the end marker can lose only the token counts.
+                    if not reader.is_ending:
+                        raise
+                finally:
+                    await response.aclose()
+                return await intake.reply()
         except ServerSaidError as exc:
             raise failures.classify(200, exc.body, {}, self._endpoint, body) from exc
         except httpx.TransportError as exc:
-            # A break after the end marker can lose only the token counts.
-            if reader.finish_reason is None:
-                raise self._translate(exc) from exc
-        return reader.reply()
+            raise self._translate(exc) from exc
 
     async def list_models(self) -> list[str] | None:
         try:

@@ -1,17 +1,24 @@
 """A reply being assembled: what every protocol's reader builds on."""
 
+import functools
 import json
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import msgspec
 
-from batchrun.core import jsontext
-from batchrun.core.errors import TransientModelError
-from batchrun.core.messages import Finish, Json, Reply, ToolCall, Usage
+from batchrun.core import jsonshape, jsontext
+from batchrun.core.errors import JobFailed, TransientModelError
+from batchrun.core.messages import Finish, Json, Reply, ToolCall, Usage, text_of
+from batchrun.core.result import Reason
+from batchrun.providers import calls, finishes, thinking
+from batchrun.providers.framing import Frame
 from batchrun.providers.request import Request
+
+MAX_FAILED_CHARS = 2**18
+CUT_MARK = "\n[The rest of this failed reply is cut.]"
+_POINTER_BYTES = 8
+_USABLE = (Finish.STOP, Finish.CALLS, Finish.PAUSE)
 
 _decode = msgspec.json.Decoder().decode
 
@@ -24,87 +31,229 @@ class ServerSaidError(Exception):
 
 
 class Reader(ABC):
-    """Folds frames into a Reply. What it holds stays readable if the stream breaks."""
-
-    FINISHES: ClassVar[Mapping[str, Finish]] = {}
+    """Folds frames into a Reply. Its text and its counts stay readable if the stream breaks."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
+        self.usage = Usage()
+        self.finish: Finish | None = None  # set only by the protocol's end marker
+        self.finish_reason = ""
+        self.is_ending = False  # all that may still come is the usage
+        self.is_closed = False  # nothing more may come
+        self.context_tokens = request.job.num_ctx
+        self.written = 0  # characters that the model wrote
+        self.held = 0  # roughly, bytes
+        self._values = 0
+        self._needs_repair = False
+        self.begin()
+
+    def begin(self) -> None:
+        """Start with no content. All that grows with the reply is set here."""
         self.text_parts: list[str] = []
         self.thinking_parts: list[str] = []
-        self.usage = Usage()
-        self.finish_reason: str | None = None  # set only by the protocol's end marker
-        self.context_tokens = request.job.num_ctx
-        self._needs_repair = False
-
-    @property
-    def text(self) -> str:
-        return jsontext.repair_text("".join(p for p in self.text_parts if isinstance(p, str)))
+        self.calls: list[ToolCall] = []
+        self._call_ids: dict[str, ToolCall] = {}
+        self._frame: Frame = b""
 
     @abstractmethod
     def fold(self, frame: Json) -> None:
         """Take in one frame of a stream, or the whole of a reply that is not streamed."""
 
     @abstractmethod
-    def turn(self) -> tuple[list[ToolCall], list[Json]]:
-        """The tool calls, and the turn as the server wants it echoed."""
+    def turn(self) -> list[Json]:
+        """Add the tool calls, and return the turn as the server wants it echoed."""
 
-    def feed(self, data: bytes) -> None:
+    def original(self) -> Json | None:
+        """For a vendor's request line: the reply's body, if it holds more than a Reply does."""
+        return None
+
+    @property
+    def text(self) -> str:
+        """The answer so far, for the record of a failure."""
+        return self._split(jsontext.repair_text(_start_of(self.text_parts)))[0]
+
+    def let_go(self) -> None:
+        """Free all but the start of the text. An exception can keep a reader alive for long."""
+        start = _start_of(self.text_parts)
+        self.begin()
+        self.text_parts.append(start)
+
+    def feed(self, data: Frame) -> None:
+        if self.is_closed:
+            return
+        if len(data) < 16 and data.strip() == b"[DONE]":
+            self.is_closed = self.is_ending = self.finish is not None  # it also follows errors
+            return
+        if jsonshape.has_too_many(data):
+            raise _too_intricate()
         try:
             frame = _decode(data)
         except (ValueError, RecursionError):
             frame = self._decode_leniently(data)
+        if frame is None:
+            return
         if not isinstance(frame, dict) or frame.get("error"):
             raise ServerSaidError(frame)
+        self._frame = data
         try:
             self.fold(frame)
-        except (LookupError, TypeError, AttributeError) as exc:
+        except (LookupError, TypeError, AttributeError, RecursionError) as exc:
             raise _misshapen(exc) from exc
 
-    def _decode_leniently(self, data: bytes) -> Any:
+    def _decode_leniently(self, data: Frame) -> Any:
         """Repair waits for the whole reply, since a surrogate pair may span two frames."""
         self._needs_repair = True
         text = data.decode(errors="surrogateescape")
         try:
             return json.loads(text)
         except (ValueError, RecursionError) as exc:
+            if self.is_ending and not text.startswith("{"):
+                return None  # a ping
+            self.written += len(text) if text.startswith("{") else 0
             start = jsontext.repair_text(self.request.endpoint.redact(text[:1000]))
             raise TransientModelError(
                 f"The reply is cut short or is not JSON: {jsontext.shorten(start, 120)}"
             ) from exc
 
+    def add(self, parts: list[str], piece: str) -> None:
+        """Append something that the model wrote."""
+        if type(piece) is not str:
+            raise TypeError(f"{type(piece).__name__} in place of text")
+        if piece:
+            parts.append(piece)
+            self.note(piece)
+
+    def note(self, piece: str) -> None:
+        self.written += len(piece)
+        self.held += len(piece) + _POINTER_BYTES
+        self.is_ending = False
+
+    def keep_frame(self) -> None:
+        """Account for objects of the present frame that outlive it."""
+        frame, self._frame = self._frame, b""
+        self.held += len(frame)
+        self._count_values(frame)
+
+    def _count_values(self, text: Frame | str) -> None:
+        self._values += jsonshape.values_in(text)
+        if self._values > jsonshape.MAX_VALUES:
+            raise _too_intricate()
+
+    def end(self, reason: Any, is_last_frame: bool = True) -> None:
+        """Take in an end marker, in the server's words."""
+        if reason and (finish := finishes.finish_of(str(reason))):
+            if finishes.overrides(finish, self.finish):
+                self.finish, self.finish_reason = finish, str(reason)[:100]
+            self.is_ending = True
+        if is_last_frame:
+            self.is_ending = self.is_closed = True
+
+    @functools.cached_property
+    def tools(self) -> dict[str, Json]:
+        line = self.request.job.batch_line
+        return {t["name"]: t for t in (line.tools if line else self.request.conversation.tools)}
+
+    def parsed_call(self, call_id: Any, name: Any, arguments: Any) -> ToolCall:
+        if isinstance(arguments, str):
+            self._count_values(arguments)
+        return calls.make_call(call_id, name, arguments)
+
+    def add_call(self, call_id: Any, name: Any, arguments: Any) -> ToolCall | None:
+        """Returns the call, under an id of its own, or None if it repeats one."""
+        call = calls.fitted(self.parsed_call(call_id, name, arguments), self.tools)
+        if earlier := self._call_ids.get(call.id):
+            if earlier == call:
+                return None
+            call = msgspec.structs.replace(call, id=calls.new_id())
+        calls.check_count(len(self.calls) + 1)
+        self.calls.append(call)
+        self._call_ids[call.id] = call
+        return call
+
     def reply(self) -> Reply:
-        if self.finish_reason is None:
+        if self.finish is None:
             raise TransientModelError("The reply ended without its end marker.")
+        if self.finish is Finish.FAULT:
+            said = jsontext.shorten(jsontext.repair_text(self.finish_reason))
+            raise TransientModelError(f"The server gave up on the reply ({said}).")
         try:
-            calls, echo = self.turn()
-            reply = Reply(
-                text="".join(self.text_parts),
-                thinking="".join(self.thinking_parts),
-                tool_calls=calls,
-                finish=self.FINISHES.get(self.finish_reason, Finish.UNKNOWN),
-                finish_reason=str(self.finish_reason),
-                usage=self.usage,
-                echo=echo,
-                context_tokens=self.context_tokens,
-            )
-            if not self._needs_repair:
-                return reply
-            fields, lost = jsontext.repair(msgspec.to_builtins(reply))
-            if lost:
-                fields["warnings"] = ["Invalid characters in a reply were replaced with U+FFFD."]
-            return msgspec.convert(fields, Reply)
+            reply = self._assemble(self.finish)
+            if self._needs_repair:
+                fields, lost = jsontext.repair(msgspec.to_builtins(reply))
+                if lost:
+                    fields["warnings"] = [
+                        "Invalid characters in a reply were replaced with U+FFFD."
+                    ]
+                reply = msgspec.convert(fields, Reply)
+            if self.request.job.batch_line and (body := self.original()):
+                reply = msgspec.structs.replace(reply, original=self.encoded(body))
         except (LookupError, TypeError, AttributeError, ValueError) as exc:
             raise _misshapen(exc) from exc
+        return reply
+
+    def encoded(self, value: Any) -> bytes:
+        return jsontext.encode(jsontext.repair(value)[0] if self._needs_repair else value)
+
+    def _assemble(self, finish: Finish) -> Reply:
+        # Joined once, so that the answer and its echo are one string.
+        self.text_parts[:] = ["".join(self.text_parts)]
+        self.thinking_parts[:] = ["".join(self.thinking_parts)]
+        echo = self.turn()
+        if finish is Finish.CALLS and not self.calls:
+            raise TransientModelError("The reply ended for a tool call, yet held none.")
+        text, inline = self._split(self.text_parts[0])
+        thought, made = "\n".join(filter(None, (self.thinking_parts[0], inline))), self.calls
+        if finish not in _USABLE and self.held > MAX_FAILED_CHARS:
+            text, thought, made, echo = _start_of([text]), _start_of([thought]), [], []
+        return Reply(
+            text=text,
+            thinking=thought,
+            tool_calls=made,
+            finish=Finish.STOP if finish is Finish.CALLS else finish,
+            finish_reason=self.finish_reason,
+            usage=self.usage,
+            echo=echo,
+            context_tokens=self.context_tokens,
+        )
+
+    def _split(self, text: str) -> tuple[str, str]:
+        return thinking.split(text, self._job_names)
+
+    def _job_names(self, tag: str) -> bool:
+        job = self.request.job
+        given = (text_of(message.get("content")) for message in job.messages)
+        return tag in (job.system or "") or any(tag in text for text in given)
+
+
+def text_in(value: Any) -> str:
+    """The text of a string, or of parts that hold text."""
+    if isinstance(value, list):
+        return "".join(map(text_in, value))
+    if isinstance(value, dict):
+        fields = ("text", "thinking", "summary", "reasoning", "refusal")
+        return text_in(next(filter(None, map(value.get, fields)), ""))
+    return value or ""
+
+
+def is_thinking(part: Json) -> bool:
+    kind = part.get("type") or ""
+    return "thinking" in kind or "reasoning" in kind or part.get("thought") is True
+
+
+def _start_of(parts: list[str]) -> str:
+    kept, room = [], MAX_FAILED_CHARS
+    for part in parts:
+        kept.append(part[:room])
+        if (room := room - len(part)) < 0:
+            return "".join(kept) + CUT_MARK
+    return "".join(kept)
+
+
+def _too_intricate() -> JobFailed:
+    message = f"The reply cannot be read: {jsonshape.TOO_MANY}. Check the server."
+    return JobFailed(Reason.SERVER_ERROR, message)
 
 
 def _misshapen(cause: Exception) -> TransientModelError:
-    return TransientModelError(f"The reply is not in the protocol's shape ({cause!r}).")
-
-
-def count(value: Any) -> int | None:
-    return value if type(value) is int and 0 <= value < 2**53 else None
-
-
-def dollars(value: Any) -> float | None:
-    return float(value) if type(value) in (int, float) and 0 <= value < math.inf else None
+    said = jsontext.shorten(repr(cause), 120)
+    return TransientModelError(f"The reply is not in the protocol's shape ({said}).")

@@ -13,10 +13,11 @@ import msgspec
 
 from batchrun.core import jsontext
 from batchrun.core.errors import RunStopped, WorkerLost
+from batchrun.core.exhaustion import shortage
 from batchrun.core.job import Job
 from batchrun.core.messages import Model, Recorder
 from batchrun.core.outcome import Outcome
-from batchrun.core.result import Reason, Result, Status, timestamp
+from batchrun.core.result import Reason, Result, Status, StopReason, timestamp
 from batchrun.core.stopping import Stop, cannot_write, interruption, is_disk_full
 from batchrun.jobfile.inputs import Inputs
 from batchrun.runner import edits
@@ -91,6 +92,8 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
         except Exception as exc:  # noqa: BLE001
             if isinstance(exc, OSError) and is_disk_full(exc):
                 self.stop.request(cannot_write(exc, "the run folder or TMPDIR"))
+            elif message := shortage(exc):
+                self.stop.request(RunStopped(StopReason.INTERRUPTED, message))
             else:
                 record("error", {"traceback": jsontext.repair_text(traceback.format_exc())})
                 outcomes[-1].fail(Reason.INTERNAL_ERROR, _explain(exc))

@@ -9,6 +9,8 @@ from batchrun.core.stopping import Stop
 from batchrun.traffic.exchange import Exchange, Sender
 from batchrun.traffic.prices import Price
 
+_CHARS_PER_TOKEN = 4
+
 
 class Budget(msgspec.Struct, frozen=True):
     """What the run folder has spent, and may."""
@@ -45,16 +47,21 @@ class Metered(msgspec.Struct, frozen=True, gc=False):
             self._count(reply.usage if reply else exchange.reader.usage, exchange, reply)
 
     def _count(self, usage: Usage, exchange: Exchange, reply: Reply | None) -> None:
-        counted = usage
-        if usage.input_tokens is None and usage.output_tokens is None:
-            if reply is None:
-                return
-            # The row says unknown, but budgets and --tpm must still hold, so they go by size.
-            counted = Usage(exchange.ticket.guess, (len(reply.text) + len(reply.thinking)) // 4 + 1)
+        # The row has only what the server said. Budgets and --tpm must hold anyway, so where it
+        # said nothing, or broke off before its last word, they go by size.
+        counted, reader = usage, exchange.reader
+        is_told = usage.output_tokens and (reply or reader.is_ending)
+        if not is_told and (reply or reader.written):
+            read = usage.input_tokens or exchange.ticket.guess
+            written = max(usage.output_tokens or 0, reader.written // _CHARS_PER_TOKEN + 1)
+            counted = msgspec.structs.replace(usage, input_tokens=read, output_tokens=written)
+        elif not usage.tokens and usage.cost_usd is None:
+            return
         cost = usage.cost_usd
         if cost is None and self.price:
             cost = self.price(counted)
-            usage.cost_usd = cost if counted is usage else None
+            if usage.input_tokens is not None or usage.output_tokens is not None:
+                usage.cost_usd = cost if counted is usage else self.price(usage)
         self.usage.add(usage)
         self.budget.spent.tokens += counted.tokens
         self.budget.spent.usd += cost or 0.0

@@ -58,4 +58,7 @@ def _from_data(name: str, source: dict[str, str], usage: Usage) -> float:
         cache_read_tokens=read,
         cache_write_tokens=written,
     )
-    return float(genai_prices.calc_price(counts, name, **source).total_price)  # type: ignore[call-overload]
+    # Anthropic calls its dearer tier a speed.
+    tier = dict.fromkeys(("service_tier", "speed"), usage.service_tier or "default")
+    price = genai_prices.calc_price(counts, name, price_context=tier, **source)  # type: ignore[call-overload]
+    return float(price.total_price)

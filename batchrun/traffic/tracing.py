@@ -2,6 +2,8 @@
 
 import time
 
+import msgspec
+
 from batchrun.core.messages import Recorder, Reply
 from batchrun.core.request_log import RequestLog
 from batchrun.traffic.exchange import Exchange, Sender
@@ -30,6 +32,7 @@ class Traced:
                 "usage": reply.usage,
                 "context_tokens": reply.context_tokens,
                 "duration_s": round(time.monotonic() - started, 4),
+                **({"original": msgspec.Raw(reply.original)} if reply.original else {}),
             },
         )
         return reply

@@ -31,6 +31,16 @@ class Unfinished:
     then: object = "end"
 
 
+@dataclass
+class Chunks:
+    """A body sent piece by piece, `pause` seconds apart, until the client hangs up."""
+
+    pieces: object
+    content_type: str = "text/event-stream"
+    pause: float = 0
+    then: str = "end"  # or "reset"
+
+
 RESET, STALL = "reset", "stall"
 
 
@@ -145,6 +155,8 @@ class _Handler(BaseHTTPRequestHandler):
                 owner.in_flight -= 1
         if isinstance(action, Raw):
             self._send_raw(action)
+        elif isinstance(action, Chunks):
+            self._send_chunks(action)
         elif isinstance(action, str):
             self._break_off(action)
         else:
@@ -158,6 +170,17 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(body)
+
+    def _send_chunks(self, action):
+        self.send_response(200)
+        self.send_header("content-type", action.content_type)
+        self.send_header("transfer-encoding", "chunked")
+        self.end_headers()
+        for piece in action.pieces:
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece))
+            if self.owner.stopped.wait(action.pause):
+                return None
+        return self._break_off(RESET) if action.then == RESET else self.wfile.write(b"0\r\n\r\n")
 
     def _send_reply(self, action, is_streamed):
         is_whole = isinstance(action, Say)

@@ -83,7 +83,7 @@ class LocalConnection:
         try:
             with anyio.CancelScope(shield=True):  # half a line would garble the next one
                 await self._requests.send(b'{"number":%d,"body":%s}\n' % (number, body))
-            while reader.finish_reason is None:
+            while reader.finish is None:
                 if (message := await self._receive()).get("number") == number:
                     reader.feed(json.dumps(message["frame"]).encode())
         except ServerSaidError as exc:

@@ -1,34 +1,24 @@
 """Reading a reply in Anthropic Messages."""
 
-from collections import defaultdict
 from typing import Any
 
-from batchrun.core.messages import Finish, Json, ToolCall, Usage
-from batchrun.providers.calls import make_call
-from batchrun.providers.reading import Reader, count
-from batchrun.providers.request import (
-    Request,
-)
+from batchrun.core.messages import Json, Usage
+from batchrun.providers.calls import check_count
+from batchrun.providers.reading import Reader
+from batchrun.providers.usage import cost_in, count
 
 _DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking"}
 _INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
 class AnthropicReader(Reader):
-    FINISHES = {  # noqa: RUF012
-        **dict.fromkeys(("end_turn", "tool_use", "stop_sequence"), Finish.STOP),
-        "pause_turn": Finish.PAUSE,
-        "max_tokens": Finish.LENGTH,
-        "model_context_window_exceeded": Finish.OVERFLOW,
-        "refusal": Finish.REFUSED,
-    }
-
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        self._blocks: dict[int, Json] = {}
-        self._pieces: dict[int, list[str]] = defaultdict(list)
+    def begin(self) -> None:
+        super().begin()
+        self._blocks: list[tuple[Json, list[str]]] = []
+        self._by_index: dict[int, tuple[Json, list[str]]] = {}
+        self._calls_begun = 0
         self._counts: dict[str, int] = {}
-        self._stop_reason: str | None = None
+        self._stop_reasons: list[str] = []
 
     def fold(self, frame: Json) -> None:
         match frame.get("type"):
@@ -39,56 +29,84 @@ class AnthropicReader(Reader):
             case "message_start":
                 self._count(frame["message"].get("usage"))
             case "message_delta":
-                self._stop_reason = frame["delta"].get("stop_reason") or self._stop_reason
+                reason = frame["delta"].get("stop_reason")
+                if reason and reason not in self._stop_reasons[:8]:
+                    self._stop_reasons.append(str(reason))
                 self._count(frame.get("usage"))
             case "message_stop":
-                self.finish_reason = self._stop_reason
+                for reason in self._stop_reasons or [""]:
+                    self.end(reason)
             case "message" | None if "content" in frame:
                 for index, block in enumerate(frame["content"] or ()):
                     self._start(index, block)
                 self._count(frame.get("usage"))
-                self.finish_reason = frame.get("stop_reason")
+                self.end(frame.get("stop_reason"))
 
     def _start(self, index: int, block: Json) -> None:
-        self._blocks[index] = block
-        self._note(block["type"], block.get(block["type"]) or "")
+        """Gateways may give every block the same index."""
+        self.keep_frame()
+        self._by_index[index] = block, []
+        self._blocks.append(self._by_index[index])
+        if (kind := block["type"]) in ("text", "thinking"):
+            self._write(index, kind, block.get(kind) or "")
+        elif kind == "tool_use":
+            self._calls_begun += 1
+            check_count(self._calls_begun)
 
     def _fold_delta(self, index: int, delta: Json) -> None:
         if field := _DELTA_FIELDS.get(delta["type"]):
-            self._pieces[index].append(delta[field])
-            self._note(field, delta[field])
+            if index not in self._by_index or self._by_index[index][0]["type"] != field:
+                self._start(index, {"type": field})
+            self._write(index, field, delta[field])
         elif delta["type"] == "input_json_delta":
-            self._pieces[index].append(delta["partial_json"])
+            self.add(self._by_index[index][1], delta["partial_json"])
         elif delta["type"] == "signature_delta":
-            self._blocks[index]["signature"] = delta["signature"]
+            self.keep_frame()
+            self._by_index[index][0]["signature"] = delta["signature"]
 
-    def _note(self, kind: str, text: str) -> None:
-        if kind in ("text", "thinking"):
-            (self.text_parts if kind == "text" else self.thinking_parts).append(text)
+    def _write(self, index: int, kind: str, text: str) -> None:
+        self.add(self.text_parts if kind == "text" else self.thinking_parts, text)
+        if text:
+            self._by_index[index][1].append(text)
 
     def _count(self, usage: Any) -> None:
         """Counts are cumulative, and `input_tokens` leaves out what the cache held."""
+        if not usage:
+            return
         counts = self._counts
-        counts |= {k: v for k, v in (usage or {}).items() if count(v) is not None}
+        for name in (*_INPUT_COUNTS, "output_tokens"):
+            # Gateways end with zeros for what they have already said.
+            if (amount := count(usage.get(name))) is not None and (amount or name not in counts):
+                counts[name] = amount
+        if usage.get("input_tokens") == 0 and usage.get("cache_read_input_tokens"):
+            counts["input_tokens"] = 0
         inputs = [counts[name] for name in _INPUT_COUNTS if name in counts]
-        self.usage = Usage(
+        tier = "fast" if usage.get("speed") == "fast" else usage.get("service_tier")
+        said = Usage(
             sum(inputs) if inputs else None,
             counts.get("output_tokens"),
             counts.get("cache_read_input_tokens"),
             counts.get("cache_creation_input_tokens"),
+            cost_in(usage),
+            count((usage.get("output_tokens_details") or {}).get("thinking_tokens")),
+            str(tier)[:30] if tier else None,
         )
+        self.usage.update(said)
 
-    def turn(self) -> tuple[list[ToolCall], list[Json]]:
-        calls, content = [], []
-        for index, block in self._blocks.items():
-            kind, streamed = block["type"], "".join(self._pieces[index])
+    def turn(self) -> list[Json]:
+        content = []
+        for block, pieces in self._blocks:
+            kind, streamed = block["type"], "".join(pieces)
             if kind in ("text", "thinking"):
-                block[kind] = (block.get(kind) or "") + streamed
-            elif kind.endswith("tool_use"):
-                call = make_call(block.get("id"), block["name"], streamed or block.get("input"))
-                block |= {"id": call.id, "input": call.arguments}
-                calls += [call] if kind == "tool_use" else []
+                block[kind] = streamed
+            elif kind == "tool_use":
+                call = self.add_call(block.get("id"), block["name"], streamed or block.get("input"))
+                if call is None:
+                    continue
+                block |= {"id": call.id, "name": call.name, "input": call.arguments}
+            elif kind.endswith("tool_use") and streamed:  # a tool that the server runs
+                block["input"] = self.parsed_call(None, "", streamed).arguments
             # Empty text is refused, while empty thinking still carries its signature.
-            if kind != "text" or block["text"]:
+            if kind != "text" or streamed:
                 content.append(block)
-        return calls, [{"role": "assistant", "content": content}]
+        return [{"role": "assistant", "content": content}]

@@ -1,135 +1,193 @@
 """Reading a reply in chat completions, from OpenAI and the many servers that imitate it."""
 
-import json
-from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from batchrun.core import jsontext
-from batchrun.core.errors import TransientModelError
-from batchrun.core.messages import Finish, Json, ToolCall, Usage
-from batchrun.providers.calls import make_call
-from batchrun.providers.reading import Reader, ServerSaidError, count, dollars
-from batchrun.providers.request import (
-    Request,
-)
+from batchrun.core.messages import Finish, Json, Usage
+from batchrun.providers import finishes
+from batchrun.providers.protocols.chat_fragments import USUAL_KEYS, Fragments
+from batchrun.providers.reading import Reader, ServerSaidError, is_thinking, text_in
+from batchrun.providers.usage import count, read_usage
 
-_REASONING_FIELDS = ("reasoning_content", "reasoning")
-_SERVER_FAULTS = ("error", "insufficient_system_resource")
-
-
-@dataclass
-class _Draft:
-    """A tool call whose fragments are still arriving."""
-
-    index: Any
-    id: str = ""
-    name: str = ""
-    arguments: list[str] = field(default_factory=list)
-    extra: Json = field(default_factory=dict)
-
-    def is_complete(self) -> bool:
-        try:
-            json.loads("".join(self.arguments))
-        except (ValueError, RecursionError):
-            return False
-        return bool(self.name)
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
+_MAX_CHOICES = 128
 
 
 class ChatReader(Reader):
-    FINISHES = {  # noqa: RUF012
-        **dict.fromkeys(("stop", "tool_calls", "function_call", "eos"), Finish.STOP),
-        "length": Finish.LENGTH,
-        "content_filter": Finish.REFUSED,
-        "refusal": Finish.REFUSED,
-    }
+    """Reads the first choice. For a vendor's request line, each other one gets a reader too."""
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        self._drafts: list[_Draft] = []
+    def begin(self) -> None:
+        super().begin()
+        self._fragments: Fragments | None = None
         self._reasoning_field = ""
-        self._opaque: Json = {}
+        self._details: list[tuple[Json, list[str]]] = []
+        self._open_details: dict[tuple[Any, Any], tuple[Json, list[str]]] = {}
+        self._extra_content: Any = None
         self._is_refusal = False
+        self._message: Json = {}
+        self._others: dict[int, ChatReader] = {}
+        self._logprobs: dict[str, list[msgspec.Raw]] = {}
 
     def fold(self, frame: Json) -> None:
+        choices = frame.get("choices") or ()
         if usage := frame.get("usage"):
-            details = usage.get("prompt_tokens_details") or {}
-            self.usage = Usage(
-                count(usage.get("prompt_tokens")),
-                count(usage.get("completion_tokens")),
-                count(details.get("cached_tokens", usage.get("prompt_cache_hit_tokens"))),
-                count(details.get("cache_write_tokens")),
-                dollars(usage.get("cost")),
-            )
-        for choice in frame.get("choices") or ():
-            if choice.get("index"):
-                continue
+            self.usage.update(read_usage(usage))
+        if groq := frame.get("x_groq"):
+            self.usage.update(read_usage(groq.get("usage") or {}))
+            if groq.get("error"):
+                raise ServerSaidError(groq)
+        if (timings := frame.get("timings")) and not self.usage.tokens:  # llama.cpp
+            cached, fresh = count(timings.get("cache_n")), count(timings.get("prompt_n"))
+            read = None if fresh is None else fresh + (cached or 0)
+            self.usage.update(Usage(read, count(timings.get("predicted_n")), cached))
+        if tier := frame.get("service_tier"):
+            self.usage.service_tier = str(tier)[:30]
+        for choice in choices:
             if choice.get("error"):
                 raise ServerSaidError(choice)
-            self._fold_message(choice.get("delta") or choice.get("message") or {}, choice)
-            if (reason := choice.get("finish_reason")) in _SERVER_FAULTS:
-                raise TransientModelError(f"The server gave up on the reply ({reason}).")
-            if reason:
-                self.finish_reason = "refusal" if self._is_refusal else reason
+            if usage := choice.get("usage"):  # Moonshot
+                self.usage.update(read_usage(usage))
+            if not (index := choice.get("index")):
+                self._fold_choice(choice)
+            elif self.request.job.batch_line and 0 < index < _MAX_CHOICES:
+                self._fold_other(index, choice)
+            else:
+                self.note(text_in((choice.get("delta") or {}).get("content")))
+                self.is_ending = bool(self.finish and choice.get("finish_reason"))
+        if self._others and self.is_ending:
+            self.is_ending = all(other.finish for other in self._others.values())
 
-    def _fold_message(self, message: Json, choice: Json) -> None:
+    def _fold_other(self, index: int, choice: Json) -> None:
+        other = self._others.get(index) or self._others.setdefault(index, ChatReader(self.request))
+        other.written, other.held, other._needs_repair = 0, 0, self._needs_repair
+        other._frame, other._values = self._frame, self._values
+        other._fold_choice(choice)
+        self._frame, self._values = other._frame, other._values
+        self.written += other.written
+        self.held += other.held
+        self.is_ending = self.finish is not None
+
+    def _fold_choice(self, choice: Json) -> None:
+        if delta := choice.get("delta"):
+            self._fold_message(delta, is_whole=False)
+        elif message := choice.get("message"):
+            # Some streams end with the whole message once more.
+            had = {"content": self.text_parts, "tool_calls": self._fragments}
+            had |= dict.fromkeys((*_REASONING_FIELDS, "reasoning_details"), self.thinking_parts)
+            self._fold_message({k: v for k, v in message.items() if not had.get(k)}, is_whole=True)
+        if self.request.job.batch_line and (logprobs := choice.get("logprobs")):
+            self._fold_logprobs(logprobs)
+        if reason := choice.get("finish_reason"):
+            self.end("refusal" if self._is_refusal else reason, is_last_frame=False)
+            # OpenRouter says `stop` of some endings that the vendor called a failure.
+            native = choice.get("native_finish_reason")
+            if native and finishes.finish_of(str(native)) not in (Finish.UNKNOWN, Finish.STOP):
+                self.end(native, is_last_frame=False)
+
+    def _fold_message(self, message: Json, is_whole: bool) -> None:
         if content := message.get("content"):
-            is_parts = isinstance(content, list)
-            self.text_parts += [part.get("text", "") for part in content] if is_parts else [content]
+            if isinstance(content, list):
+                parts = [part if isinstance(part, dict) else {"text": part} for part in content]
+                self.add(self.thinking_parts, text_in([p for p in parts if is_thinking(p)]))
+                self._is_refusal |= any(part.get("type") == "refusal" for part in parts)
+                content = text_in([part for part in parts if not is_thinking(part)])
+            self.add(self.text_parts, content)
+            if len(message) == 1:
+                return
         if refusal := message.get("refusal"):
-            self.text_parts.append(refusal)
+            self.add(self.text_parts, refusal)
             self._is_refusal = True
         for name in _REASONING_FIELDS:
-            if isinstance(thinking := message.get(name), str):
-                self._reasoning_field = name
-                self.thinking_parts.append(thinking)
-                break
-        if details := message.get("reasoning_details"):
-            self._opaque.setdefault("reasoning_details", []).extend(details)
+            if isinstance(thought := message.get(name), str):
+                self._reasoning_field = name if thought else self._reasoning_field or name
+                if thought:
+                    self.add(self.thinking_parts, thought)
+                    break
+        for detail in message.get("reasoning_details") or ():
+            self._fold_detail(detail, is_whole)
         if extra := message.get("extra_content"):
-            self._opaque["extra_content"] = extra
-        for fragment in message.get("tool_calls") or ():
-            self._fold_call(fragment, is_whole="delta" not in choice)
+            self._extra_content = extra
+        fragments = message.get("tool_calls") or ()
+        if not fragments and (function := message.get("function_call")):
+            fragments = [{"function": function}]
+        for fragment in [fragments] if isinstance(fragments, dict) else fragments:
+            self._fragments = self._fragments or Fragments(self.tools)
+            self.note(self._fragments.add(fragment, is_whole))
+            if fragment.keys() - USUAL_KEYS:
+                self.keep_frame()
 
-    def _fold_call(self, fragment: Json, is_whole: bool) -> None:
-        function = fragment.get("function") or {}
-        draft = None if is_whole else self._continued(fragment, function.get("name"))
-        if draft is None:
-            self._drafts.append(draft := _Draft(fragment.get("index")))
-        draft.id = fragment.get("id") or draft.id
-        draft.name = function.get("name") or draft.name
-        if (arguments := function.get("arguments")) is not None:
-            draft.arguments.append(
-                arguments if isinstance(arguments, str) else json.dumps(arguments)
-            )
-        for key, value in fragment.items():
-            if key not in ("index", "id", "type", "function") and value is not None:
-                draft.extra[key] = value
+    def _fold_detail(self, detail: Json, is_whole: bool) -> None:
+        """A signature holds only for its whole block, which OpenRouter streams in pieces."""
+        key, field = (detail.get("index"), detail.get("type")), _text_field(detail)
+        is_piece = not is_whole and key[0] is not None and "data" not in detail
+        block = self._open_details.get(key) if is_piece else None
+        if block is None or (block[0].get("signature") and detail.get(field)):
+            self.keep_frame()
+            self._details.append(block := (dict(detail), []))
+            self._open_details[key] = block
+        elif news := {k: v for k, v in detail.items() if v and k != field and not block[0].get(k)}:
+            self.keep_frame()
+            block[0].update(news)
+        if isinstance(piece := detail.get(field), str) and piece:
+            block[1].append(piece)
+            self.held += len(piece)
 
-    def _continued(self, fragment: Json, name: str | None) -> _Draft | None:
-        """The call that a fragment belongs to. Indexes may be missing, or the same for all."""
-        newest_first = reversed(self._drafts)
-        if call_id := fragment.get("id"):
-            return next((draft for draft in newest_first if draft.id == call_id), None)
-        index = fragment.get("index")
-        draft = next((draft for draft in newest_first if index in (None, draft.index)), None)
-        return None if draft and name and draft.is_complete() else draft
+    def _fold_logprobs(self, logprobs: Json) -> None:
+        """They are held as text, which takes a fraction of the memory."""
+        for name in ("content", "refusal"):
+            if entries := logprobs.get(name):
+                data = self.encoded(list(entries))[1:-1]
+                self._logprobs.setdefault(name, []).append(msgspec.Raw(data))
+                self.held += len(data)
 
-    def turn(self) -> tuple[list[ToolCall], list[Json]]:
-        calls = [make_call(d.id, d.name, "".join(d.arguments)) for d in self._drafts]
-        message: Json = {"role": "assistant", "content": "".join(self.text_parts), **self._opaque}
+    def turn(self) -> list[Json]:
+        message: Json = {"role": "assistant", "content": "".join(self.text_parts)}
+        if self._extra_content:
+            message["extra_content"] = self._extra_content
+        if self._details:
+            message["reasoning_details"] = [
+                {**detail, _text_field(detail): "".join(pieces)} if pieces else detail
+                for detail, pieces in self._details
+            ]
         if self._reasoning_field:
             message[self._reasoning_field] = "".join(self.thinking_parts)
         elif self.request.endpoint.host == "api.deepseek.com":
             message["reasoning_content"] = ""
-        if calls:
-            # Arguments are written anew, since some servers refuse invalid JSON in the history.
-            message["tool_calls"] = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": jsontext.as_text(call.arguments)},
-                    **draft.extra,
-                }
-                for call, draft in zip(calls, self._drafts, strict=True)
-            ]
-        return calls, [message]
+        for draft in self._fragments.settled() if self._fragments else ():
+            if call := self.add_call(draft.id, draft.name, draft.arguments):
+                # Arguments are written anew, since some servers refuse invalid JSON in the history.
+                function = {"name": call.name, "arguments": jsontext.as_text(call.arguments)}
+                made = {"id": call.id, "type": "function", "function": function, **draft.extra}
+                message.setdefault("tool_calls", []).append(made)
+        self._message = message
+        return [message]
+
+    def original(self) -> Json | None:
+        if not self._others and not self._logprobs:
+            return None
+        choices = [self._choice(0)]
+        for index, other in sorted(self._others.items()):
+            if other.finish in (None, Finish.FAULT):
+                raise ValueError(f"choice {index} has no end")
+            other._values = self._values
+            other.turn()
+            self._values = other._values
+            choices.append(other._choice(index))
+        return {"choices": choices}
+
+    def _choice(self, index: int) -> Json:
+        message = self._message
+        if self._is_refusal:
+            message = {**message, "content": None, "refusal": message["content"]}
+        words = {Finish.LENGTH: "length", Finish.REFUSED: "content_filter"}
+        usual = "tool_calls" if self.calls else "stop"
+        is_usual = self._is_refusal or self.finish in (Finish.STOP, Finish.CALLS)
+        reason = usual if is_usual else words.get(self.finish or Finish.UNKNOWN, self.finish_reason)
+        logprobs = {"content": None, "refusal": None, **self._logprobs} if self._logprobs else None
+        return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _text_field(detail: Json) -> str:
+    return "summary" if detail.get("type") == "reasoning.summary" else "text"
