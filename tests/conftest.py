@@ -35,7 +35,9 @@ def signals_as_in_the_foreground():
 def isolated(tmp_path, monkeypatch):
     """Each test has a folder and a TMPDIR of its own, and none of the user's settings or keys."""
     for name in list(os.environ):
-        if name.startswith(("BATCHRUN_", "OPENAI_", "ANTHROPIC_", "OLLAMA_")):
+        if name.startswith(
+            ("BATCHRUN_", "OPENAI_", "ANTHROPIC_", "OLLAMA_", "AZURE_OPENAI_")
+        ) or name.endswith("_API_KEY"):
             monkeypatch.delenv(name)
     for name in ("work", "tmp"):
         (tmp_path / name).mkdir()
@@ -56,6 +58,14 @@ def server(monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", scripted.url)
     monkeypatch.setenv("ANTHROPIC_BASE_URL", scripted.url.removesuffix("/v1"))
     monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{scripted.port}")
+    yield scripted
+    scripted.stop()
+
+
+@pytest.fixture
+def other():
+    """A second scripted server, which no variable names."""
+    scripted = Server()
     yield scripted
     scripted.stop()
 

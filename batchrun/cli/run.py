@@ -4,6 +4,7 @@ import itertools
 import shlex
 import shutil
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -17,11 +18,19 @@ from batchrun.cli.options import JobsArgument, with_settings
 from batchrun.cli.streams import OutputError
 from batchrun.core import jsontext
 from batchrun.core.result import Tally
+from batchrun.settings import servers
 from batchrun.settings.declarations import Settings
 from batchrun.store.folder import JOBS, RESULTS
 
 if TYPE_CHECKING:
     from batchrun.runner.session import Ending
+
+_WITHOUT_SECRETS: dict[str, Callable[[str], str]] = {
+    "--env": lambda word: word.partition("=")[0],
+    "--base-url": servers.public_url,
+    "--header": lambda word: ": ".join(*servers.public_headers(servers.headers(word)).items()),
+    "--endpoints": lambda word: jsontext.as_text(servers.public_endpoints(servers.endpoints(word))),
+}
 
 
 @with_settings
@@ -95,21 +104,16 @@ def _closing_lines(ending: "Ending") -> list[str]:
 
 def _resume_command(jobs: str, ending: "Ending") -> str:
     """The command as typed, aimed at this very folder. Cron mails it, so it holds no secret."""
-    from batchrun.providers.endpoints import public_url
-
     typed: list[str] = []
     for word in sys.argv[1:]:
-        typed += (
-            word.split("=", 1) if word.startswith(("--out=", "--env=", "--base-url=")) else [word]
-        )
+        name, equals, value = word.partition("=")
+        typed += [name, value] if equals and name in ("--out", *_WITHOUT_SECRETS) else [word]
     # Cron calls it by a path, since it is not on PATH.
     is_by_name = sys.argv[0].endswith("__main__.py") or shutil.which("batchrun") == sys.argv[0]
     words = ["batchrun" if is_by_name else sys.argv[0]]
     for before, word in itertools.pairwise(["", *typed]):
-        if before == "--env":
-            words.append(word.partition("=")[0])
-        elif before == "--base-url":
-            words.append(public_url(word))
+        if before in _WITHOUT_SECRETS:
+            words.append(_WITHOUT_SECRETS[before](word))
         elif not {before, word} & {"-o", "--out"} and word not in ("--resume", "--no-resume"):
             words.append(word)
     line = shlex.join([*words, "--out", str(ending.path), "--resume"])

@@ -1,6 +1,8 @@
 """Model names: PROVIDER:NAME, split at the first colon."""
 
-PROVIDERS = ("ollama", "openai", "openai-chat", "openai-responses", "anthropic", "local")
+from collections.abc import Collection
+
+FORCING = {"openai-chat": "chat", "openai-responses": "responses"}  # openai, over that protocol
 
 HOW_TO_NAME = (
     "Name one with -m, BATCHRUN_MODEL or `model` in batchrun.toml, as ollama:qwen3:0.6b, "
@@ -13,21 +15,25 @@ def split(model: str) -> tuple[str, str]:
     return provider, name
 
 
-def family(model: str) -> str:
-    """The provider whose address and key the model uses."""
-    return split(model)[0].partition("-")[0]
+def endpoint_of(model: str) -> str:
+    """The name of the endpoint whose address and key the model uses."""
+    provider = split(model)[0]
+    return "openai" if provider in FORCING else provider
 
 
-def qualify(model: str, default_provider: str | None = None) -> str:
-    """Return *model* with its provider in front. Raises ValueError if there is none."""
+def tidy(model: str) -> str:
     provider, name = split(model.strip())
-    provider = provider.lower()
-    if provider in PROVIDERS:
-        if name:
-            return f"{provider}:{name}"
-        if provider == "local":
-            return provider
+    return f"{provider.lower()}:{name}" if name else provider.lower()
+
+
+def qualify(model: str, endpoints: Collection[str], default_provider: str | None = None) -> str:
+    """Return *model* with its provider in front. Raises ValueError if there is none."""
+    provider, name = split(tidy(model))
+    if provider in endpoints or provider in FORCING:
+        if name or provider == "local":
+            return tidy(model)
         raise ValueError(f"{model!r} names no model. {HOW_TO_NAME}")
     if default_provider is None or not provider:
-        raise ValueError(f"{model!r} names no provider. {HOW_TO_NAME}")
+        known = f"The providers are {', '.join(endpoints)}; [endpoints] in --config adds more."
+        raise ValueError(f"{model!r} names no provider. {HOW_TO_NAME} {known}")
     return f"{default_provider}:{model.strip()}"

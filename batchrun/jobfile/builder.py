@@ -13,6 +13,7 @@ from batchrun.core.messages import Json
 from batchrun.jobfile import batch_lines, fingerprint
 from batchrun.jobfile.inputs import Inputs
 from batchrun.jobfile.messages import check_messages
+from batchrun.providers.profiles import PROFILES
 from batchrun.settings import parsers
 from batchrun.settings.declarations import JOB_FIELDS, OPTIONS, Untrusted, flag, job_fields
 from batchrun.settings.sources import Config
@@ -36,6 +37,12 @@ class JobBuilder:
         self._settings = settings = config.settings
         self._id_field = settings.id_field.lower()
         self._provider = modelname.split(settings.model)[0] if settings.model else None
+        self._endpoints = {name: dict[str, Any]() for name in PROFILES} | (settings.endpoints or {})
+        try:
+            if settings.model:
+                modelname.qualify(settings.model, self._endpoints)
+        except ValueError as exc:
+            raise UsageError(f"{config.where('model')} {exc}") from exc
         self._all_tools = (*BUILTIN_TOOLS, *own_tools)
         self._odd_names: set[str] = set()
         self.warnings: list[str] = []
@@ -112,9 +119,11 @@ class JobBuilder:
             else:
                 values[name] = value
         if "model" in own:
-            values["model"] = modelname.qualify(own["model"], provider)
+            values["model"] = modelname.qualify(own["model"], self._endpoints, provider)
         elif "model" not in values:
             raise UsageError(f"No model is named. {modelname.HOW_TO_NAME}")
+        if params := self._endpoints[modelname.endpoint_of(values["model"])].get("params"):
+            values["params"] = params | values.get("params", {})
         if extra:
             self._note_odd_names(extra)
             values["metadata"] = (

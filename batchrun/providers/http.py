@@ -5,7 +5,14 @@ from typing import Any
 
 import httpx
 
-from batchrun.core.errors import BatchrunError, Dropped, JobFailed, TransientModelError, Unreachable
+from batchrun.core.errors import (
+    BatchrunError,
+    Dropped,
+    JobFailed,
+    Refused,
+    TransientModelError,
+    Unreachable,
+)
 from batchrun.core.messages import Reply
 from batchrun.core.result import Reason
 from batchrun.providers import failures, listing
@@ -54,6 +61,8 @@ class HttpConnection:
             said = await _read_json(response, MAX_REPLY_BYTES)
         except httpx.TransportError as exc:
             raise self._translate(exc) from exc
+        except Refused:
+            raise
         except JobFailed:
             return None
         return listing.names_in(said)

@@ -11,6 +11,7 @@ from batchrun.core.messages import Conversation, Json, Reply, ToolCall
 from batchrun.core.result import Reason
 from batchrun.providers.calls import make_call
 from batchrun.providers.endpoints import Endpoint
+from batchrun.providers.profiles import Profile
 
 if TYPE_CHECKING:
     from batchrun.providers.reading import Reader
@@ -24,15 +25,19 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     stream: bool
 
     @property
+    def profile(self) -> Profile:
+        return self.endpoint.profile
+
+    @property
     def enforces_schema(self) -> bool:
         """Other servers' constrained output keeps a model from calling tools."""
         conversation = self.conversation
-        is_safe = self.endpoint.is_hosted_api or conversation.answer_now or not conversation.tools
-        return conversation.schema is not None and is_safe
+        is_safe = conversation.answer_now or not conversation.tools
+        return conversation.schema is not None and (is_safe or self.profile.schema_with_tools)
 
     @property
     def tools(self) -> list[Json]:
-        is_given_up = self.enforces_schema and not self.endpoint.is_hosted_api
+        is_given_up = self.enforces_schema and not self.profile.schema_with_tools
         return [] if is_given_up else list(self.conversation.tools)
 
     def turns(self) -> Iterator[Json | Reply]:

@@ -50,7 +50,7 @@ def _headers(endpoint: Endpoint) -> dict[str, str]:
     if (parts := urlsplit(endpoint.url)).username is not None:
         login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
         headers["authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
-    return headers
+    return headers | dict(endpoint.headers)
 
 
 def _trust(environ: Mapping[str, str]) -> ssl.SSLContext:

@@ -17,12 +17,12 @@ from batchrun.core.job import Job
 from batchrun.core.result import Result, StopReason, timestamp
 from batchrun.core.stopping import Stop
 from batchrun.jobfile.reader import JobFile, Selection
-from batchrun.providers.endpoints import public_url
 from batchrun.runner import edits
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.job_runner import pending_error, pending_row
 from batchrun.runner.preflight import Prepared
 from batchrun.settings.declarations import Settings
+from batchrun.settings.servers import public_endpoints, public_headers, public_url
 from batchrun.store.carry_over import carry_over
 from batchrun.store.change import changing, finish_change
 from batchrun.store.claim import FolderClaim
@@ -153,5 +153,7 @@ def _new_manifest(
 def _without_secrets(settings: Settings) -> dict[str, object]:
     return msgspec.structs.asdict(settings) | {
         "base_url": settings.base_url and public_url(settings.base_url),
+        "header": settings.header and public_headers(settings.header),
+        "endpoints": settings.endpoints and public_endpoints(settings.endpoints),
         "env": [entry.partition("=")[0] for entry in settings.env],
     }

@@ -11,7 +11,6 @@ import msgspec
 
 from batchrun.agent.own_tools import own_tools
 from batchrun.attempt import run_attempt
-from batchrun.core import modelname
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
 from batchrun.core.stopping import cannot_write, is_disk_full
@@ -20,7 +19,7 @@ from batchrun.jobfile.builder import JobBuilder
 from batchrun.jobfile.reader import JobFile
 from batchrun.runner.invocation import Invocation, Source
 from batchrun.runner.job_runner import Engine
-from batchrun.traffic.servers import Servers, default_concurrency
+from batchrun.traffic.servers import Servers
 from batchrun.workspace.host import Host, HostSettings, command_variables
 
 _SPARE_DESCRIPTORS = 40
@@ -115,8 +114,7 @@ def _read(source: Source, jobs: JobFile, tmpdir: str) -> None:
 
 def _fit_concurrency(prepared: Prepared, asked: int | None) -> None:
     """Raise the limit on open files as far as it goes, and stay within it."""
-    families = map(modelname.family, prepared.jobs.models)
-    wanted = asked or max(map(default_concurrency, families), default=1)
+    wanted = asked or prepared.servers.usual_concurrency
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     # macOS reports no hard limit, yet refuses more than this.
     for candidate in (hard, 10_240):

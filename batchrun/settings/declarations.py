@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from batchrun.settings import parsers as p
+from batchrun.settings import servers
 
 
 class Group(StrEnum):
@@ -61,7 +62,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     model: Annotated[str | None, Option(
         JOB, p.model, "PROVIDER:NAME",
-        "ollama:NAME, openai:NAME, anthropic:NAME or local.", short="-m",
+        "ollama:NAME, openai:NAME, anthropic:NAME, local, or another endpoint.", short="-m",
         shapes=REQUEST, untrusted=REFUSED)] = None
     system: Annotated[str | None, Option(
         JOB, p.text, "TEXT", "System prompt.", shapes=REQUEST)] = None
@@ -146,6 +147,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         SERVER, p.filled_text, "URL", "Address of the run's provider.", trusted=True)] = None
     api_key_env: Annotated[str | None, Option(
         SERVER, p.filled_text, "NAME", "Variable that holds its key.", trusted=True)] = None
+    header: Annotated[dict[str, str] | None, Option(
+        SERVER, servers.headers, "'NAME: VALUE'",
+        "Header for it, in which $VARIABLES are filled in.", trusted=True, repeats=True)] = None
+    endpoints: Annotated[dict[str, dict[str, Any]] | None, Option(
+        SERVER, servers.endpoints, "JSON",
+        "Your own servers by name, usually as tables in --config.", trusted=True)] = None
     env_file: Annotated[str | None, Option(
         SERVER, p.filled_text, "FILE",
         "File of variables, such as keys.", trusted=True, is_path=True)] = None

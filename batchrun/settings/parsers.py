@@ -129,7 +129,7 @@ def mapping(value: Any) -> dict[str, Any]:
 
 
 def model(value: Any) -> str:
-    return modelname.qualify(filled_text(value))
+    return modelname.tidy(filled_text(value))
 
 
 def tools(value: Any) -> tuple[str, ...]:

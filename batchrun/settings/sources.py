@@ -22,7 +22,12 @@ class Config(msgspec.Struct, frozen=True):
     environ: Mapping[str, str]  # with the env file's variables added
     base: Path  # the folder that `inputs` are relative to
     secret_files: tuple[Path, ...]  # never allowed as inputs
-    warnings: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+    origins: Mapping[str, str] = {}  # of the settings that no flag gave
+
+    def where(self, name: str) -> str:
+        """How the user wrote a setting, for a message about it."""
+        return self.origins.get(name, flag(name))
 
 
 def resolve(given: Mapping[str, Any], environ: Mapping[str, str], jobs: Path | None) -> Config:
@@ -52,7 +57,10 @@ def resolve(given: Mapping[str, Any], environ: Mapping[str, str], jobs: Path | N
     secret_files = [Path(file).resolve() for file in (path, env_file) if file]
     if values.get("retry_failed"):
         values["resume"] = True
-    return Config(Settings(**values), environ, base, tuple(secret_files), tuple(warnings))
+    origins = {name: f"{path}: {name}" for name in from_file}
+    origins |= {name: variable(name) for name in OPTIONS if environ.get(variable(name))}
+    origins = {name: where for name, where in origins.items() if name not in flags}
+    return Config(Settings(**values), environ, base, tuple(secret_files), tuple(warnings), origins)
 
 
 def read_text(path: Path, what: str) -> str:
@@ -68,7 +76,8 @@ def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:
     values = {}
     for name, option in OPTIONS.items():
         if text := environ.get(variable(name)):
-            value = text.split(",") if option.repeats else text
+            separator = "\n" if name == "header" else ","  # a header's value may hold commas
+            value = text.split(separator) if option.repeats else text
             values[name] = _parse(name, value, variable(name))
     return values
 
@@ -105,7 +114,8 @@ def _parse(name: str, value: Any, where: str, folder: Path = Path(), found: bool
     try:
         parsed = option.parse(value)
     except ValueError as exc:
-        raise UsageError(f"{where} {str(exc).rstrip('.')}.") from exc
+        phrase = str(exc) if str(exc).endswith("?") else str(exc).rstrip(".") + "."
+        raise UsageError(where + ("" if phrase.startswith(".") else " ") + phrase) from exc
     if option.is_path and option.repeats:
         return tuple(str(folder / os.path.expanduser(item)) for item in parsed)
     if option.is_path:

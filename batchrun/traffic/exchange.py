@@ -9,7 +9,7 @@ from batchrun.core import jsontext
 from batchrun.core.clock import Clock
 from batchrun.core.messages import Reply
 from batchrun.providers.protocols.registry import PROTOCOLS, build_body
-from batchrun.providers.request import Request
+from batchrun.providers.request import Connection, Request
 from batchrun.traffic.blame import Case
 from batchrun.traffic.gate import Ticket
 
@@ -17,9 +17,10 @@ from batchrun.traffic.gate import Ticket
 class Exchange:
     """A request over all its tries. `reader` and `tokens` are those of the latest."""
 
-    def __init__(self, request: Request, clock: Clock, case: Case) -> None:
+    def __init__(self, request: Request, clock: Clock, case: Case, connection: Connection) -> None:
         self.request = request
         self.clock = clock
+        self.connection = connection
         self.protocol = request.endpoint.protocol(request.job)
         self.wire = PROTOCOLS[self.protocol]
         self.body = build_body(self.protocol, request)

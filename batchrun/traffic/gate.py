@@ -54,11 +54,12 @@ class Ticket:
 
 
 class Gate:
-    def __init__(self, endpoint: Endpoint, rules: Rules, say: Callable[[str], None]) -> None:
+    def __init__(self, endpoints: list[Endpoint], rules: Rules, say: Callable[[str], None]) -> None:
         self.witnesses: Witnesses | None = None
         self.blame = Blame(rules.retries, rules.outage_timeout_s)
         self._pace = Pace(rules.concurrency, rules.rpm, rules.tpm)
-        self._endpoint = endpoint
+        self._endpoint = endpoints[0]
+        self._place = " or ".join(endpoint.address for endpoint in endpoints)
         self._outage_timeout_s = rules.outage_timeout_s
         self._say = say
         self._queue = anyio.Lock(fast_acquire=True)
@@ -103,7 +104,7 @@ class Gate:
         self.blame.answered(ticket.case, now, ends_turn)
         if self._is_reported_down:
             self._is_reported_down = False
-            self._say(f"{self._endpoint.address} is answering again.")
+            self._say(f"{self._place} is answering again.")
 
     def close(self, ticket: Ticket) -> None:
         """The request has had its last try."""
@@ -128,7 +129,7 @@ class Gate:
     def _slow_down(self, now: float, fault: Fault, pause_s: float) -> None:
         is_news = now >= self._pace.paused_until
         if _NOTABLE_PAUSE_S <= pause_s <= self._outage_timeout_s and is_news:
-            self._say(f"{self._endpoint.address} asks for a pause of {pause_s:.0f} s.")
+            self._say(f"{self._place} asks for a pause of {pause_s:.0f} s.")
         (self._pace.limited if fault is Fault.LIMITED else self._pace.pause)(now, pause_s)
 
     def _decide(self) -> None:
@@ -146,7 +147,7 @@ class Gate:
             self.witnesses.call_witness()
         if self.blame.is_down and not self._is_reported_down:
             self._is_reported_down = True
-            self._say(f"Waiting for {self._endpoint.address}. {self._latest_failure}")
+            self._say(f"Waiting for {self._place}. {self._latest_failure}")
         if self.blame.wake_at < math.inf:
             delay_s = max(self.blame.wake_at - now, 0.001)
             self._timer = asyncio.get_running_loop().call_later(delay_s, self._decide)
@@ -157,7 +158,9 @@ class Gate:
                 StopReason.UNSUPPORTED, f"Job after job was refused alike. {error}"
             )
         if not self.blame.has_spoken:
-            return RunStopped(StopReason.SERVER_DOWN, f"{error} {self._endpoint.how_to_start}")
+            return RunStopped(
+                StopReason.SERVER_DOWN, f"{error} {self._endpoint.how_to_reach(error)}"
+            )
         is_limited = isinstance(error, RateLimited)
         cause = f"has served no request for {self.blame.patience_s:g} s"
         fix = f"{'Try later' if is_limited else 'Check the server'}, or raise --outage-timeout."
@@ -168,7 +171,7 @@ class Gate:
         ):
             cause, fix = "fails job after job", "Check the server's log."
         reason = StopReason.RATE_LIMITED if is_limited else StopReason.SERVER_DOWN
-        return RunStopped(reason, f"{self._endpoint.address} {cause}. {error} {fix}")
+        return RunStopped(reason, f"{self._place} {cause}. {error} {fix}")
 
 
 def _fault_of(error: Failure) -> Fault:

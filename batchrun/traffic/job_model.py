@@ -11,6 +11,7 @@ from batchrun.providers.request import Request
 from batchrun.traffic.blame import Case
 from batchrun.traffic.exchange import Exchange, Sender
 from batchrun.traffic.metering import Budget, Metered
+from batchrun.traffic.replicas import Routed
 from batchrun.traffic.sending import Direct, Paced, Retried
 from batchrun.traffic.servers import Servers
 from batchrun.traffic.tracing import Traced
@@ -25,9 +26,11 @@ class JobModel:
         self._record = record
         self._has_failed_before = has_failed_before
         self._server = server = servers.by_model[job.model]
-        sender: Sender = Traced(Direct(server.connection), record)
+        sender: Sender = Traced(Direct(), record)
         sender = Metered(sender, budget, servers.prices[job.model], self.usage)
-        sender = Paced(sender, server.gate, server.connection)
+        sender = Paced(sender, server.gate)
+        if len(server.replicas.all) > 1:
+            sender = Routed(sender, server.replicas, record)
         longest_wait_s = server.rules.outage_timeout_s
         self._sender = Retried(sender, server.gate, budget.stop, record, longest_wait_s)
 
@@ -62,6 +65,6 @@ class JobModel:
     async def _send(self, request: Request, clock: Clock, has_fallback: bool = False) -> Reply:
         is_later_step = len(request.conversation.history) > len(self._job.messages)
         case = Case(self._job.source_id, is_later_step, self._has_failed_before)
-        exchange = Exchange(request, clock, case)
+        exchange = Exchange(request, clock, case, self._server.replicas.all[0].connection)
         exchange.has_fallback = has_fallback
         return await self._sender.send(exchange)

@@ -7,7 +7,6 @@ from batchrun.core.errors import JobFailed, RateLimited, Refused, TransientModel
 from batchrun.core.messages import Recorder, Reply
 from batchrun.core.result import Reason
 from batchrun.core.stopping import Stop
-from batchrun.providers.request import Connection
 from batchrun.traffic.blame import Ruling
 from batchrun.traffic.exchange import Exchange, Sender
 from batchrun.traffic.gate import Failure, Gate
@@ -16,11 +15,9 @@ from batchrun.traffic.pace import backoff_s
 _LONGEST_BACKOFF_S = 8.0
 
 
-class Direct(msgspec.Struct, frozen=True, gc=False):
-    connection: Connection
-
+class Direct:
     async def send(self, exchange: Exchange) -> Reply:
-        return await self.connection.send(exchange.wire.PATH, exchange.data, exchange.reader)
+        return await exchange.connection.send(exchange.wire.PATH, exchange.data, exchange.reader)
 
 
 class Paced(msgspec.Struct, frozen=True, gc=False):
@@ -28,12 +25,11 @@ class Paced(msgspec.Struct, frozen=True, gc=False):
 
     inner: Sender
     gate: Gate
-    connection: Connection
 
     async def send(self, exchange: Exchange) -> Reply:
         await self.gate.enter(exchange.ticket)
         try:
-            await self.connection.open()
+            await exchange.connection.open()
             with exchange.clock.running():
                 return await self.inner.send(exchange)
         finally:

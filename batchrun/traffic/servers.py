@@ -6,32 +6,41 @@ import anyio
 
 from batchrun.core import modelname
 from batchrun.core.errors import UsageError
-from batchrun.providers.endpoints import Endpoint, locate
+from batchrun.providers.endpoints import Endpoint
+from batchrun.providers.locating import locate
+from batchrun.providers.profiles import PROFILES
 from batchrun.providers.request import Connection
 from batchrun.settings.sources import Config
 from batchrun.traffic.gate import Gate
 from batchrun.traffic.prices import Price, find_price
+from batchrun.traffic.replicas import Replica, Replicas
 from batchrun.traffic.rules import Rules
 
-
-def default_concurrency(family: str) -> int:
-    return 2 if family in ("ollama", "local") else 32
+Say = Callable[[str], None]
 
 
 class Server:
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        connection: Connection,
-        rules: Rules,
-        most_jobs: int,
-        say: Callable[[str], None],
-    ) -> None:
-        self.endpoint = endpoint
-        self.connection = connection
-        self.rules = rules
-        self.most_jobs = most_jobs
-        self.gate = Gate(endpoint, rules, say)
+    """An endpoint in use: its replicas, and the gate that they share."""
+
+    def __init__(self, name: str, model: str, config: Config, is_main: bool, say: Say) -> None:
+        settings = config.settings
+        self.row = row = (settings.endpoints or {}).get(name, {})
+        endpoints = locate(name, config, is_main)
+        self.endpoint = endpoints[0]
+        usual = PROFILES.get(self.endpoint.family, self.endpoint.profile).concurrency
+        self.has_own_workers = "concurrency" in row or len(endpoints) > 1
+        self.most_jobs: int = row.get("concurrency", settings.concurrency or usual * len(endpoints))
+        self.rules = Rules(
+            concurrency=1 if self.endpoint.family == "local" else self.most_jobs,
+            retries=settings.retries,
+            outage_timeout_s=settings.outage_timeout,
+            rpm=row.get("rpm", settings.rpm),
+            tpm=row.get("tpm", settings.tpm),
+            stream=settings.stream,
+        )
+        self.gate = Gate(endpoints, self.rules, say)
+        replicas = [Replica(each, _connection(model, each, config, say)) for each in endpoints]
+        self.replicas = Replicas(replicas, say)
         self.refused_schemas: set[tuple[str, bytes]] = set()
 
 
@@ -39,33 +48,32 @@ class Servers:
     def __init__(self) -> None:
         self.by_model: dict[str, Server] = {}
         self.prices: dict[str, Price | None] = {}
+        self._all: dict[str, Server] = {}
 
-    def connect(self, models: Collection[str], config: Config, say: Callable[[str], None]) -> None:
+    @property
+    def usual_concurrency(self) -> int:
+        """Of the whole run, where -c does not say."""
+        own = sum(server.most_jobs for server in self._all.values() if server.has_own_workers)
+        shared = [server.most_jobs for server in self._all.values() if not server.has_own_workers]
+        return max(own + max(shared, default=0), 1)
+
+    def connect(self, models: Collection[str], config: Config, say: Say) -> None:
         """Check addresses, keys and prices. Nothing is sent yet."""
         settings = config.settings
-        families = set(map(modelname.family, [settings.model] if settings.model else models))
-        if len(families) > 1 and (settings.base_url or settings.api_key_env):
-            raise UsageError("--base-url and --api-key-env need -m, to say whose they are.")
-        shared: dict[str, Server] = {}
+        main = set(map(modelname.endpoint_of, [settings.model] if settings.model else models))
+        if len(main) > 1 and (settings.base_url or settings.api_key_env or settings.header):
+            raise UsageError(
+                "--base-url, --api-key-env and --header need -m, to say whose they are."
+            )
         for model in sorted(models):
-            family = modelname.family(model)
-            key = model if family == "local" else family
-            if key not in shared:
-                endpoint = locate(family, settings, config.environ, is_main=family in families)
-                widest = settings.concurrency or default_concurrency(family)
-                rules = Rules(
-                    concurrency=1 if family == "local" else widest,
-                    retries=settings.retries,
-                    outage_timeout_s=settings.outage_timeout,
-                    rpm=settings.rpm,
-                    tpm=settings.tpm,
-                    stream=settings.stream,
-                )
-                connection = _connection(model, endpoint, config, say)
-                shared[key] = Server(endpoint, connection, rules, widest, say)
-            self.by_model[model] = shared[key]
-            is_own = settings.model in (model, None)
-            self.prices[model] = find_price(model, shared[key].endpoint, settings.price, is_own)
+            name = modelname.endpoint_of(model)
+            if (key := model if name == "local" else name) not in self._all:
+                self._all[key] = Server(name, model, config, name in main, say)
+            server = self.by_model[model] = self._all[key]
+            rates, is_given = settings.price, settings.model in (model, None)
+            if "price" in server.row and not (rates and settings.model == model):
+                rates, is_given = server.row["price"], True
+            self.prices[model] = find_price(model, server.endpoint, rates, is_given)
             if settings.budget_usd is not None and self.prices[model] is None:
                 raise UsageError(
                     f"--budget-usd needs a price, and {model} has none that is known. "
@@ -74,13 +82,12 @@ class Servers:
 
     async def aclose(self) -> None:
         with anyio.move_on_after(2, shield=True):
-            for server in set(self.by_model.values()):
-                await server.connection.aclose()
+            for server in self._all.values():
+                for replica in server.replicas.all:
+                    await replica.connection.aclose()
 
 
-def _connection(
-    model: str, endpoint: Endpoint, config: Config, say: Callable[[str], None]
-) -> Connection:
+def _connection(model: str, endpoint: Endpoint, config: Config, say: Say) -> Connection:
     if endpoint.family == "local":
         from batchrun.providers.embedded.connection import LocalConnection
 

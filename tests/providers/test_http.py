@@ -68,7 +68,7 @@ def tunnel(monkeypatch):
 
 def test_https_goes_through_the_proxy_and_needs_a_trusted_certificate(tunnel, monkeypatch):
     arguments = ["run", write_jobs(["a"]), "-m", "openai:m", "--base-url", "https://model.test/v1"]
-    assert "certificate" in cli(*arguments, "--outage-timeout", 0.3, expect=3).stderr
+    assert "SSL_CERT_FILE" in cli(*arguments, "--outage-timeout", 0.3, expect=3).stderr
     assert not tunnel.requests
 
     monkeypatch.setenv("OPENAI_API_KEY", "canary")

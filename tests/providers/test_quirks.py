@@ -4,13 +4,7 @@ import json
 
 import pytest
 
-from batchrun.core.job import Job, Limits
-from batchrun.core.messages import Conversation
 from batchrun.providers.complaint import retry_after_s
-from batchrun.providers.endpoints import locate
-from batchrun.providers.protocols.registry import build_body
-from batchrun.providers.request import Request
-from batchrun.settings.declarations import Settings
 from tests.support.server import Raw, steps, tries
 from tests.support.wire import Say, call
 
@@ -156,38 +150,3 @@ def test_responses_stores_nothing_and_a_reply_at_the_cap_is_cut(one, server):
     server.script = steps(Say("so far", tokens=(10, 5)))
     assert one(model="openai-responses:m", max_tokens=5)["reason"] == "truncated"
     assert server.requests[0].body["store"] is False
-
-
-@pytest.mark.parametrize(
-    ("model", "url", "protocol", "fields"),
-    [
-        ("openai:m", "", "responses", {"reasoning": {"effort": "none"}, "max_output_tokens": 9}),
-        ("openai-chat:m", "", "chat", {"reasoning_effort": "none", "max_completion_tokens": 9}),
-        ("openai:m", "https://openrouter.ai/api/v1", "chat", {"reasoning": {"enabled": False}}),
-        ("openai:m", "https://api.deepseek.com", "chat", {"thinking": {"type": "disabled"}}),
-        ("openai:m", "http://gpu/v1", "chat", {"chat_template_kwargs": {"enable_thinking": False}}),
-    ],
-)
-def test_each_host_gets_its_own_fields(model, url, protocol, fields):
-    endpoint = locate("openai", Settings(), {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "k"}, True)
-    limits = Limits(1, 1, 1, 1, 9, None)
-    job = Job(id="1", index=0, source_id="1", limits=limits, model=model, think=False)
-    assert endpoint.protocol(job) == protocol
-    body = build_body(protocol, Request(job, Conversation(None, [], []), "m", endpoint, False))
-    assert body.items() >= fields.items()
-
-
-@pytest.mark.parametrize(
-    ("written", "url"),
-    [
-        ("", "http://127.0.0.1:11434"),
-        (' "0.0.0.0" ', "http://127.0.0.1:11434"),
-        (":5000", "http://127.0.0.1:5000"),
-        ("::1", "http://[::1]:11434"),
-        ("gpu/prefix/", "http://gpu:11434/prefix"),
-        ("http://gpu", "http://gpu"),
-        ("ollama.com", "https://ollama.com"),
-    ],
-)
-def test_ollama_host_is_read_as_ollama_reads_it(written, url):
-    assert locate("ollama", Settings(), {"OLLAMA_HOST": written}, True).url == url

@@ -153,7 +153,7 @@ class ChatReader(Reader):
             ]
         if self._reasoning_field:
             message[self._reasoning_field] = "".join(self.thinking_parts)
-        elif self.request.endpoint.host == "api.deepseek.com":
+        elif self.request.profile.echoes_reasoning:
             message["reasoning_content"] = ""
         for draft in self._fragments.settled() if self._fragments else ():
             if call := self.add_call(draft.id, draft.name, draft.arguments):

@@ -1,0 +1,143 @@
+"""Several addresses for one endpoint. A failure is the endpoint's only when no replica does better.
+
+A replica that fails is left out for a while, and for longer each time. It is taken back once it
+answers a question that costs nothing, so that no job has to find out that it still hangs.
+"""
+
+import math
+import time
+from collections.abc import Callable, Collection
+
+import anyio
+import msgspec
+
+from batchrun.core.errors import (
+    BatchrunError,
+    JobFailed,
+    RateLimited,
+    Refused,
+    TransientModelError,
+    Unreachable,
+)
+from batchrun.core.messages import Recorder, Reply
+from batchrun.core.result import Reason
+from batchrun.providers.endpoints import Endpoint
+from batchrun.providers.request import Connection
+from batchrun.traffic.exchange import Exchange, Sender
+
+_PROBE_S = 3.0
+_LONGEST_REST_S = 10.0
+_NOTABLE_FAILURES = 3
+
+
+class Replica:
+    def __init__(self, endpoint: Endpoint, connection: Connection) -> None:
+        self.endpoint = endpoint
+        self.connection = connection
+        self.busy = 0
+        self.failures = 0  # in a row
+        self.rests_until = 0.0  # or 0 while it is in use
+        self.is_reported = False
+
+    def rest(self, at_least_s: float = 0.0) -> None:
+        now = time.monotonic()
+        if not now < self.rests_until < math.inf:  # requests that fail together count once
+            self.failures += 1
+        rest_s = min(0.125 * 2.0 ** min(self.failures, 10), _LONGEST_REST_S)
+        self.rests_until = now + max(rest_s, at_least_s)
+
+    async def answers(self) -> bool:
+        with anyio.move_on_after(_PROBE_S):
+            try:
+                await self.connection.list_models()
+            except BatchrunError as exc:
+                return isinstance(exc, RateLimited) or not isinstance(exc, TransientModelError)
+            return True
+        return False
+
+
+class Replicas(msgspec.Struct, frozen=True):
+    all: list[Replica]
+    say: Callable[[str], None]
+
+    async def least_busy(self, but: Collection[Replica]) -> Replica | None:
+        for replica in self.all:
+            if 0 < replica.rests_until <= time.monotonic() and replica not in but:
+                await self._try_to_wake(replica)
+        awake = (replica for replica in self.all if not replica.rests_until and replica not in but)
+        return min(awake, key=lambda replica: replica.busy, default=None)
+
+    def failed(self, replica: Replica, error: object, at_least_s: float = 0.0) -> None:
+        replica.rest(at_least_s)
+        if replica.failures >= _NOTABLE_FAILURES and not replica.is_reported:
+            replica.is_reported = True
+            self.say(f"{replica.endpoint.address} is left out until it answers. {error}")
+
+    def answered(self, replica: Replica) -> None:
+        replica.failures, replica.rests_until = 0, 0.0
+        if replica.is_reported:
+            replica.is_reported = False
+            self.say(f"{replica.endpoint.address} is in use again.")
+
+    async def _try_to_wake(self, replica: Replica) -> None:
+        replica.rests_until, is_up = math.inf, False  # one job asks, and the others pass it by
+        try:
+            is_up = await replica.answers()
+        finally:
+            if is_up:
+                replica.rests_until = 0.0
+            elif replica.rests_until == math.inf:
+                self.failed(replica, "It does not list its models either.")
+
+
+class Routed(msgspec.Struct, gc=False):
+    """Keeps a job on one replica, for its prompt cache, and moves it when that one fails."""
+
+    inner: Sender
+    replicas: Replicas
+    record: Recorder
+    home: Replica | None = None
+
+    async def send(self, exchange: Exchange) -> Reply:
+        replica = self.home if self.home and not self.home.rests_until else None
+        replica = replica or await self.replicas.least_busy(but=())
+        # With all of them out, the gate paces the tries.
+        replica = replica or min(self.replicas.all, key=lambda replica: replica.rests_until)
+        errors: dict[Replica, BatchrunError] = {}
+        while True:
+            left_s = exchange.clock.left_s
+            try:
+                return await self._send_to(replica, exchange)
+            except (TransientModelError, JobFailed) as exc:
+                if not await _may_be_its_fault(exc, replica):
+                    raise
+                errors[replica] = exc
+            asked_s = getattr(errors[replica], "retry_after_s", None)
+            self.replicas.failed(replica, errors[replica], asked_s or 0.0)
+            if not (other := await self.replicas.least_busy(but=errors)):
+                # That a replica is gone says nothing of a prompt that the others fail on.
+                raise min(errors.values(), key=lambda error: isinstance(error, Unreachable))
+            self.record("retry", {"error": str(errors[replica]), "text": exchange.reader.text})
+            replica, exchange.clock.left_s = other, left_s
+            exchange.begin_try()
+
+    async def _send_to(self, replica: Replica, exchange: Exchange) -> Reply:
+        if replica is not self.home:
+            self.home = replica
+            self.record("replica", {"address": replica.endpoint.address})
+        exchange.connection = replica.connection
+        replica.busy += 1
+        try:
+            reply = await self.inner.send(exchange)
+        finally:
+            replica.busy -= 1
+        self.replicas.answered(replica)
+        return reply
+
+
+async def _may_be_its_fault(error: BatchrunError, replica: Replica) -> bool:
+    if isinstance(error, Refused):
+        return error.if_shared is not None
+    if isinstance(error, JobFailed):
+        return error.reason is Reason.TIMEOUT and not await replica.answers()
+    return True
