@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Callable
 from typing import Any
 
 from batchrun.core import jsonshape, jsontext
@@ -47,7 +46,7 @@ async def accept(reply: Reply, job: Job, outcome: Outcome, judge: Judge) -> str 
         cause = "only thought" if reply.thinking else "said nothing"
         outcome.fail(Reason.EMPTY_ANSWER, f"The model {cause}. Reword the job, or change --think.")
         return None
-    if job.tools and (name := await _scan(functools.partial(_call_in, job), text)):
+    if job.tools and (name := _call_in(job, text)):
         outcome.warn(
             f"The answer holds a call to {name} written as text, which was not run. "
             "The model or its template may not support tools."
@@ -55,7 +54,11 @@ async def accept(reply: Reply, job: Job, outcome: Outcome, judge: Judge) -> str 
     if job.schema is None:
         return None
     try:
-        data = await _scan(_parse, text)
+        data = (
+            await run_abandonable(functools.partial(_parse, text))
+            if len(text) > _LONG_CHARS
+            else _parse(text)
+        )
     except ValueError as exc:
         return f"it is not JSON ({exc})"
     if miss := await judge.first_miss(job.schema, data, text):
@@ -64,13 +67,11 @@ async def accept(reply: Reply, job: Job, outcome: Outcome, judge: Judge) -> str 
     return None
 
 
-async def _scan(function: Callable[[str], Any], text: str) -> Any:
-    if len(text) > _LONG_CHARS:
-        return await run_abandonable(functools.partial(function, text))
-    return function(text)
-
-
 def _call_in(job: Job, text: str) -> str | None:
+    if len(text) > _LONG_CHARS:  # a search holds the interpreter, even from a thread
+        text = text[: _LONG_CHARS // 2] + text[-_LONG_CHARS // 2 :]
+    if not any(name in text for name in job.tools):
+        return None
     patterns = [_CALL_IN_MARKUP]
     if any(f'"{key}"' in text for key in ("arguments", "parameters", "args", "input")):
         patterns.append(_CALL_AS_TEXT)

@@ -95,6 +95,8 @@ class Body:
         return self._stream.held if self._stream else len(self._start)
 
     def feed(self, chunk: bytes) -> Iterator[Frame]:
+        if self._stream is None and not self._start and chunk.startswith(_EVENT_STARTS):
+            self._stream = Events()
         if self._stream:
             return self._stream.feed(chunk)
         start, seen = self._start, len(self._start)

@@ -4,6 +4,7 @@ Nothing here holds the event loop for long, and only a few large replies are in 
 """
 
 import time
+import traceback
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
 
@@ -42,12 +43,15 @@ class Intake:
     def __enter__(self) -> "Intake":
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if not self._reader.is_ending:
             self._reader.written += self._body.held
         if self._size > _THREAD_BYTES:
             self._body.let_go()
             self._reader.let_go()
+            while error:  # whose frames would hold the reply until the next garbage collection
+                traceback.clear_frames(error.__traceback__)
+                error = error.__cause__
         if self._place:
             self._place.release()
 
@@ -83,12 +87,17 @@ class Intake:
                     return False
                 if reader.is_closed:
                     scope.deadline = min(deadline, anyio.current_time() + _CLOSE_GRACE_S)
-            await self._fold(self._body.close())
+            if not reader.is_closed:
+                await self._fold(self._body.close())
         # With time up in the midst of more content, the reply is not whole.
         return reader.is_ending or not scope.cancelled_caught
 
     async def _take(self, chunk: bytes) -> None:
         self._size += len(chunk)
+        if self._size <= _THREAD_BYTES:  # as most replies are, and then no bound is near
+            for frame in self._body.feed(chunk):
+                self._reader.feed(frame)
+            return
         if self._size > MAX_REPLY_BYTES:
             message = "The reply passed 64 MiB. Lower max_tokens, or check the server."
             raise JobFailed(Reason.SERVER_ERROR, message)

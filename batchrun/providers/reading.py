@@ -121,11 +121,11 @@ class Reader(ABC):
             raise TypeError(f"{type(piece).__name__} in place of text")
         if piece:
             parts.append(piece)
-            self.note(piece)
+            self.note(len(piece))
 
-    def note(self, piece: str) -> None:
-        self.written += len(piece)
-        self.held += len(piece) + _POINTER_BYTES
+    def note(self, chars: int) -> None:
+        self.written += chars
+        self.held += chars + _POINTER_BYTES
         self.is_ending = False
 
     def keep_frame(self) -> None:
@@ -134,7 +134,7 @@ class Reader(ABC):
         self.held += len(frame)
         self._count_values(frame)
 
-    def _count_values(self, text: Frame | str) -> None:
+    def _count_values(self, text: Frame) -> None:
         self._values += jsonshape.values_in(text)
         if self._values > jsonshape.MAX_VALUES:
             raise _too_intricate()
@@ -154,13 +154,16 @@ class Reader(ABC):
         return {t["name"]: t for t in (line.tools if line else self.request.conversation.tools)}
 
     def parsed_call(self, call_id: Any, name: Any, arguments: Any) -> ToolCall:
-        if isinstance(arguments, str):
-            self._count_values(arguments)
-        return calls.make_call(call_id, name, arguments)
+        if isinstance(arguments, str) and jsonshape.has_too_many(arguments):
+            raise _too_intricate()
+        call = calls.fitted(calls.make_call(call_id, name, arguments), self.tools)
+        # Counted as parsed, since values can hide in a string that is itself JSON.
+        self._count_values(jsontext.encode(call.arguments))
+        return call
 
     def add_call(self, call_id: Any, name: Any, arguments: Any) -> ToolCall | None:
         """Returns the call, under an id of its own, or None if it repeats one."""
-        call = calls.fitted(self.parsed_call(call_id, name, arguments), self.tools)
+        call = self.parsed_call(call_id, name, arguments)
         if earlier := self._call_ids.get(call.id):
             if earlier == call:
                 return None

@@ -76,10 +76,12 @@ async def replay(capture, chunks):
 @pytest.mark.parametrize("name", CAPTURES)
 @settings(max_examples=15)
 @given(data=st.data())
-def test_a_capture_reads_the_same_however_it_is_split(name, data):
+def test_a_capture_reads_the_same_however_it_is_split_and_labelled(name, data):
     body = CAPTURES[name]["body"].encode()
     cuts = data.draw(st.just(range(len(body))) | st.lists(st.integers(0, len(body))))
-    assert anyio.run(replay, CAPTURES[name], pieces(body, cuts)) == expected(name)
+    label = st.sampled_from([CAPTURES[name]["content_type"], "text/event-stream", "text/plain"])
+    capture = {**CAPTURES[name], "content_type": data.draw(label)}
+    assert anyio.run(replay, capture, pieces(body, cuts)) == expected(name)
 
 
 @pytest.mark.anyio

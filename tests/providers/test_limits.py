@@ -122,9 +122,13 @@ def test_the_text_of_a_failed_reply_is_cut_in_rows_and_traces(run, server):
 def test_tiny_containers_cannot_fill_the_memory(server):
     many = "[]," * 5_000_000
     details = event(reasoning_details=[{"data": [[]] * 20_000}])
+    hidden = json.dumps(json.dumps({"a": [[]] * 50_000}))
     bodies = {
         "frame": b'{"choices": [%s[]]}' % many.encode(),
         "arguments": event("stop", function_call={"name": "f", "arguments": f'{{"a":[{many}0]}}'}),
+        "hidden": event(
+            "stop", tool_calls=[{"name": f"f{n}", "arguments": hidden} for n in range(99)]
+        ),
         "many frames": details * 200,
         "text": event("stop", content=many),
     }

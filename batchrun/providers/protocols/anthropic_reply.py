@@ -29,8 +29,8 @@ class AnthropicReader(Reader):
             case "message_start":
                 self._count(frame["message"].get("usage"))
             case "message_delta":
-                reason = frame["delta"].get("stop_reason")
-                if reason and reason not in self._stop_reasons[:8]:
+                if reason := frame["delta"].get("stop_reason"):
+                    self.keep_frame()
                     self._stop_reasons.append(str(reason))
                 self._count(frame.get("usage"))
             case "message_stop":

@@ -13,7 +13,12 @@ from batchrun.core.jsonshape import Shape, has_too_many
 from batchrun.core.messages import Json
 from batchrun.providers.calls import check_count, make_call
 
-USUAL_KEYS = ("index", "id", "type", "function", "name", "arguments")
+_USUAL_KEYS = ("index", "id", "type", "function", "name", "arguments")
+
+
+def extras_in(fragment: Json) -> Json:
+    """Such as Gemini's signature, which must go back with its call."""
+    return {k: v for k, v in fragment.items() if k not in _USUAL_KEYS and v is not None}
 
 
 @dataclass
@@ -51,8 +56,8 @@ class Fragments:
         self._by_id: dict[str, Draft] = {}
         self._by_index: dict[Any, Draft] = {}
 
-    def add(self, fragment: Json, is_whole: bool) -> str:
-        """Returns the text that *fragment* added to a call's arguments."""
+    def add(self, fragment: Json, is_whole: bool) -> int:
+        """Returns how many characters of a name and of arguments *fragment* held."""
         function = fragment.get("function") or fragment
         index, call_id = fragment.get("index"), str(fragment.get("id") or "")
         name, given = function.get("name") or "", function.get("arguments")
@@ -74,8 +79,8 @@ class Fragments:
         draft.name = name or draft.name
         if text:
             draft.pieces.append(text)
-        draft.extra |= {k: v for k, v in fragment.items() if k not in USUAL_KEYS and v is not None}
-        return text
+        draft.extra |= extras_in(fragment)
+        return len(name) + len(text)
 
     def _begin(self, index: Any) -> Draft:
         check_count(len(self.drafts) + 1)

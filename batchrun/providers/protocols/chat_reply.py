@@ -7,7 +7,7 @@ import msgspec
 from batchrun.core import jsontext
 from batchrun.core.messages import Finish, Json, Usage
 from batchrun.providers import finishes
-from batchrun.providers.protocols.chat_fragments import USUAL_KEYS, Fragments
+from batchrun.providers.protocols.chat_fragments import Fragments, extras_in
 from batchrun.providers.reading import Reader, ServerSaidError, is_thinking, text_in
 from batchrun.providers.usage import count, read_usage
 
@@ -54,7 +54,7 @@ class ChatReader(Reader):
             elif self.request.job.batch_line and 0 < index < _MAX_CHOICES:
                 self._fold_other(index, choice)
             else:
-                self.note(text_in((choice.get("delta") or {}).get("content")))
+                self.note(len(text_in((choice.get("delta") or {}).get("content"))))
                 self.is_ending = bool(self.finish and choice.get("finish_reason"))
         if self._others and self.is_ending:
             self.is_ending = all(other.finish for other in self._others.values())
@@ -115,7 +115,7 @@ class ChatReader(Reader):
         for fragment in [fragments] if isinstance(fragments, dict) else fragments:
             self._fragments = self._fragments or Fragments(self.tools)
             self.note(self._fragments.add(fragment, is_whole))
-            if fragment.keys() - USUAL_KEYS:
+            if extras_in(fragment):
                 self.keep_frame()
 
     def _fold_detail(self, detail: Json, is_whole: bool) -> None:
