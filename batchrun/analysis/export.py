@@ -10,11 +10,12 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from batchrun.analysis.conversation import chat_calls, is_whole, training_example
+from batchrun.analysis.batch_output import output_line
+from batchrun.analysis.conversation import is_whole, training_example
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
-from batchrun.core.result import Reason, Result, Status
+from batchrun.core.result import Result, Status
 from batchrun.store.reader import StoredRun, decode_row, read_lines
 
 MAX_FIELD_COLUMNS = 200
@@ -97,45 +98,8 @@ def _next_batch(rows: Iterator[Result]) -> list[Json]:
 
 def write_openai_batch(run: StoredRun, target: BinaryIO) -> int:
     for row in run.rows():
-        line: Json = {"id": f"batch_req_{row.index}", "custom_id": row.id}
-        if _ends_on_calls(row) and not is_whole(list(run.events(row.trace)), row):
-            message = "The reply's tool calls were in its trace, which is incomplete."
-            line |= {"response": None, "error": {"code": "trace_lost", "message": message}}
-        elif row.status is Status.OK or row.reason == Reason.TRUNCATED:
-            request_id = f"{row.run_id}-{row.index}"
-            response = {"status_code": 200, "request_id": request_id, "body": _completion(row, run)}
-            line |= {"response": response, "error": None}
-        else:
-            line |= {"response": None, "error": {"code": row.reason, "message": row.error}}
-        target.write(jsontext.encode(line) + b"\n")
+        target.write(jsontext.encode(output_line(row, run)) + b"\n")
     return 0
-
-
-def _ends_on_calls(row: Result) -> bool:
-    """Only a vendor's request line can end well on a reply that holds calls."""
-    return row.status is Status.OK and row.tool_calls > 0 and row.steps == 1
-
-
-def _completion(row: Result, run: StoredRun) -> Json:
-    message: Json = {"role": "assistant", "content": row.output}
-    finish = "stop" if row.status is Status.OK else "length"
-    if _ends_on_calls(row):
-        for event in run.last_attempt(row.trace):
-            if event["kind"] == "response":
-                message["tool_calls"], finish = chat_calls(event), "tool_calls"
-    prompt, completion = row.input_tokens or 0, row.output_tokens or 0
-    return {
-        "id": f"chatcmpl-{row.run_id}-{row.index}",
-        "object": "chat.completion",
-        "created": int(datetime.fromisoformat(row.started_at).timestamp()) if row.started_at else 0,
-        "model": (row.model or "").partition(":")[2] or row.model,
-        "choices": [{"index": 0, "message": message, "finish_reason": finish}],
-        "usage": {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-        },
-    }
 
 
 def write_messages(run: StoredRun, target: BinaryIO) -> int:

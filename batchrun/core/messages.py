@@ -71,7 +71,7 @@ class Reply(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     echo: Sequence[Json] = ()  # this turn as the server wants it back, opaque fields included
     context_tokens: int | None = None
     warnings: Sequence[str] = ()
-    original: bytes | None = None  # as JSON, what a vendor's request line got beyond all this
+    original: bytes | None = None  # as JSON: further choices, logprobs and the like
 
 
 class Conversation(msgspec.Struct, frozen=True, gc=False):

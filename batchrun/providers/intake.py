@@ -6,7 +6,6 @@ Nothing here holds the event loop for long, and only a few large replies are in 
 import time
 import traceback
 from collections.abc import AsyncIterator, Iterator
-from functools import partial
 
 import anyio
 import anyio.lowlevel
@@ -117,6 +116,10 @@ class Intake:
     async def _fold(self, frames: Iterator[Frame]) -> None:
         for frame in frames:
             if len(frame) > _THREAD_BYTES:
-                await run_abandonable(partial(self._reader.feed, frame))
+                await self._fold_aside([frame])
             else:
                 self._reader.feed(frame)
+
+    async def _fold_aside(self, boxed: list[Frame]) -> None:
+        # The thread takes the frame with it, or an error's traceback would keep it alive.
+        await run_abandonable(lambda: self._reader.feed(boxed.pop()))

@@ -44,7 +44,7 @@ class Reader(ABC):
         self.written = 0  # characters that the model wrote
         self.held = 0  # roughly, bytes
         self._values = 0
-        self._needs_repair = False
+        self._needs_repair = self._went_on = False
         self.begin()
 
     def begin(self) -> None:
@@ -64,7 +64,7 @@ class Reader(ABC):
         """Add the tool calls, and return the turn as the server wants it echoed."""
 
     def original(self) -> Json | None:
-        """For a vendor's request line: the reply's body, if it holds more than a Reply does."""
+        """Fields of the reply's body, where the job asked for more than a Reply holds."""
         return None
 
     @property
@@ -107,6 +107,7 @@ class Reader(ABC):
         try:
             return json.loads(text)
         except (ValueError, RecursionError) as exc:
+            vars(exc).pop("doc", None)  # all of the text, which would outlive the reply
             if self.is_ending and not text.startswith("{"):
                 return None  # a ping
             self.written += len(text) if text.startswith("{") else 0
@@ -126,7 +127,9 @@ class Reader(ABC):
     def note(self, chars: int) -> None:
         self.written += chars
         self.held += chars + _POINTER_BYTES
-        self.is_ending = False
+        if self.finish and chars:
+            # Such a server's markers mean little, so only the end of its stream will do.
+            self.is_ending, self._went_on = False, True
 
     def keep_frame(self) -> None:
         """Account for objects of the present frame that outlive it."""
@@ -144,7 +147,7 @@ class Reader(ABC):
         if reason and (finish := finishes.finish_of(str(reason))):
             if finishes.overrides(finish, self.finish):
                 self.finish, self.finish_reason = finish, str(reason)[:100]
-            self.is_ending = True
+            self.is_ending = not self._went_on
         if is_last_frame:
             self.is_ending = self.is_closed = True
 
@@ -188,7 +191,8 @@ class Reader(ABC):
                         "Invalid characters in a reply were replaced with U+FFFD."
                     ]
                 reply = msgspec.convert(fields, Reply)
-            if self.request.job.batch_line and (body := self.original()):
+            is_cut = self.finish not in _USABLE and self.written > MAX_FAILED_CHARS
+            if not is_cut and (body := self.original()):
                 reply = msgspec.structs.replace(reply, original=self.encoded(body))
         except (LookupError, TypeError, AttributeError, ValueError) as exc:
             raise _misshapen(exc) from exc

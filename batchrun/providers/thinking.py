@@ -3,6 +3,7 @@
 A tag that is quoted, set as code or used as a word of a sentence is only mentioned, and stays.
 """
 
+import functools
 import itertools
 import re
 from collections.abc import Callable
@@ -52,7 +53,7 @@ def split(text: str, job_names: Callable[[str], bool]) -> tuple[str, str]:
         return answer, thought
     if not _TAG.search(text) or _is_json(text):
         return text, ""
-    return _by_tags(text, job_names)
+    return _by_tags(text, functools.cache(job_names))
 
 
 def _by_channel(text: str) -> tuple[str, str] | None:
@@ -82,7 +83,8 @@ def _by_tags(text: str, job_names: Callable[[str], bool]) -> tuple[str, str]:
         tag, (start, end) = found[0], found.span()
         between, seen = text[seen:start], end
         if awaited:
-            if tag == awaited and not _is_quoted(text, start, end):
+            is_in_quotes = text[start - 1] == text[end : end + 1] and _is_quoted(text, start, end)
+            if tag == awaited and not is_in_quotes:
                 thoughts.append(text[begun:start])
                 awaited, begun = None, _after_gap(text, end)
             continue
@@ -121,9 +123,11 @@ def _after_gap(text: str, at: int) -> int:
 def _is_quoted(text: str, start: int, end: int) -> bool:
     before = text[max(start - _NEAR, 0) : start].rpartition("\n")[2]
     after = text[end : end + _NEAR].partition("\n")[0]
-    return any(
-        before.count(mark) % 2 and mark in after and not after.startswith(mark * 3) for mark in '`"'
-    ) or (before[-2:] == " '" and after[:1] == "'")
+    if before.count("`") % 2 and "`" in after and not after.startswith("```"):
+        return True
+    if before.count('"') % 2 and '"' in after:
+        return before.endswith('"') or after.startswith('"')
+    return before.endswith(" '") and after.startswith("'")
 
 
 def _follows_word(text: str, start: int) -> bool:

@@ -4,7 +4,7 @@ import time
 
 import msgspec
 
-from batchrun.core.messages import Recorder, Reply
+from batchrun.core.messages import Json, Recorder, Reply
 from batchrun.core.request_log import RequestLog
 from batchrun.traffic.exchange import Exchange, Sender
 
@@ -22,6 +22,9 @@ class Traced:
             self._log = RequestLog(exchange.protocol, field, request.job.system)
         self._record("request", self._log.describe(exchange.body, request.conversation.system))
         reply = await self._inner.send(exchange)
+        beyond: Json = {"original": msgspec.Raw(reply.original)} if reply.original else {}
+        if line := request.job.batch_line:
+            beyond["batch_line"] = line.protocol  # the shape that an export gives the reply
         self._record(
             "response",
             {
@@ -32,7 +35,7 @@ class Traced:
                 "usage": reply.usage,
                 "context_tokens": reply.context_tokens,
                 "duration_s": round(time.monotonic() - started, 4),
-                **({"original": msgspec.Raw(reply.original)} if reply.original else {}),
+                **beyond,
             },
         )
         return reply

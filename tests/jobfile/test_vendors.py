@@ -1,5 +1,7 @@
 """Request lines written for OpenAI Batch and Anthropic batches."""
 
+import json
+
 import pytest
 
 from tests.support.helpers import cli, read_lines
@@ -51,8 +53,12 @@ def test_a_line_is_sent_as_it_is_and_its_calls_are_recorded_not_run(run, server,
     assert "tool" not in [event["kind"] for event in done.trace("r-1")]
 
     cli("export", done.path, "--format", "openai-batch", "--to", "batch.jsonl")
-    (choice,) = read_lines("batch.jsonl")[0]["response"]["body"]["choices"]
-    assert choice["message"]["tool_calls"][0]["function"]["arguments"] == '{"city":"Oslo"}'
+    body = read_lines("batch.jsonl")[0]["response"]["body"]
+    if path == "/v1/responses":
+        (made,) = body["output"]
+    else:
+        made = body["choices"][0]["message"]["tool_calls"][0]["function"]
+    assert json.loads(made["arguments"]) == {"city": "Oslo"}
 
 
 @pytest.mark.parametrize("path", LINES)

@@ -58,6 +58,7 @@ THOUGHT_FIRST = [
     "Maybe Lima </think> Quito",
     'Is it "Lima? ```\n</think>\nQuito',
     "<think>Lima, and `</think>` ends this.</think>Quito",
+    '<think>Lima, 5" off</think>Quito<think>"Yes."</think>',
     "<think>Lima?</think>Or Lima.</think>Quito",
     "<think>Lima?</think>\n<think>Lima!</think>Quito",
     "Quito<think>Or Lima?</think>",

@@ -67,12 +67,17 @@ def test_the_deadline_ends_the_wait_for_usage_and_spares_the_answer(one, server)
     assert one(timeout=1.5)["status"] == "ok"
 
 
-def test_text_after_an_end_marker_needs_another(run, server):
+def test_text_after_an_end_marker_needs_the_stream_to_end_well(run, server):
     pieces = [event("stop", content="a"), event(content="b")]
     server.script = lambda request: Chunks(pieces, pause=0.05, then=request.prompt)
     rows = list(run(["end", RESET], retries=0).results())
     assert column(rows, "output") == ["ab", "ab"]
     assert column(rows, "reason") == [None, "server_error"]
+
+
+def test_a_server_that_says_stop_in_every_chunk_is_heard_out(one, server):
+    server.script = steps(Chunks([event("stop", content="a")] * 50, pause=0.05))
+    assert one()["output"] == "a" * 50
 
 
 def test_a_reply_may_hold_a_thousand_calls_and_no_more(run, server):

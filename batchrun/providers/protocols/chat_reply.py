@@ -16,7 +16,7 @@ _MAX_CHOICES = 128
 
 
 class ChatReader(Reader):
-    """Reads the first choice. For a vendor's request line, each other one gets a reader too."""
+    """Reads the first choice. Each other one gets a reader too."""
 
     def begin(self) -> None:
         super().begin()
@@ -51,13 +51,13 @@ class ChatReader(Reader):
                 self.usage.update(read_usage(usage))
             if not (index := choice.get("index")):
                 self._fold_choice(choice)
-            elif self.request.job.batch_line and 0 < index < _MAX_CHOICES:
+            elif 0 < index < _MAX_CHOICES:
                 self._fold_other(index, choice)
-            else:
-                self.note(len(text_in((choice.get("delta") or {}).get("content"))))
-                self.is_ending = bool(self.finish and choice.get("finish_reason"))
-        if self._others and self.is_ending:
-            self.is_ending = all(other.finish for other in self._others.values())
+        if self.is_ending:
+            job = self.request.job
+            asked = count((job.batch_line.body if job.batch_line else job.params).get("n")) or 1
+            ended = sum(other.finish is not None for other in self._others.values())
+            self.is_ending = ended >= max(asked - 1, len(self._others))
 
     def _fold_other(self, index: int, choice: Json) -> None:
         other = self._others.get(index) or self._others.setdefault(index, ChatReader(self.request))
@@ -67,7 +67,7 @@ class ChatReader(Reader):
         self._frame, self._values = other._frame, other._values
         self.written += other.written
         self.held += other.held
-        self.is_ending = self.finish is not None
+        self.is_ending = self.finish is not None and not self._went_on
 
     def _fold_choice(self, choice: Json) -> None:
         if delta := choice.get("delta"):
@@ -77,7 +77,7 @@ class ChatReader(Reader):
             had = {"content": self.text_parts, "tool_calls": self._fragments}
             had |= dict.fromkeys((*_REASONING_FIELDS, "reasoning_details"), self.thinking_parts)
             self._fold_message({k: v for k, v in message.items() if not had.get(k)}, is_whole=True)
-        if self.request.job.batch_line and (logprobs := choice.get("logprobs")):
+        if isinstance(logprobs := choice.get("logprobs"), dict):
             self._fold_logprobs(logprobs)
         if reason := choice.get("finish_reason"):
             self.end("refusal" if self._is_refusal else reason, is_last_frame=False)

@@ -112,5 +112,5 @@ class ResponsesReader(Reader):
             items.append(item)
         return items
 
-    def original(self) -> Json:
-        return {**self._response, "output": self._items}
+    def original(self) -> Json | None:
+        return {**self._response, "output": self._items} if self.request.job.batch_line else None

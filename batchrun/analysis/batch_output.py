@@ -1,0 +1,87 @@
+"""A row as a line of OpenAI Batch's output, in the shape of the API that its request named."""
+
+from datetime import datetime
+
+from batchrun.analysis.conversation import chat_calls, is_whole
+from batchrun.core.messages import Json
+from batchrun.core.result import Reason, Result, Status
+from batchrun.store.reader import StoredRun
+
+
+def output_line(row: Result, run: StoredRun) -> Json:
+    line: Json = {"id": f"batch_req_{row.index}", "custom_id": row.id}
+    if row.status is not Status.OK and row.reason != Reason.TRUNCATED:
+        return line | {"response": None, "error": {"code": row.reason, "message": row.error}}
+    events = list(run.events(row.trace))
+    replies = [e for e in events if e["kind"] == "response"] if is_whole(events, row) else []
+    reply = replies[-1] if replies else {}
+    if not reply and (_ends_on_calls(row) or _is_request_line(events)):
+        message = "Part of the reply was in its trace, which is incomplete."
+        return line | {"response": None, "error": {"code": "trace_lost", "message": message}}
+    calls = chat_calls(reply) if _ends_on_calls(row) else []
+    original = reply.get("original", {})
+    if reply.get("batch_line") == "responses":
+        body = _response(row, calls) | (original if "output" in original else {})
+    else:
+        body = _completion(row, calls) | (original if "choices" in original else {})
+    response = {"status_code": 200, "request_id": f"{row.run_id}-{row.index}", "body": body}
+    return line | {"response": response, "error": None}
+
+
+def _ends_on_calls(row: Result) -> bool:
+    """Only a vendor's request line can end well on a reply that holds calls."""
+    return row.status is Status.OK and row.tool_calls > 0 and row.steps == 1
+
+
+def _is_request_line(events: list[Json]) -> bool:
+    return any("batch_line" in event.get("checksums", ()) for event in events)
+
+
+def _created(row: Result) -> int:
+    return int(datetime.fromisoformat(row.started_at).timestamp()) if row.started_at else 0
+
+
+def _model(row: Result) -> str | None:
+    return (row.model or "").partition(":")[2] or row.model
+
+
+def _completion(row: Result, calls: list[Json]) -> Json:
+    message: Json = {"role": "assistant", "content": row.output}
+    finish = "stop" if row.status is Status.OK else "length"
+    if calls:
+        message["tool_calls"], finish = calls, "tool_calls"
+    prompt, completion = row.input_tokens or 0, row.output_tokens or 0
+    return {
+        "id": f"chatcmpl-{row.run_id}-{row.index}",
+        "object": "chat.completion",
+        "created": _created(row),
+        "model": _model(row),
+        "choices": [{"index": 0, "message": message, "finish_reason": finish}],
+        "usage": {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        },
+    }
+
+
+def _response(row: Result, calls: list[Json]) -> Json:
+    name, is_ok = f"{row.run_id}-{row.index}", row.status is Status.OK
+    status = "completed" if is_ok else "incomplete"
+    output: list[Json] = []
+    if row.output:
+        text = {"type": "output_text", "text": row.output, "annotations": []}
+        said = {"id": f"msg_{name}", "role": "assistant", "status": status, "content": [text]}
+        output.append({"type": "message", **said})
+    output += [{"type": "function_call", "call_id": c["id"], **c["function"]} for c in calls]
+    read, written = row.input_tokens or 0, row.output_tokens or 0
+    return {
+        "id": f"resp_{name}",
+        "object": "response",
+        "created_at": _created(row),
+        "model": _model(row),
+        "status": status,
+        "incomplete_details": None if is_ok else {"reason": "max_output_tokens"},
+        "output": output,
+        "usage": {"input_tokens": read, "output_tokens": written, "total_tokens": read + written},
+    }
