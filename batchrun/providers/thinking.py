@@ -83,14 +83,14 @@ def _by_tags(text: str, job_names: Callable[[str], bool]) -> tuple[str, str]:
         tag, (start, end) = found[0], found.span()
         between, seen = text[seen:start], end
         if awaited:
-            is_in_quotes = text[start - 1] == text[end : end + 1] and _is_quoted(text, start, end)
-            if tag == awaited and not is_in_quotes:
+            is_flanked = text[start - 1] == text[end : end + 1]
+            if tag == awaited and not (is_flanked and _is_quoted(text, begun, start, end)):
                 thoughts.append(text[begun:start])
                 awaited, begun = None, _after_gap(text, end)
             continue
         is_blank = is_blank and not between.strip()
         fences += between.count("```")
-        if (fences % 2 and last_fence > start) or _is_quoted(text, start, end):
+        if (fences % 2 and last_fence > start) or _is_quoted(text, begun, start, end):
             is_real = False
         elif tag in _CLOSERS and is_blank:
             is_word = tag in _WORDS or bool(_SENTENCE_GOES_ON.match(text, end))
@@ -120,8 +120,9 @@ def _after_gap(text: str, at: int) -> int:
     return gap.end() if gap else at
 
 
-def _is_quoted(text: str, start: int, end: int) -> bool:
-    before = text[max(start - _NEAR, 0) : start].rpartition("\n")[2]
+def _is_quoted(text: str, begun: int, start: int, end: int) -> bool:
+    """A quote opened before *begun*, in thinking that has ended, is not open here."""
+    before = text[max(start - _NEAR, begun) : start].rpartition("\n")[2]
     after = text[end : end + _NEAR].partition("\n")[0]
     if before.count("`") % 2 and "`" in after and not after.startswith("```"):
         return True

@@ -122,9 +122,7 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
                 await self.engine(job, model, record, files, outcomes[-1])
             except WorkerLost as exc:
                 if (lost := lost + 1) == _MAX_LOST_WORKERS:
-                    message = (
-                        f"{lost} workers died with this job. Check their memory, then --resume."
-                    )
+                    message = f"The job was cut off {lost} times. {exc} Mend that, then --resume."
                     return outcomes[-1].fail(Reason.INTERNAL_ERROR, message)
                 outcomes[-1].error = str(exc)
             else:

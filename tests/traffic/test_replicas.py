@@ -36,7 +36,7 @@ def test_a_job_stays_on_its_replica(on_both, server, other):
     assert set(server.prompts).isdisjoint(other.prompts)
     assert len(server.requests) + len(other.requests) == 90
     home = server if "j3" in server.prompts else other
-    assert [e["address"] for e in done.trace("j3") if e["event"] == "replica"] == [home.url]
+    assert [e["address"] for e in done.trace("j3") if e["kind"] == "replica"] == [home.url]
 
 
 @pytest.mark.parametrize(
