@@ -87,7 +87,7 @@ def chat_calls(response: Json) -> list[Json]:
 def is_whole(events: Sequence[Json], row: Result) -> bool:
     """Whether the trace ends with all of the attempt that *row* came from."""
     starts = [at for at, event in enumerate(events) if event["kind"] == "job"]
-    if not starts or events[starts[-1]]["fingerprint"] != row.fingerprint:
+    if not starts or not row.is_from(events[starts[-1]]):
         return False
     kinds = Counter(event["kind"] for event in events[starts[-1] :])
     # The calls in the one reply to a vendor's request line are not carried out.

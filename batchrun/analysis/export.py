@@ -15,7 +15,7 @@ from batchrun.analysis.conversation import is_whole, training_example
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
-from batchrun.core.result import Result, Status
+from batchrun.core.result import Result, Status, Verdict
 from batchrun.store.reader import StoredRun, decode_row, read_lines
 
 MAX_FIELD_COLUMNS = 200
@@ -72,8 +72,11 @@ def write_parquet(run: StoredRun, target: BinaryIO) -> int:
         **dict.fromkeys(("cost_usd", "duration_s"), pa.float64()),
         **dict.fromkeys(("artifacts", "warnings"), pa.list_(pa.string())),
         "passed": pa.bool_(),
+        "score": pa.float64(),
         "started_at": pa.timestamp("ms", tz="UTC"),
     }
+    verdict = [(name, types.get(name, pa.string())) for name in Verdict.__struct_fields__]
+    types["scores"] = pa.list_(pa.struct(verdict))
     schema = pa.schema([(name, types.get(name, pa.string())) for name in _COLUMNS])
     rows = run.rows()
     with pq.ParquetWriter(target, schema) as writer:
@@ -88,6 +91,7 @@ def _next_batch(rows: Iterator[Result]) -> list[Json]:
         fields = msgspec.structs.asdict(row)
         fields["data"] = None if row.data is None else jsontext.as_text(row.data)
         fields["metadata"] = jsontext.as_text(row.metadata)
+        fields["scores"] = msgspec.to_builtins(row.scores)
         fields["started_at"] = row.started_at and datetime.fromisoformat(row.started_at)
         batch.append(fields)
         size += len(row.output or "") + len(fields["metadata"])

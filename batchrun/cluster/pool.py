@@ -139,7 +139,7 @@ class Pool:
             raise RuntimeError(str(exc)) from None  # Ray's own class cannot be pickled
         except self._ray.exceptions.RayError as exc:
             await self._replace(self._forget(key))
-            raise WorkerLost("The Ray worker died; the job starts again on another.") from exc
+            raise WorkerLost("The Ray worker died, perhaps for want of memory.") from exc
         if step.conversation is None:
             self._forget(key)
         return step

@@ -34,8 +34,11 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
     index: int
     source_id: str
     sample: int = 1
+    variant: str | None = None
     has_id: bool = True
     fingerprint: str = ""
+    request_key: str = ""
+    score_key: str | None = None
     limits: Limits
     metadata: dict[str, Any] = {}
     warnings: tuple[str, ...] = ()

@@ -54,6 +54,17 @@ class StopReason(StrEnum):
     INTERRUPTED = "interrupted"
 
 
+class Verdict(msgspec.Struct, gc=False):
+    """What one rule made of an answer. `passed` is None if it could not decide."""
+
+    name: str
+    passed: bool | None = None
+    score: float | None = None
+    expected: str | None = None
+    got: str | None = None
+    note: str | None = None
+
+
 class Result(msgspec.Struct, kw_only=True, gc=False):
     id: str
     index: int
@@ -82,6 +93,17 @@ class Result(msgspec.Struct, kw_only=True, gc=False):
     warnings: list[str] = []
     fingerprint: str = ""
     metadata: dict[str, Any] = {}
+    score: float | None = None
+    scores: list[Verdict] = []
+    variant: str | None = None
+    request_key: str | None = None  # None in a row of version 0.1
+    score_key: str | None = None
+
+    def is_from(self, job_event: dict[str, Any]) -> bool:
+        """Whether a trace's `job` event began this row's work, however it was scored since."""
+        if self.request_key is None:
+            return bool(job_event["fingerprint"] == self.fingerprint)
+        return job_event.get("request_key") in (None, self.request_key)
 
 
 class Tally(msgspec.Struct):

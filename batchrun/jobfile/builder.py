@@ -154,7 +154,7 @@ class JobBuilder:
                     sample=offset + 1,
                     seed=None if job.seed is None else job.seed + offset,
                 )
-            yield one if one.problem else replace(one, fingerprint=fingerprint.of_job(one, digest))
+            yield one if one.problem else fingerprint.with_keys(one, digest)
 
     def _sort_fields(self, row: Json) -> tuple[Json, Json]:
         """Split a row into job fields and the rest, which is metadata."""

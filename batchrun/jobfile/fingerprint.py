@@ -7,30 +7,49 @@ set are left out, which lets new ones be added, and a golden test pins the rest.
 import hashlib
 import json
 
+from msgspec.structs import replace
+
 from batchrun.core.job import Job
+from batchrun.core.messages import Json
 from batchrun.settings.declarations import Shapes, job_fields
 
 VERSION = "v1"
-_FIELDS = ("messages", *job_fields(shapes=Shapes.REQUEST), *job_fields(shapes=Shapes.SCORE))
+_ASKED = ("messages", *job_fields(shapes=Shapes.REQUEST))
+_RULES = job_fields(shapes=Shapes.SCORE)
 # Not job.CAP_FIELDS: a name added there must not change any fingerprint.
 _CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
-def of_job(job: Job, inputs_digest: str | None) -> str:
-    content = {
+def with_keys(job: Job, inputs_digest: str | None) -> Job:
+    """*job* with its keys: of what is asked, of how it is scored, and the fingerprint, of both."""
+    asked = _set_fields(job, _ASKED)
+    if job.tools:
+        asked["tools"] = sorted(job.tools)
+    if job.inputs:
+        asked["inputs"] = inputs_digest
+    if job.batch_line:
+        asked["request"] = {k: v for k, v in job.batch_line.body.items() if k not in _CAPS}
+    key, rules = of_value(asked), _set_fields(job, _RULES)
+    whole = of_value(asked | rules) if rules else key
+    return replace(job, fingerprint=whole, request_key=key, score_key=score_key(job))
+
+
+def score_key(job: Job) -> str | None:
+    return of_value(_set_fields(job, _RULES)) if job.is_scored else None
+
+
+def _set_fields(job: Job, names: tuple[str, ...]) -> Json:
+    return {
         name: value
-        for name in _FIELDS
+        for name in names
         if (value := getattr(job, name)) is not None
         and (value or name == "schema" or isinstance(value, int | float))
     }
-    if job.tools:
-        content["tools"] = sorted(job.tools)
-    if job.inputs:
-        content["inputs"] = inputs_digest
-    if job.batch_line:
-        content["request"] = {k: v for k, v in job.batch_line.body.items() if k not in _CAPS}
-    return of_bytes(_canonical(content).encode())
+
+
+def of_value(value: object) -> str:
+    return of_bytes(_canonical(value).encode())
 
 
 def of_bytes(content: bytes) -> str:

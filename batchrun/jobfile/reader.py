@@ -155,7 +155,8 @@ class JobFile:
                 has_id=has_id,
                 limits=builder.limits,
                 problem=jsontext.repair_text(f"{self.name}:{number}: {exc}"),
-                fingerprint=fingerprint.of_bytes(line),
+                fingerprint=(key := fingerprint.of_bytes(line)),
+                request_key=key,
             )
             return list(builder.samples(bad))
 

@@ -167,6 +167,9 @@ def pending_row(
         warnings=list(job.warnings),
         fingerprint=job.fingerprint,
         metadata=job.metadata,
+        variant=job.variant,
+        request_key=job.request_key,
+        score_key=job.score_key,
     )
 
 
@@ -176,7 +179,7 @@ def pending_error(cause: RunStopped) -> str:
 
 def _describe(job: Job, attempt: int) -> dict[str, object]:
     named = {"attempt": attempt, "id": job.id, "fingerprint": job.fingerprint}
-    return {**named, **edits.describe(job), "limits": job.limits}
+    return {**named, "request_key": job.request_key, **edits.describe(job), "limits": job.limits}
 
 
 def _explain(error: Exception) -> str:

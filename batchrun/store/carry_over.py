@@ -33,7 +33,7 @@ def carry_over(
                     shelf.adopt(row, run)
                 shelf.take(row, plan.name_of(job))
             row.id, row.source_id = job.id, job.source_id
-            row.index, row.metadata = job.index, job.metadata
+            row.index, row.metadata, row.variant = job.index, job.metadata, job.variant
             yield row
         if len(plan.fates) > plan.current or {Fate.SUPERSEDED, Fate.CONTINUED} & set(plan.fates):
             with change.draft.synced(SUPERSEDED) as file:

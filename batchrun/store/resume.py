@@ -175,7 +175,7 @@ def _why(job: Job, row: Result, run: StoredRun, retry_failed: bool) -> Why:
     if limit := _LIMIT_BEHIND.get(row.reason):
         before = None
         for event in run.all_events(row.trace):
-            if event["kind"] == "job" and event["fingerprint"] == row.fingerprint:
+            if event["kind"] == "job" and row.is_from(event):
                 before = event["limits"].get(limit)
         now = getattr(job.limits, limit)
         if before is not None and (now is None or now > before):

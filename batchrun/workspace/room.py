@@ -67,7 +67,7 @@ class Room:
                     pass
             if not is_alone:
                 self._crowded_out.add(job.index)
-                raise WorkerLost("TMPDIR was full; the job starts again, alone.")
+                raise WorkerLost("TMPDIR was full.")
             if not was_full:
                 raise cannot_write(error, self._workspaces.tmpdir)
         outcome.fail(Reason.DISK_LIMIT, "The job filled TMPDIR. Set TMPDIR to a larger disk.")

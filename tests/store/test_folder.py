@@ -24,7 +24,8 @@ from tests.support.wire import Say, call
 
 COLUMNS = """id index run_id source_id sample status reason error output data passed model steps
 tool_calls attempts retries input_tokens output_tokens cached_tokens cost_usd started_at duration_s
-trace artifacts warnings fingerprint metadata"""
+trace artifacts warnings fingerprint metadata
+score scores variant request_key score_key"""
 
 
 def test_a_run_leaves_rows_in_order_traces_and_a_manifest(server):
