@@ -89,4 +89,6 @@ def _inline(node: Any, definitions: dict[str, Any]) -> Any:
         return node
     if isinstance(node.get("$ref"), str):
         node = node | definitions[node["$ref"]]
+    if node.get("type") == "array" and not node.get("items"):  # OpenAI and Gemini insist on them
+        node = node | {"items": {"anyOf": node["prefixItems"]} if node.get("prefixItems") else {}}
     return {key: _inline(value, definitions) for key, value in node.items() if key != "$ref"}

@@ -13,6 +13,14 @@ _QUOTING = frozenset(
     | {"echo", "received", "request", "request_body"}
 )
 _CODING = frozenset({"code", "error_code", "error_type", "reason", "status", "type"})
+_UNWANTED = (
+    r"unsupported|not (currently )?(support|permit|allow|recogni[sz]ed)|n't support|unknown"
+    r"|unrecogni[sz]ed|unexpected|extra_forbidden|extra (inputs|fields)|additional properties"
+    r"|deprecated|unavailable|only (be set|1 is)|cannot both|does not match any"
+)
+# What comes after these words is what the server would take.
+_NEAR = r"(?:(?!\bexpected\b|\buse\b|one of|(?:values|parameters|fields) are)[\s\S]){0,80}?"
+THINKING = r"reasoning.?effort|\breasoning\b|\bthink(ing)?\b|\beffort\b"
 
 
 class Complaint:
@@ -39,10 +47,15 @@ class Complaint:
         asked = self._asked.lower() if found else b""
         return any(text.encode(errors="replace") not in asked for text in found)
 
+    def rejects(self, field: str) -> bool:
+        """Whether it says that a field, given as a pattern, is not taken at all."""
+        name = rf"\b({field})\b"
+        return self.says(f"({_UNWANTED}){_NEAR}{name}|{name}{_NEAR}({_UNWANTED})")
+
 
 def _own_fields(name: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
     if not isinstance(value, dict | list):
-        yield name, str(value)
+        yield name, "" if value is None else str(value)
     elif depth:
         pairs = value.items() if isinstance(value, dict) else ((name, item) for item in value)
         for _, (key, item) in zip(range(50), pairs, strict=False):

@@ -18,7 +18,7 @@ from batchrun.core.errors import (
     Unavailable,
 )
 from batchrun.core.result import Reason, StopReason
-from batchrun.providers.complaint import Complaint, retry_after_s
+from batchrun.providers.complaint import THINKING, Complaint, retry_after_s
 from batchrun.providers.endpoints import Endpoint
 
 _OVERFLOW = (
@@ -61,6 +61,23 @@ _STATUS_BY_TYPE = {
     "request_too_large": 413,
     r"invalid_(request|prompt|argument)|image_\w+|\w+_image\w*|_policy\b|content_filter": 400,
 }
+# The setting behind a field that a server names.
+_ADVICE = {
+    "tools with reasoning": "Pass --think false or --tools none, or use openai-responses:NAME.",
+    r"\btemperature\W+\w+": "Change --temperature, or correct the job or its params.",
+    r"\bseed\W+\w+": "Drop --seed, or correct the job or its params.",
+    r"\bmax_(completion_|output_)?tokens\W+\w+": "Change --max-tokens, or correct its params.",
+    rf"({THINKING})\W+\w+": "Change or drop --think, or correct the job or its params.",
+}
+
+
+class BadRequest(Refused):
+    """A refusal whose words may say what the server would take instead."""
+
+    def __init__(self, said: str, complaint: Complaint) -> None:
+        fixes = (fix for words, fix in _ADVICE.items() if complaint.says(words))
+        super().__init__(f"{said} {next(fixes, 'Correct the job or its params.')}")
+        self.complaint = complaint
 
 
 def overflow_advice(family: str) -> str:
@@ -98,7 +115,11 @@ def classify(
         moved = f" It points to {place}." if (place := headers.get("location")) else ""
         fix = f"Check that {endpoint.address} is the API's own address.{endpoint.redact(moved)}"
         return _refusal(said, fix, StopReason.UNSUPPORTED, is_named=True)
-    return _lasting(status, said, error, endpoint) or _passing(status, said, wait_s, headers)
+    if lasting := _lasting(status, said, error, endpoint):
+        return lasting
+    if status in (400, 422) and headers.get("x-should-retry") != "true":
+        return BadRequest(said, error)
+    return _passing(status, said, wait_s, headers)
 
 
 def _bad_key(said: str, endpoint: Endpoint) -> RunStopped:

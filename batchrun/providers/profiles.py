@@ -26,6 +26,10 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     think_by: Literal["template", "effort", "reasoning", "thinking"] = "template"
     echoes_reasoning: bool = False  # it wants reasoning_content back, even when empty
     schema_with_tools: bool = False  # elsewhere, constrained output keeps a model from calling any
+    schemas: Literal["as_given", "strict", "json_object"] = "as_given"
+    developer_role: str = "developer"
+    # Settings that some of its models do not have. Such a model runs without, and its rows warn.
+    may_lack: tuple[Literal["temperature", "seed"], ...] = ()
 
 
 _OPENAI = Profile(
@@ -37,6 +41,8 @@ _OPENAI = Profile(
     cap_field="max_completion_tokens",  # reasoning models refuse the old name
     think_by="effort",
     schema_with_tools=True,
+    schemas="strict",
+    may_lack=("temperature",),
 )
 
 PROFILES: Mapping[str, Profile] = {
@@ -56,6 +62,7 @@ PROFILES: Mapping[str, Profile] = {
         key_variable="ANTHROPIC_API_KEY",
         hosts=("api.anthropic.com",),
         schema_with_tools=True,
+        may_lack=("temperature",),
     ),
     "azure": msgspec.structs.replace(
         _OPENAI,
@@ -83,6 +90,7 @@ PROFILES: Mapping[str, Profile] = {
         key_variable="GEMINI_API_KEY",
         hosts=("*.googleapis.com",),
         think_by="effort",
+        may_lack=("seed",),
     ),
     "deepseek": Profile(
         base_url="https://api.deepseek.com/v1",
@@ -90,6 +98,8 @@ PROFILES: Mapping[str, Profile] = {
         hosts=("api.deepseek.com",),
         think_by="thinking",
         echoes_reasoning=True,
+        schemas="json_object",
+        developer_role="system",
     ),
     "groq": Profile(
         base_url="https://api.groq.com/openai/v1",

@@ -17,28 +17,42 @@ if TYPE_CHECKING:
     from batchrun.providers.reading import Reader
 
 
+class Terms(msgspec.Struct, frozen=True, gc=False):
+    """What has been conceded to a server that refused the usual request."""
+
+    without: frozenset[str] = frozenset()  # batchrun's own fields
+    cap_field: str | None = None
+    only_json_object: bool = False
+    think: bool | str | None = None  # in place of the job's
+    thinking_type: str | None = None  # of Messages, in place of adaptive or disabled
+    refused_levels: frozenset[str] = frozenset()
+
+
 class Request(msgspec.Struct, frozen=True, gc=False):
     job: Job
     conversation: Conversation
     model: str  # without the provider
     endpoint: Endpoint
     stream: bool
+    terms: Terms = Terms()
+    schema_refusals: int = 0
 
     @property
     def profile(self) -> Profile:
         return self.endpoint.profile
 
     @property
-    def enforces_schema(self) -> bool:
-        """Other servers' constrained output keeps a model from calling tools."""
-        conversation = self.conversation
-        is_safe = conversation.answer_now or not conversation.tools
-        return conversation.schema is not None and (is_safe or self.profile.schema_with_tools)
+    def think(self) -> bool | str | None:
+        if "think" in self.terms.without:
+            return None
+        return self.job.think if self.terms.think is None else self.terms.think
 
-    @property
-    def tools(self) -> list[Json]:
-        is_given_up = self.enforces_schema and not self.profile.schema_with_tools
-        return [] if is_given_up else list(self.conversation.tools)
+    def finish(self, body: Json) -> Json:
+        """Our fields that are set and not refused, under the job's own."""
+        # A request line's temperature and seed are its own, even in translation.
+        refused = self.terms.without - ({"seed", "temperature"} if self.job.batch_line else set())
+        ours = {k: v for k, v in body.items() if v is not None and k not in refused}
+        return merged(ours, self.job.params)
 
     def turns(self) -> Iterator[Json | Reply]:
         """The history behind one system message, since many chat templates allow no more."""
@@ -97,12 +111,6 @@ def merged(body: Json, params: Json) -> Json:
 
 def effort(think: bool | str | None) -> str | None:
     return ("medium" if think else "none") if isinstance(think, bool) else think
-
-
-def inline_image(url: str) -> tuple[str, str] | None:
-    """The media type and base64 text of a data URL."""
-    head, found, data = url.partition(";base64,")
-    return (head.removeprefix("data:"), data) if found and head.startswith("data:") else None
 
 
 def cannot_send(what: str, provider: str) -> JobFailed:

@@ -3,10 +3,12 @@
 Each sender does one thing and hands the exchange to the next: retries, pacing, metering, tracing.
 """
 
+from collections.abc import Callable
 from typing import Protocol
 
 from batchrun.core import jsontext
 from batchrun.core.clock import Clock
+from batchrun.core.errors import Refused
 from batchrun.core.messages import Reply
 from batchrun.providers.protocols.registry import PROTOCOLS, build_body
 from batchrun.providers.request import Connection, Request
@@ -26,7 +28,8 @@ class Exchange:
         self.body = build_body(self.protocol, request)
         self.data = jsontext.encode(self.body)
         self.ticket = Ticket(case, len(self.data), request.job.limits.max_tokens)
-        self.has_fallback = False  # if it is refused, the caller has another form of it to try
+        # Whether the caller has another form of the request, to try after this refusal.
+        self.has_fallback: Callable[[Refused], bool] = lambda refusal: False
         self.begin_try()
 
     def begin_try(self) -> None:

@@ -1,13 +1,16 @@
 """A job's model: its conversation made a request, which passes through each sender in turn."""
 
-from msgspec.structs import replace
+from collections.abc import Callable
+from functools import partial
 
-from batchrun.core import jsontext, modelname
+from batchrun.core import modelname
 from batchrun.core.clock import Clock
 from batchrun.core.errors import Refused
 from batchrun.core.job import Job
 from batchrun.core.messages import Conversation, Recorder, Reply, Usage
+from batchrun.providers.protocols.registry import under_its_line
 from batchrun.providers.request import Request
+from batchrun.traffic.bargaining import Bargain
 from batchrun.traffic.blame import Case
 from batchrun.traffic.exchange import Exchange, Sender
 from batchrun.traffic.metering import Budget, Metered
@@ -22,10 +25,10 @@ class JobModel:
         self, job: Job, servers: Servers, budget: Budget, record: Recorder, has_failed_before: bool
     ) -> None:
         self.usage = Usage()
-        self._job = job
-        self._record = record
+        self._job = under_its_line(job)
         self._has_failed_before = has_failed_before
         self._server = server = servers.by_model[job.model]
+        self._bargain = Bargain(server.agreed, record)
         sender: Sender = Traced(Direct(), record)
         sender = Metered(sender, budget, servers.prices[job.model], self.usage)
         sender = Paced(sender, server.gate)
@@ -42,27 +45,11 @@ class JobModel:
         job, server = self._job, self._server
         name = modelname.split(job.model)[1]
         request = Request(job, conversation, name, server.endpoint, server.rules.stream)
-        if request.enforces_schema and not job.batch_line:
-            return await self._with_or_without_schema(request, clock)
-        return await self._send(request, clock)
+        return await self._bargain.reply(request, partial(self._send, clock))
 
-    async def _with_or_without_schema(self, request: Request, clock: Clock) -> Reply:
-        """Servers each enforce their own subset of JSON Schema. The answer is checked here
-        anyway, so a refused schema is simply left out."""
-        key = (request.model, jsontext.encode(request.conversation.schema))
-        if key not in self._server.refused_schemas:
-            try:
-                return await self._send(request, clock, has_fallback=True)
-            except Refused as exc:
-                if exc.if_shared:
-                    raise
-                self._record("retry", {"error": str(exc), "without": "constrained output"})
-        request = replace(request, conversation=replace(request.conversation, schema=None))
-        reply = await self._send(request, clock)
-        self._server.refused_schemas.add(key)
-        return reply
-
-    async def _send(self, request: Request, clock: Clock, has_fallback: bool = False) -> Reply:
+    async def _send(
+        self, clock: Clock, request: Request, has_fallback: Callable[[Refused], bool]
+    ) -> Reply:
         is_later_step = len(request.conversation.history) > len(self._job.messages)
         case = Case(self._job.source_id, is_later_step, self._has_failed_before)
         exchange = Exchange(request, clock, case, self._server.replicas.all[0].connection)

@@ -53,7 +53,7 @@ class Retried(msgspec.Struct, gc=False):
                 try:
                     reply = await self.inner.send(exchange)
                 except (TransientModelError, Refused) as exc:
-                    if exchange.has_fallback and isinstance(exc, Refused) and not exc.if_shared:
+                    if isinstance(exc, Refused) and exchange.has_fallback(exc):
                         raise
                     await self._wait_for_another_try(exchange, exc, left_s)
                 except JobFailed as exc:

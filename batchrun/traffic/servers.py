@@ -11,6 +11,7 @@ from batchrun.providers.locating import locate
 from batchrun.providers.profiles import PROFILES
 from batchrun.providers.request import Connection
 from batchrun.settings.sources import Config
+from batchrun.traffic.bargaining import Agreed
 from batchrun.traffic.gate import Gate
 from batchrun.traffic.prices import Price, find_price
 from batchrun.traffic.replicas import Replica, Replicas
@@ -41,7 +42,7 @@ class Server:
         self.gate = Gate(endpoints, self.rules, say)
         replicas = [Replica(each, _connection(model, each, config, say)) for each in endpoints]
         self.replicas = Replicas(replicas, say)
-        self.refused_schemas: set[tuple[str, bytes]] = set()
+        self.agreed = Agreed()
 
 
 class Servers:

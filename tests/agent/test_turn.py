@@ -66,7 +66,7 @@ def test_a_schema_that_the_server_refuses_is_still_checked_here(run, server):
     server.script = lambda r: refusal if "response_format" in r.body else Say('{"n": 2}')
     rows = run(["a", "b"], schema=SHAPE, tools="none", concurrency=1).results()
     assert column(rows, "data") == [{"n": 2}] * 2
-    assert server.prompts == ["a", "a", "b"]
+    assert server.prompts == ["a", "a", "a", "b"]  # the schema, JSON mode, then neither
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,35 @@
 """Anthropic Messages."""
 
+import base64
+
+from batchrun.core.errors import JobFailed
 from batchrun.core.messages import Json, Reply, text_of
-from batchrun.providers.request import Request, given_calls, inline_image, merged, without_unset
+from batchrun.core.result import Reason
+from batchrun.providers.parts import as_chat, file_url, inline
+from batchrun.providers.request import Request, cannot_send, given_calls
+from batchrun.providers.schema_forms import offered_tools, schema_form
 
 PATH = "/v1/messages"
 HISTORY_FIELD = "messages"
 VERSION = "2023-06-01"  # the later version refuses any temperature
 
+_LEAST_BUDGET = 1024
+# Of max_tokens, which must hold the answer too.
+_BUDGET_SHARES = {"minimal": 0.0, "low": 0.25, "high": 0.75, "xhigh": 0.8, "max": 0.85}
+
 
 def build(request: Request) -> Json:
-    job = request.job
+    job, form, thinking = request.job, schema_form(request), _thinking(request)
     system, messages = _conversation(request)
     tools = [
         {"name": t["name"], "description": t["description"], "input_schema": t["parameters"]}
-        for t in request.tools
+        for t in offered_tools(request, form)
     ]
-    output: Json = {"effort": job.think} if isinstance(job.think, str) else {}
-    if request.enforces_schema:
-        output["format"] = {"type": "json_schema", "schema": request.conversation.schema}
+    output: Json = {}
+    if isinstance(request.think, str) and thinking == {"type": "adaptive"}:
+        output["effort"] = request.think
+    if form.schema is not None:
+        output["format"] = {"type": "json_schema", "schema": form.schema}
     body = {
         "model": request.model,
         "max_tokens": job.limits.max_tokens,
@@ -30,10 +42,28 @@ def build(request: Request) -> Json:
         "output_config": output or None,
         "temperature": job.temperature,
         "stream": request.stream,
+        "thinking": thinking,
     }
-    if job.think is not None:
-        body["thinking"] = {"type": "adaptive" if job.think else "disabled"}
-    return merged(without_unset(body), job.params)
+    return request.finish(body)
+
+
+def _thinking(request: Request) -> Json | None:
+    think, kind = request.think, request.terms.thinking_type
+    if think is None:
+        return None
+    if not think:
+        return {"type": "between_tools" if kind == "between_tools" else "disabled"}
+    if kind != "enabled":
+        return {"type": "adaptive"}
+    cap = request.job.params.get("max_tokens")
+    cap = cap if isinstance(cap, int) else request.job.limits.max_tokens
+    if cap <= _LEAST_BUDGET:
+        fix = f"Raise --max-tokens above {_LEAST_BUDGET}, or drop --think."
+        raise JobFailed(
+            Reason.BAD_REQUEST, f"{cap} tokens leave this model no room to think. {fix}"
+        )
+    budget = int(cap * _BUDGET_SHARES.get(str(think), 0.5))
+    return {"type": "enabled", "budget_tokens": max(_LEAST_BUDGET, budget)}
 
 
 def _conversation(request: Request) -> tuple[str, list[Json]]:
@@ -71,10 +101,25 @@ def _content(content: str | list[Json]) -> str | list[Json]:
 
 
 def _block(part: Json) -> Json:
-    if part["type"] != "image_url":
+    if part["type"] in ("image", "document"):
         return part
-    url = part["image_url"]["url"]
-    source = {"type": "url", "url": url}
-    if image := inline_image(url):
-        source = {"type": "base64", "media_type": image[0], "data": image[1]}
-    return {"type": "image", "source": source}
+    match part := as_chat(part):
+        case {"type": "image_url"}:
+            return {"type": "image", "source": _source(part["image_url"]["url"])}
+        case {"type": "file"} if url := file_url(part):
+            return {"type": "document", "source": _source(url)}
+        case {"type": "file" | "input_audio"}:
+            raise cannot_send(f"this {part['type']} part, only text, images and PDFs", "Anthropic")
+    return part
+
+
+def _source(url: str) -> Json:
+    if not (found := inline(url)):
+        return {"type": "url", "url": url}
+    kind, data = found
+    if not kind.startswith("text/"):
+        return {"type": "base64", "media_type": kind.replace("/jpg", "/jpeg"), "data": data}
+    try:
+        return {"type": "text", "media_type": "text/plain", "data": base64.b64decode(data).decode()}
+    except ValueError as exc:
+        raise cannot_send("a text file that is not UTF-8 in base64", "Anthropic") from exc

@@ -1,36 +1,38 @@
 """Chat completions, as OpenAI and the many servers that imitate it speak them."""
 
 from batchrun.core.messages import Json, Reply
-from batchrun.providers.request import Request, effort, merged
+from batchrun.providers.parts import as_chat
+from batchrun.providers.profiles import Profile
+from batchrun.providers.request import Request, effort
+from batchrun.providers.schema_forms import offered_tools, schema_form
 
 PATH = "/chat/completions"
 HISTORY_FIELD = "messages"
 
 
 def build(request: Request) -> Json:
-    job = request.job
+    job, profile, form = request.job, request.profile, schema_form(request)
     body: Json = {
         "model": request.model,
-        "messages": [wire for item in request.turns() for wire in _messages(item)],
-        request.profile.cap_field: job.limits.max_tokens,
+        "messages": [wire for item in request.turns() for wire in _messages(item, profile)],
         "stream": request.stream,
+        "stream_options": {"include_usage": True} if request.stream else None,
+        "temperature": job.temperature,
+        "seed": job.seed,
     }
-    if request.stream:
-        body["stream_options"] = {"include_usage": True}
-    if tools := request.tools:
+    if job.params.keys().isdisjoint(("max_tokens", "max_completion_tokens")):
+        body[request.terms.cap_field or profile.cap_field] = job.limits.max_tokens
+    if tools := offered_tools(request, form):
         body["tools"] = [{"type": "function", "function": tool} for tool in tools]
-    if request.enforces_schema:
-        shape = {"name": "answer", "schema": request.conversation.schema}
+    if form.is_json_object:
+        body["response_format"] = {"type": "json_object"}
+    elif form.schema is not None:
+        shape: Json = {"name": "answer", "schema": form.schema}
+        shape |= {"strict": True} if form.is_strict else {}
         body["response_format"] = {"type": "json_schema", "json_schema": shape}
-    if job.temperature is not None:
-        body["temperature"] = job.temperature
-    if job.seed is not None:
-        body["seed"] = job.seed
-    if job.think is not None:
-        body |= _thinking(job.think, request.profile.think_by)
-    if "max_completion_tokens" in job.params:
-        body.pop("max_tokens", None)
-    return merged(body, job.params)
+    if request.think is not None:
+        body |= _thinking(request.think, profile.think_by)
+    return request.finish(body)
 
 
 def _thinking(think: bool | str, think_by: str) -> Json:
@@ -45,9 +47,15 @@ def _thinking(think: bool | str, think_by: str) -> Json:
     return fields
 
 
-def _messages(item: Json | Reply) -> list[Json]:
+def _messages(item: Json | Reply, profile: Profile) -> list[Json]:
     if isinstance(item, Reply):
         return list(item.echo)
+    if isinstance(item.get("content"), list):
+        item = item | {"content": list(map(as_chat, item["content"]))}
     if item["role"] == "tool":
         return [{key: item[key] for key in ("role", "tool_call_id", "content")}]
+    if item["role"] == "developer":
+        return [item | {"role": profile.developer_role}]
+    if item["role"] == "assistant" and profile.echoes_reasoning:
+        return [{"reasoning_content": ""} | item]
     return [item]

@@ -1,14 +1,15 @@
 """Ollama's native /api/chat."""
 
 from batchrun.core.messages import Json, Reply, ToolCall
+from batchrun.providers.parts import as_chat, inline
 from batchrun.providers.request import (
     Request,
     cannot_send,
     given_calls,
-    inline_image,
     merged,
     without_unset,
 )
+from batchrun.providers.schema_forms import offered_tools, schema_form
 
 PATH = "/api/chat"
 HISTORY_FIELD = "messages"
@@ -18,7 +19,8 @@ _TOP_LEVEL = ("options", "format", "keep_alive", "think", "logprobs", "top_logpr
 
 
 def build(request: Request) -> Json:
-    job = request.job
+    job, form = request.job, schema_form(request)
+    tools = offered_tools(request, form)
     options = {
         "num_predict": job.limits.max_tokens,
         "num_ctx": job.num_ctx,
@@ -30,9 +32,9 @@ def build(request: Request) -> Json:
     body = {
         "model": request.model,
         "messages": [wire for item in request.turns() for wire in _messages(item, names)],
-        "tools": [{"type": "function", "function": tool} for tool in request.tools] or None,
-        "format": request.conversation.schema if request.enforces_schema else None,
-        "think": job.think,
+        "tools": [{"type": "function", "function": tool} for tool in tools] or None,
+        "format": form.schema,
+        "think": request.think,
         "stream": request.stream,
         # By default Ollama drops whatever does not fit, the task included, and does not say so.
         "truncate": False,
@@ -49,7 +51,8 @@ def _messages(item: Json | Reply, names: dict[str, str]) -> list[Json]:
         return list(item.echo)
     role = "system" if item["role"] == "developer" else item["role"]
     message = {"role": role, "content": item.get("content", "")}
-    if isinstance(parts := message["content"], list):
+    if isinstance(message["content"], list):
+        parts = list(map(as_chat, message["content"]))
         message["content"] = "\n".join(part["text"] for part in parts if part["type"] == "text")
         if images := [_image(part) for part in parts if part["type"] != "text"]:
             message["images"] = images
@@ -63,7 +66,7 @@ def _messages(item: Json | Reply, names: dict[str, str]) -> list[Json]:
 
 
 def _image(part: Json) -> str:
-    if part["type"] == "image_url" and (image := inline_image(part["image_url"]["url"])):
+    if part["type"] == "image_url" and (image := inline(part["image_url"]["url"])):
         return image[1]
     raise cannot_send(f"this {part['type']} part, only text and data: URLs", "Ollama")
 

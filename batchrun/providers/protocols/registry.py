@@ -5,7 +5,8 @@ from types import ModuleType
 
 from msgspec.structs import replace
 
-from batchrun.core.job import CAP_FIELDS, BatchLine
+from batchrun.core import jsontext
+from batchrun.core.job import CAP_FIELDS, BatchLine, Job
 from batchrun.core.messages import Conversation, Json
 from batchrun.providers.protocols import (
     anthropic_request,
@@ -18,7 +19,8 @@ from batchrun.providers.protocols.chat_reply import ChatReader
 from batchrun.providers.protocols.ollama_reply import OllamaReader
 from batchrun.providers.protocols.responses_reply import ResponsesReader
 from batchrun.providers.reading import Reader
-from batchrun.providers.request import Request, WireProtocol
+from batchrun.providers.request import Request, WireProtocol, merged
+from batchrun.providers.schema_forms import schema_form
 
 
 def _protocol(writing: ModuleType, reader: Callable[[Request], Reader]) -> WireProtocol:
@@ -34,6 +36,7 @@ PROTOCOLS = {
 }
 
 _OURS = ("model", "stream", "stream_options")
+_THINKING = ("reasoning_effort", "reasoning", "thinking", "chat_template_kwargs")
 _SAMPLING = ("top_p", "stop", "presence_penalty", "frequency_penalty")
 _PORTABLE = {
     "ollama": (*_SAMPLING, "top_k"),
@@ -50,11 +53,43 @@ def build_body(protocol: str, request: Request) -> Json:
         return build(request)
     if batch_line.protocol != protocol:
         return build(_translated(request, batch_line, protocol))
+    if _thinks_for_itself(batch_line):
+        request = replace(request, job=replace(request.job, think=None))
     usual = build(replace(request, conversation=Conversation(None, [], [])))
-    body = {name: value for name, value in batch_line.body.items() if name not in _OURS}
-    kept = _OURS if any(map(body.get, CAP_FIELDS)) else _OURS + CAP_FIELDS
-    body |= {name: usual[name] for name in kept if name in usual}
-    return {"store": False, **body} if protocol == "responses" else body
+    if any(map(batch_line.body.get, CAP_FIELDS)):
+        usual = {name: value for name, value in usual.items() if name not in CAP_FIELDS}
+    given = {
+        name: value
+        for name, value in batch_line.body.items()
+        if name not in _OURS and (value or name not in CAP_FIELDS)
+    }
+    return merged(usual, given)
+
+
+def under_its_line(job: Job) -> Job:
+    """The job without a cap in `params` that its request line overrules."""
+    if not (job.batch_line and any(map(job.batch_line.body.get, CAP_FIELDS))):
+        return job
+    return replace(job, params={k: v for k, v in job.params.items() if k not in CAP_FIELDS})
+
+
+def line_warnings(request: Request) -> list[str]:
+    job, line = request.job, request.job.batch_line
+    if not (line and _thinks_for_itself(line)):
+        return []
+    is_translated = line.protocol != request.endpoint.protocol(job)
+    if is_translated and job.think is None:
+        return ["The line's thinking settings are for another protocol. Use --think."]
+    if not is_translated and job.think is not None:
+        return ["The line sets its own thinking, so --think was not used."]
+    return []
+
+
+def _thinks_for_itself(line: BatchLine) -> bool:
+    match line.body:
+        case {"output_config": {"effort": _}}:
+            return True
+    return any(map(line.body.get, _THINKING))
 
 
 def _translated(request: Request, batch_line: BatchLine, protocol: str) -> Request:
@@ -69,9 +104,14 @@ def _translated(request: Request, batch_line: BatchLine, protocol: str) -> Reque
         params["stop_sequences"] = given["stop"]
     schema = None
     match given.get("response_format") or given.get("text") or given.get("output_config"):
-        case {"json_schema": {"schema": found}} | {"format": {"schema": found}}:
+        case {"json_schema": {"schema": dict(found)}} | {"format": {"schema": dict(found)}}:
             schema = found
-        case {"type": "json_object"}:
+        case {"type": "json_object"} | {"format": {"type": "json_object"}}:
             schema = {"type": "object"}
     conversation = Conversation(None, request.job.messages, batch_line.tools, schema)
-    return replace(request, job=replace(request.job, params=params), conversation=conversation)
+    job = replace(request.job, params=request.job.params | params)
+    request = replace(request, job=job, conversation=conversation)
+    if schema is None or not schema_form(request).shortfall:
+        return request
+    rule = f"Reply with only JSON that is valid under this JSON Schema: {jsontext.as_text(schema)}"
+    return replace(request, conversation=replace(conversation, system=rule))

@@ -2,34 +2,34 @@
 
 from batchrun.core import jsontext
 from batchrun.core.messages import Json, Reply, ToolCall, text_of
-from batchrun.providers.request import (
-    Request,
-    effort,
-    given_calls,
-    merged,
-    without_unset,
-)
+from batchrun.providers.parts import as_chat, file_url
+from batchrun.providers.request import Request, effort, given_calls
+from batchrun.providers.schema_forms import offered_tools, schema_form
 
 PATH = "/responses"
 HISTORY_FIELD = "input"
 
 
 def build(request: Request) -> Json:
-    job = request.job
+    job, form = request.job, schema_form(request)
+    tools = [{"type": "function", **t, "strict": False} for t in offered_tools(request, form)]
+    may_go_on = not job.batch_line and (request.conversation.tools or job.schema is not None)
     body: Json = {
         "model": request.model,
         "input": [wire for item in request.turns() for wire in _items(item)],
-        "tools": [{"type": "function", **tool, "strict": False} for tool in request.tools] or None,
+        "tools": tools or None,
         "max_output_tokens": job.limits.max_tokens,
         "temperature": job.temperature,
-        "reasoning": None if job.think is None else {"effort": effort(job.think)},
+        "reasoning": None if request.think is None else {"effort": effort(request.think)},
         "store": False,
+        # Without it, the reasoning that the next step sends back names an item that was not stored.
+        "include": ["reasoning.encrypted_content"] if may_go_on else None,
         "stream": request.stream,
     }
-    if request.enforces_schema:
-        shape = {"name": "answer", "schema": request.conversation.schema, "strict": False}
+    if form.schema is not None:
+        shape = {"name": "answer", "schema": form.schema, "strict": form.is_strict}
         body["text"] = {"format": {"type": "json_schema", **shape}}
-    return merged(without_unset(body), job.params)
+    return request.finish(body)
 
 
 def _items(item: Json | Reply) -> list[Json]:
@@ -53,12 +53,18 @@ def wire_call(call: ToolCall) -> Json:
 
 
 def _part(part: Json) -> Json:
-    match part:
+    if part["type"].startswith("input_"):
+        return part
+    match part := as_chat(part):
         case {"type": "text"}:
             return {"type": "input_text", "text": part["text"]}
         case {"type": "image_url", "image_url": image}:
             detail = image.get("detail", "auto")
             return {"type": "input_image", "image_url": image["url"], "detail": detail}
         case {"type": "file", "file": dict(file)}:
-            return {"type": "input_file", **file}
+            if not (url := file_url(part)):
+                return {"type": "input_file", **file}
+            if not url.startswith("data:"):
+                return {"type": "input_file", "file_url": url}
+            return {"type": "input_file", "filename": "document.pdf", **file, "file_data": url}
     return part
