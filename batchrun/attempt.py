@@ -53,7 +53,7 @@ async def run_attempt(
             with _failing(outcome):
                 outcome.passed = (
                     job.check is None or await run_check(context, job.check, record, outcome)
-                ) and await rules.meets_expectations(job, outcome.output or "", host.judge)
+                ) and await rules.meets_expectations(job, outcome.output or "", host.matcher)
         when = host.settings.keep_workspace
         if when == "always" or (when == "failed" and (outcome.reason or outcome.passed is False)):
             await _keep(context, ("**",), "workspaces", transfer, outcome)

@@ -6,7 +6,7 @@ from typing import Any
 
 from batchrun.core import jsonshape, jsontext
 from batchrun.core.job import Job
-from batchrun.core.judge import Judge
+from batchrun.core.matcher import Matcher
 from batchrun.core.messages import Reply
 from batchrun.core.outcome import Outcome
 from batchrun.core.result import Reason
@@ -39,7 +39,7 @@ def correction(miss: str) -> str:
     return f"That answer does not meet the schema: {miss}. Reply with only the corrected JSON."
 
 
-async def accept(reply: Reply, job: Job, outcome: Outcome, judge: Judge) -> str | None:
+async def accept(reply: Reply, job: Job, outcome: Outcome, matcher: Matcher) -> str | None:
     """Settle *outcome* with a final reply, or return how the reply misses the schema."""
     text = reply.text
     if not text.strip():
@@ -61,7 +61,7 @@ async def accept(reply: Reply, job: Job, outcome: Outcome, judge: Judge) -> str 
         )
     except ValueError as exc:
         return f"it is not JSON ({exc})"
-    if miss := await judge.first_miss(job.schema, data, text):
+    if miss := await matcher.first_miss(job.schema, data, text):
         return miss
     outcome.data = data
     return None

@@ -26,7 +26,7 @@ class Toolbox:
     def __init__(self, context: AttemptContext, record: Recorder) -> None:
         self._context = context
         self._record = record
-        self.judge = context.host.judge
+        self.matcher = context.host.matcher
         self._own = context.host.own_tools
         self._tools = {
             name: self._own.get(name) or builtin_tool(name) for name in context.job.tools

@@ -43,7 +43,7 @@ async def run_turn(
             history.append(await tools.run(call))
         if reply.tool_calls or reply.finish is Finish.PAUSE:
             continue
-        if (miss := await answers.accept(reply, job, outcome, tools.judge)) is None:
+        if (miss := await answers.accept(reply, job, outcome, tools.matcher)) is None:
             return None
         if corrections == MAX_CORRECTIONS or outcome.steps == limits.max_steps or job.batch_line:
             message = f"The answer does not meet the schema: {miss}. Simplify it, or the task."

@@ -1,6 +1,6 @@
 """Matching an answer against a pattern or a schema, which can take for ever.
 
-Run as a program, this is the process that does it for a `Judge`. It imports nothing of batchrun,
+Run as a program, this is the process that does it for a `Matcher`. It imports nothing of batchrun,
 so that it starts quickly.
 """
 

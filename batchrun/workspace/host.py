@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from batchrun.core.errors import UsageError
-from batchrun.core.judge import Judge
+from batchrun.core.matcher import Matcher
 from batchrun.core.messages import Json
 from batchrun.core.threads import Disk
 from batchrun.core.tool import Tool
@@ -49,7 +49,7 @@ class Host:
         self.workspaces = Workspaces(tmpdir, settings.max_file_size)
         self.disk = Disk(threads=32)
         self.room = Room(self.workspaces, self.disk)
-        self.judge = Judge()
+        self.matcher = Matcher()
         self._commands: Commands | None = None
 
     @property
@@ -84,7 +84,7 @@ class Host:
     def close(self) -> None:
         if self._commands:
             self._commands.close()
-        self.judge.close()
+        self.matcher.close()
         self.disk.close()
         self.workspaces.close()
 

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchrun.core import judge, matching
+from batchrun.core import matcher, matching
 from tests.support.helpers import column, processes_with, rows_of, wait_until, write_jobs
 from tests.support.server import steps
 from tests.support.wire import Say, call
@@ -35,8 +35,8 @@ NESTED = {"anyOf": [{"items": {"$ref": "#"}, "minItems": 2}] * 2}
     ids=lambda value: str(value)[:30],
 )
 def test_a_slow_rule_is_a_check_error_that_keeps_the_answer(run, server, monkeypatch, rule, answer):
-    monkeypatch.setattr(judge, "LIMIT_S", 0.2)
-    monkeypatch.setattr(judge, "LIMIT_S_PER_MB", 0)
+    monkeypatch.setattr(matcher, "LIMIT_S", 0.2)
+    monkeypatch.setattr(matcher, "LIMIT_S_PER_MB", 0)
     server.script = steps(Say(answer))
     slow, other = run([{"prompt": "a", **rule}, {"prompt": "b", "expect_regex": "(.)+"}]).results()
     assert (slow["reason"], slow["output"], other["passed"]) == ("check_error", answer, True)
@@ -63,7 +63,7 @@ def test_neighbours_and_signals_go_on_during_a_slow_match(server, start):
 
 @pytest.mark.anyio
 async def test_a_matcher_that_was_killed_is_replaced():
-    ours = judge.Judge()
+    ours = matcher.Matcher()
     assert await ours.holds("", "(a)+", "a")
     os.kill(ours._idle[0]._process.pid, signal.SIGKILL)
     assert not await ours.holds("", "(a)+", "b")
@@ -79,7 +79,7 @@ def test_patterns_mean_what_they_do_in_python():
         cases.append((pattern, answer))
 
     async def verdicts():
-        ours = judge.Judge()
+        ours = matcher.Matcher()
         found = [await ours.holds("", *case) for case in cases]
         ours.close()
         return found

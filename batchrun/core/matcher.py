@@ -38,11 +38,11 @@ _REPEATED_GROUP_OR_VERBOSE = re.compile(r"\)\??[*+{]|\(\?[a-zA-Z]*x")
 _SLOW_KEYWORD = re.compile(rb'"(?:pattern|unique|unevaluated|\$ref|\$dynamicRef|\$recursiveRef)')
 
 
-class Judge:
+class Matcher:
     """Its methods raise JobFailed when there is no verdict within the limits."""
 
     def __init__(self) -> None:
-        self._idle: list[_Matcher] = []
+        self._idle: list[_Process] = []
         self._slots = anyio.Semaphore(_MAX_PROCESSES, fast_acquire=True)
 
     async def holds(self, text: str, pattern: str, answer: str) -> bool:
@@ -72,19 +72,19 @@ class Judge:
         request = matching.framed((name, arguments, limit_s))
         async with self._slots:
             for _ in range(2):  # the first may have been killed from outside
-                matcher = self._idle.pop() if self._idle else _Matcher()
+                process = self._idle.pop() if self._idle else _Process()
                 try:
-                    value, problem = await matcher.ask(request)
+                    value, problem = await process.ask(request)
                 except (EOFError, ConnectionError):
                     problem = "the process that does so died"
-                    if matcher.end() != -signal.SIGPROF:
+                    if process.end() != -signal.SIGPROF:
                         continue
                     problem = f"it takes over {limit_s:.1f} s. Simplify it"
                 except BaseException:
-                    matcher.end()
+                    process.end()
                     raise
                 else:
-                    self._idle.append(matcher)
+                    self._idle.append(process)
                 break
         if problem:
             message = f"The answer could not be matched against {rule}: {problem}."
@@ -113,7 +113,7 @@ def _is_quick_schema(schema: bytes, text: str) -> bool:
     return values * (schema.count(b",") + schema.count(b"{")) <= _QUICK_VISITS
 
 
-class _Matcher:
+class _Process:
     def __init__(self) -> None:
         self._line, theirs = socket.socketpair()
         self._line.setblocking(False)
