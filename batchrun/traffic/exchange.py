@@ -17,7 +17,7 @@ from batchrun.traffic.gate import Ticket
 
 
 class Exchange:
-    """A request over all its tries. `reader` and `tokens` are those of the latest."""
+    """A request over all its tries. `reader` is that of the latest."""
 
     def __init__(self, request: Request, clock: Clock, case: Case, connection: Connection) -> None:
         self.request = request
@@ -28,13 +28,13 @@ class Exchange:
         self.body = build_body(self.protocol, request)
         self.data = jsontext.encode(self.body)
         self.ticket = Ticket(case, len(self.data), request.job.limits.max_tokens)
+        self.tokens = 0  # used since it last passed the gate
         # Whether the caller has another form of the request, to try after this refusal.
         self.has_fallback: Callable[[Refused], bool] = lambda refusal: False
         self.begin_try()
 
     def begin_try(self) -> None:
         self.reader = self.wire.reader(self.request)
-        self.tokens = 0
 
 
 class Sender(Protocol):

@@ -15,7 +15,7 @@ from batchrun.traffic.blame import Case
 from batchrun.traffic.exchange import Exchange, Sender
 from batchrun.traffic.metering import Budget, Metered
 from batchrun.traffic.replicas import Routed
-from batchrun.traffic.sending import Direct, Paced, Retried
+from batchrun.traffic.sending import Direct, Paced, Retried, Timed
 from batchrun.traffic.servers import Servers
 from batchrun.traffic.tracing import Traced
 
@@ -30,10 +30,11 @@ class JobModel:
         self._server = server = servers.by_model[job.model]
         self._bargain = Bargain(server.agreed, record)
         sender: Sender = Traced(Direct(), record)
-        sender = Metered(sender, budget, servers.prices[job.model], self.usage)
-        sender = Paced(sender, server.gate)
+        sender = Timed(Metered(sender, budget, servers.prices[job.model], self.usage))
         if len(server.replicas.all) > 1:
             sender = Routed(sender, server.replicas, record)
+        # The gate comes first, since which replica has room is known only after the wait.
+        sender = Paced(sender, server.gate)
         longest_wait_s = server.rules.outage_timeout_s
         self._sender = Retried(sender, server.gate, budget.stop, record, longest_wait_s)
 

@@ -65,4 +65,4 @@ class Metered(msgspec.Struct, frozen=True, gc=False):
         self.usage.add(usage)
         self.budget.spent.tokens += counted.tokens
         self.budget.spent.usd += cost or 0.0
-        exchange.tokens = counted.tokens
+        exchange.tokens += counted.tokens

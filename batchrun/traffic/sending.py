@@ -20,18 +20,28 @@ class Direct:
         return await exchange.connection.send(exchange.wire.PATH, exchange.data, exchange.reader)
 
 
+class Timed(msgspec.Struct, frozen=True, gc=False):
+    """Charges only the request itself to the job's time."""
+
+    inner: Sender
+
+    async def send(self, exchange: Exchange) -> Reply:
+        await exchange.connection.open()
+        with exchange.clock.running():
+            return await self.inner.send(exchange)
+
+
 class Paced(msgspec.Struct, frozen=True, gc=False):
-    """Waits for its turn, and charges only the request itself to the job's time."""
+    """Waits for its turn."""
 
     inner: Sender
     gate: Gate
 
     async def send(self, exchange: Exchange) -> Reply:
         await self.gate.enter(exchange.ticket)
+        exchange.tokens = 0
         try:
-            await exchange.connection.open()
-            with exchange.clock.running():
-                return await self.inner.send(exchange)
+            return await self.inner.send(exchange)
         finally:
             self.gate.leave(exchange.ticket, exchange.tokens)
 

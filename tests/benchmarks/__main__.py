@@ -4,10 +4,11 @@ import argparse
 import compileall
 import resource
 
-from tests.benchmarks import alone, race
+from tests.benchmarks import alone, endpoints, race
 from tests.benchmarks.harness import HERE
 
-ALONE = {f.__name__: f for f in (alone.sandbox, alone.pacing, alone.growth, alone.million)}
+CASES = alone.sandbox, alone.pacing, endpoints.replicas, endpoints.waiting, alone.growth
+ALONE = {case.__name__: case for case in (*CASES, alone.million)}
 
 parser = argparse.ArgumentParser(description="Time batchrun, alone and beside its peers.")
 parser.add_argument("names", nargs="*", help=f"of: {', '.join([*race.RACES, *ALONE])}")

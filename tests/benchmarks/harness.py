@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -45,7 +46,8 @@ def peer_python(name):
     return python
 
 
-def measure(command, folder):
+def measure(command, folder, until=None):
+    """With *until*, the command is killed once that holds, and must not end before."""
     environ = {"PATH": os.environ["PATH"], "HOME": str(folder), "OPENAI_API_KEY": "none"}
     os.sync()  # or one contender would pay for the files of the one before
     with tempfile.TemporaryFile() as log:
@@ -53,14 +55,23 @@ def measure(command, folder):
         process = subprocess.Popen(
             list(map(str, command)), cwd=folder, env=environ, stdout=log, stderr=log
         )
+        is_due = until and _kill_when(until, process)
         _, status, used = os.wait4(process.pid, 0)
         wall_s = time.perf_counter() - began
         process.returncode = status
-        if status:
+        if status != (signal.SIGKILL if until else 0) or (until and not is_due):
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read()[-3000:].decode()}")
     unit = 1 if sys.platform == "darwin" else 1024
     return Cost(wall_s, used.ru_utime + used.ru_stime, used.ru_maxrss * unit / 1e6)
+
+
+def _kill_when(condition, process, most_s=120):
+    deadline = time.monotonic() + most_s
+    while not (is_due := condition()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    os.kill(process.pid, signal.SIGKILL)  # process.kill() might reap it, and lose its figures
+    return is_due
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ RACES = {
     "plain": ("plain", 5000, 64, {"lm-deluge": 1.0, "sdk": 0.5}),
     "files": ("files", 2000, 64, {"sdk": 0.5}),
     "shell": ("shell", 500, 64, {"sdk": 1.5, "inspect": 0.2}),
-    "wide": ("wide", 4000, 1000, {"lm-deluge": 1.1}),
+    "wide": ("wide", 4000, 1000, {"lm-deluge": 1.0}),
     "one": ("plain", 1, 1, {"lm-deluge": 1.0}),
 }
 OURS = {

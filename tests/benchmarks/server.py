@@ -1,10 +1,12 @@
-"""A chat completions server that costs little: `server.py [CAPACITY RETRY_AFTER]`.
+"""A chat completions server that costs little: `server.py [CAPACITY [RETRY_AFTER | queue]]`.
 
+Past its capacity it refuses a request, or with `queue` keeps it waiting.
 A prompt is a kind of work and a token. The last reply repeats the token from the prompt or from
 the last tool result, so a right answer shows that the work was done.
 """
 
 import asyncio
+import collections
 import sys
 import time
 
@@ -60,6 +62,7 @@ def http(body, status=b"200 OK", kind=b"application/json", extra=b""):
 class Load:
     capacity = int(sys.argv[1]) if sys.argv[1:] else sys.maxsize
     retry_after = f"retry-after: {sys.argv[2]}\r\n".encode() if sys.argv[2:] else b""
+    queue = collections.deque() if sys.argv[2:] == ["queue"] else None
     in_flight = refused = 0
     first = last = busy_s = 0.0
 
@@ -81,8 +84,12 @@ class Connection(asyncio.Protocol):
             return
         request = msgspec.json.decode(body)
         kind, message = next_message(request["messages"])
-        answer = reply(message, request.get("stream"))
-        if Load.in_flight >= Load.capacity:
+        self.begin(kind, reply(message, request.get("stream")))
+
+    def begin(self, kind, answer):
+        if Load.in_flight >= Load.capacity and Load.queue is not None:
+            Load.queue.append((self, kind, answer))
+        elif Load.in_flight >= Load.capacity:
             Load.refused += 1
             self.transport.write(http(b"{}", b"429 Too Many Requests", extra=Load.retry_after))
         elif kind in DELAY_S:
@@ -100,6 +107,8 @@ class Connection(asyncio.Protocol):
         Load.busy_s += Load.last - began
         if not self.transport.is_closing():
             self.transport.write(answer)
+        if Load.queue:
+            Connection.begin(*Load.queue.popleft())
 
 
 async def serve():

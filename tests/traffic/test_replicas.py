@@ -30,6 +30,19 @@ def test_the_less_busy_replica_gets_the_work(on_both, server, other):
     assert len(server.requests) <= 3
 
 
+def test_a_request_that_waits_its_turn_is_given_a_replica_only_then(on_both, server, other):
+    all_sent = threading.Event()
+
+    def reply(is_held):
+        if len(server.requests) + len(other.requests) == 30:
+            all_sent.set()
+        return Say(f"held {is_held and all_sent.wait(30)}")
+
+    server.script, other.script = (lambda request: reply(True)), (lambda request: reply(False))
+    assert on_both(numbered(30), concurrency=30, rpm=1800).summary["ok"] == 30
+    assert len(server.requests) < 10  # shared out before the wait, it would have 15
+
+
 def test_a_job_stays_on_its_replica(on_both, server, other):
     server.script = other.script = steps(call("list_files"), call("list_files"), Say("done"))
     done = on_both(numbered(30), concurrency=7)
