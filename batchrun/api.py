@@ -62,6 +62,15 @@ def load(path: str | os.PathLike[str]) -> Run:
     return Run(path)
 
 
+def compare(*runs: Run | str | os.PathLike[str]) -> dict[str, Any]:
+    """What `batchrun compare --json` prints for these runs, or folders of runs."""
+    from batchrun.analysis.compare import compare
+
+    if not all(isinstance(each, Run | str | os.PathLike) for each in runs):
+        raise UsageError("compare takes runs or paths, one by one: compare(a, b), compare(*runs).")
+    return compare([each.path if isinstance(each, Run) else each for each in runs])
+
+
 def run(
     jobs: Jobs,
     model: str | None = None,

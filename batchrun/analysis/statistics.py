@@ -1,4 +1,4 @@
-"""The arithmetic of a summary."""
+"""The arithmetic of a summary and a comparison."""
 
 import math
 from array import array
@@ -8,7 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from batchrun.core.messages import Json
-from batchrun.core.result import Result, Status, Tally
+from batchrun.core.result import Reason, Result, Status, Tally
+
+_Z = 1.959963984540054  # 95% of a normal distribution lies within this many deviations
 
 
 class Group:
@@ -33,6 +35,33 @@ class Group:
             "pass_rate": tally.passed / tally.checked if tally.checked else None,
             "latency_s": latency(self.durations),
         }
+
+
+def score_of(row: Result) -> float | None:
+    """None if the row has no verdict. A failed job, or a row of version 0.1, goes by `passed`."""
+    if row.passed is None or row.reason == Reason.CHECK_ERROR:
+        return None
+    return float(row.passed) if row.score is None else row.score
+
+
+def interval(passed: float, jobs: int) -> list[float] | None:
+    """Wilson's 95% interval, which keeps a width when all jobs pass or none does."""
+    if not jobs:
+        return None
+    centre = passed + _Z**2 / 2
+    reach = _Z * math.sqrt(passed * (jobs - passed) / jobs + _Z**2 / 4)
+    return [abs(round((centre + side * reach) / (jobs + _Z**2), 10)) for side in (-1, 1)]
+
+
+def sign_test(wins: int, losses: int) -> float:
+    """The chance of a split this uneven, either way, from a fair coin: McNemar's exact test."""
+    n, fewer = wins + losses, min(wins, losses)
+    if n <= 1000:
+        return min(1.0, 2 * sum(math.comb(n, k) for k in range(fewer + 1)) / (1 << n))
+    # Whole numbers of n bits would take quadratic time.
+    scale = math.lgamma(n + 1) - n * math.log(2)
+    logs = (scale - math.lgamma(k + 1) - math.lgamma(n - k + 1) for k in range(fewer + 1))
+    return min(1.0, 2 * math.fsum(map(math.exp, logs)))
 
 
 def latency(durations: Iterable[float]) -> Json:

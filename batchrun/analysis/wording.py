@@ -14,6 +14,10 @@ def percent(share: float | None) -> str:
     return f"{min(max(share, 0.001), 0.999):.1%}" if 0 < share < 1 else f"{share:.0%}"
 
 
+def fraction(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:.3f}"
+
+
 def dollars(amount: float | None) -> str:
     if amount is None:
         return UNKNOWN

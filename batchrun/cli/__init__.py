@@ -15,7 +15,7 @@ from batchrun.core.errors import BatchrunError
 from batchrun.core.exhaustion import shortage
 from batchrun.version import __version__
 
-COMMANDS = ("run", "check", "summary", "show", "report", "diff", "export", "merge")
+COMMANDS = ("run", "check", "summary", "show", "report", "diff", "compare", "export", "merge")
 
 
 def _print_version(is_asked: bool) -> None:

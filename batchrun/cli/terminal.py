@@ -50,9 +50,9 @@ def out_path(path: os.PathLike[str]) -> None:
         streams.write_output(os.fsencode(path) + b"\n")
 
 
-def table(rows: Iterable[Sequence[object]], left: int = 1) -> str:
+def table(rows: Iterable[Sequence[object]], left: int = 1, widest: int = 60) -> str:
     """Aligned columns: the first *left* to the left, and the rest to the right."""
-    cells = [[escape(jsontext.shorten(str(cell), 60)) for cell in row] for row in rows]
+    cells = [[escape(jsontext.shorten(str(cell), widest)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
         "  "

@@ -1,0 +1,94 @@
+"""Which jobs of several runs are the same job.
+
+An id that a line gave is believed. One that is only a position moves when a line is added, so such
+a job goes by its line in the run's jobs.jsonl. Unlike a fingerprint, that is the same under
+another model or template.
+"""
+
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Iterator
+
+from batchrun.core.messages import Json
+from batchrun.store.folder import JOBS
+from batchrun.store.reader import StoredRun
+
+Key = str | int  # an id, or the number of a task
+_TASK_FIELDS = ("prompt", "messages", "files", "inputs")
+_decode = json.JSONDecoder(parse_constant=lambda _: None).decode
+_canonical = json.JSONEncoder(sort_keys=True).encode
+
+
+class Pairing:
+    """Gives a job the same key in every run. The keys are good in this process only."""
+
+    def __init__(self) -> None:
+        self._by_line: dict[int, int] = {}
+        self._by_task: dict[int, int] = {}
+
+    def keys_of(self, run: StoredRun) -> "Keys":
+        return Keys(self, run)
+
+    def number(self, run: StoredRun) -> list[int | None]:
+        """The key of each line of *run* that has no id."""
+        found = list(_lines_and_tasks(run))
+        keys: list[int | None] = [None] * len(found)
+        taken: set[int | None] = {None}
+        uses = Counter(task for _, task in found)
+        tasks = [task if uses[task] == 1 else 0 for _, task in found]
+        # A line whose rules, settings or metadata were edited still sets the same task.
+        for offers in (
+            (self._by_line.get(line) for line, _ in found),
+            map(self._by_task.get, tasks),
+            (hash((line, len(self._by_line))) if line else None for line, _ in found),
+        ):
+            for at, key in enumerate(offers):
+                if keys[at] is None and key not in taken:
+                    keys[at] = key
+                    taken.add(key)
+        for (line, _), task, key in zip(found, tasks, keys, strict=True):
+            if key is not None:
+                self._by_line[line] = key
+                if task:
+                    self._by_task[task] = key
+        return keys
+
+
+class Keys:
+    """One run's keys, by `source_id`. Its lines are read only if an id could be a position."""
+
+    def __init__(self, pairing: Pairing, run: StoredRun) -> None:
+        self._pairing, self._run = pairing, run
+        self._lines: list[int | None] | None = None
+
+    def __getitem__(self, source_id: str) -> Key:
+        if not (source_id.isascii() and source_id.isdigit()) or source_id.startswith("0"):
+            return source_id
+        if self._lines is None:
+            self._lines = self._pairing.number(self._run)
+        position = int(source_id)
+        return (position <= len(self._lines) and self._lines[position - 1]) or source_id
+
+
+def _lines_and_tasks(run: StoredRun) -> Iterator[tuple[int, int]]:
+    """Hashes of each line with no id, and of what it asks; 0 where there is none."""
+    id_field = str(run.manifest.settings.get("id_field", "id")).strip().lower()
+    repeats: Counter[int] = Counter()
+    with run.open_rows(JOBS) as file:
+        for text in file:
+            fields = _fields(text.decode(errors="replace"))
+            task = [fields.get(name) for name in _TASK_FIELDS]
+            is_request = not any(task) and ("body" in fields or "params" in fields)
+            if fields.get(id_field) is not None or (is_request and "custom_id" in fields):
+                yield 0, 0
+                continue
+            repeats[line := hash(_canonical(fields))] += 1
+            yield hash((line, repeats[line])), hash(_canonical(task)) if any(task) else 0
+
+
+def _fields(line: str) -> Json:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(row := _decode(line), dict):
+            return {name.strip().lower(): value for name, value in row.items()}
+    return {"": line}  # kept by --skip-invalid

@@ -1,0 +1,68 @@
+"""batchrun compare"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from batchrun.analysis.wording import UNKNOWN, count, dollars, fraction, percent, seconds
+from batchrun.cli import terminal
+from batchrun.cli.options import JsonFlag
+from batchrun.core import jsontext
+from batchrun.core.messages import Json
+
+_HEADINGS = ("", "jobs", "passed", "95% interval", "score", "failed", "cost", "p50")
+_MAX_FLAKY = 20
+
+
+def command(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Run folders, or folders of runs.")
+    ],
+    as_json: JsonFlag = False,
+) -> None:
+    """Variants, runs or nights side by side, each tested against the first."""
+    from batchrun.analysis.compare import compare
+
+    comparison = compare(runs)
+    if as_json:
+        terminal.out_json(comparison)
+        return
+    groups, flaky = comparison["groups"], comparison["flaky"]
+    rows = [(*_HEADINGS, "wins", "losses", "p"), *map(_row, groups)]
+    terminal.out(terminal.table(rows, widest=200))
+    for group in groups:
+        if notes := _notes(group):
+            terminal.out(f"{group['name']}: {'; '.join(notes)}.", "yellow")
+    if flaky:
+        terminal.out(f"\nFlaky jobs ({len(flaky):,})", "bold")
+        for job_id in flaky[:_MAX_FLAKY]:
+            terminal.out(f"  {jsontext.shorten(job_id, 100)}")
+        if (rest := len(flaky) - _MAX_FLAKY) > 0:
+            terminal.out(f"  and {rest:,} more; see --json")
+
+
+def _row(g: Json) -> tuple[str, ...]:
+    span = " to ".join(map(percent, g["interval"])) if g["interval"] else UNKNOWN
+    quality = (percent(g["pass_rate"]), span, fraction(g["mean_score"]), count(g["failed"]))
+    price = (dollars(g["cost_usd"]), seconds(g["latency_s"]["p50"]))
+    p = g["p_value"]
+    test = (
+        count(g["wins"]),
+        count(g["losses"]),
+        "<0.001" if p is not None and p < 0.001 else fraction(p),
+    )
+    return (g["name"], count(g["jobs"]), *quality, *price, *test)
+
+
+def _notes(g: Json) -> list[str]:
+    """Why a line of the table may not mean what it seems to."""
+    is_partly_paired = g["paired"] is not None and g["paired"] < g["checked"]
+    notes = (
+        (g["state"] != "finished", f"the run is {g['state']}"),
+        (g["pending"], f"{g['pending']:,} pending"),
+        (g["undecided"], f"{g['undecided']:,} left out, as a rule could not decide"),
+        (g["ok"] and not g["checked"], "no job was scored"),
+        (is_partly_paired, f"{count(g['paired'])} of its scored jobs pair with the first's"),
+    )
+    return [text for applies, text in notes if applies]
