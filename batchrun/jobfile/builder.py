@@ -29,7 +29,8 @@ _PARSERS = {name: OPTIONS[name].parse for name in JOB_FIELDS} | {
     "model": parsers.filled_text,
     "expect_regex": parsers.regex,
 }
-_KNOWN = frozenset((*_PARSERS, "prompt", "messages"))
+_TASK = frozenset(("prompt", "messages"))
+_KNOWN = frozenset((*_PARSERS, *_TASK))
 
 
 class JobBuilder:
@@ -49,7 +50,7 @@ class JobBuilder:
         self.inputs = Inputs(config)
         self.limits = Limits(*(getattr(settings, name) for name in _LIMITS))
         self._templates = None
-        if settings.template is not None:
+        if settings.template is not None or settings.fill:
             from batchrun.jobfile.template import Templates
 
             self._templates = Templates(settings)
@@ -107,7 +108,7 @@ class JobBuilder:
         if "tools" in own:
             own["tools"] = self._tools(own["tools"])
         warnings = []
-        if self._settings.untrusted and self._templates is None:
+        if self._settings.untrusted:
             warnings = self._apply_ceilings(own, is_batch_line=batch_line is not None)
         _check_schema(own.get("schema"))
         limits = self.limits
@@ -171,7 +172,13 @@ class JobBuilder:
                 raise ValueError(f"the field {name} appears twice, in different case. Keep one.")
             else:
                 given[name] = value
-        return (self._templates.render(row) if self._templates else given), extra
+        if self._templates:
+            given = self._templates.render(row)
+            if not given.keys() & _TASK:
+                given |= {
+                    k.strip().lower(): v for k, v in row.items() if k.strip().lower() in _TASK
+                }
+        return given, extra
 
     def _tools(self, names: tuple[str, ...]) -> tuple[str, ...]:
         if any(name.lower() == "all" for name in names):
@@ -187,7 +194,9 @@ class JobBuilder:
     def _apply_ceilings(self, own: Json, is_batch_line: bool) -> list[str]:
         if is_batch_line:
             raise ValueError("--untrusted does not allow a vendor's request line. Use a prompt.")
-        if refused := [name for name in _NOT_FOR_UNTRUSTED if name in own]:
+        # Templates are the caller's own, and were checked when they were read.
+        refused = [name for name in _NOT_FOR_UNTRUSTED if name in own and not self._templates]
+        if refused:
             raise ValueError(f"--untrusted does not allow a line to set {refused[0]}. Remove it.")
         warnings = []
         for name in filter(own.__contains__, _CAPPED):

@@ -1,110 +1,121 @@
-"""Turning a row of data into a job's text fields, with sandboxed Jinja."""
+"""Which of a job's fields come from a row of data, and in what form."""
 
-import re
-from collections.abc import Iterable, Iterator, Sized
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jinja2
-from jinja2 import nodes
-from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
-from batchrun.settings.declarations import Settings, flag
+from batchrun.jobfile import quoting
+from batchrun.jobfile.jinja import Template
+from batchrun.settings import parsers
+from batchrun.settings.declarations import JOB_FIELDS, OPTIONS, Settings, Untrusted, flag
 
-MAX_STEPS = 1_000_000
-MAX_CHARS = 32 * 2**20
-_MAX_BITS = 100_000
+Filler = Callable[[Json], Any]
 
-
-def _as_text(value: Any) -> Any:
-    if value is None:
-        raise jinja2.UndefinedError("a field that it prints is null")
-    return jsontext.as_text(value) if isinstance(value, dict | list | bool) else value
-
-
-class _Bounded(ImmutableSandboxedEnvironment):
-    """Jinja's sandbox limits one `range`, but not loops within loops, recursion or arithmetic."""
-
-    intercepted_binops = frozenset(("*", "**"))
-    _steps = 0
-
-    def load(self, source: str) -> jinja2.Template:
-        self.filters["_counted"] = self._counted
-        tree = self.parse(source)
-        for loop in list(tree.find_all(nodes.For)):
-            loop.iter = nodes.Filter(loop.iter, "_counted", [], [], None, None, lineno=loop.lineno)
-        tree.set_environment(self)
-        return self.from_string(tree)
-
-    def fill(self, template: jinja2.Template, context: Json) -> str:
-        self._steps, chars, parts = 0, 0, []
-        for part in template.generate(context):
-            if (chars := chars + len(part)) > MAX_CHARS:
-                raise OverflowError("its text is over 32 MiB")
-            parts.append(part)
-        return "".join(parts)
-
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._step()
-        return super().call(context, function, *args, **kwargs)
-
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        if isinstance(left, int) and isinstance(right, int):
-            bits = (abs(left) // 2).bit_length()
-            if (bits * right if operator == "**" else bits + right.bit_length()) > _MAX_BITS:
-                raise OverflowError("a number in it is too large")
-        for items, times in ((left, right), (right, left)):
-            if (
-                isinstance(items, Sized)
-                and isinstance(times, int)
-                and len(items) * times > MAX_CHARS
-            ):
-                raise OverflowError("its text is over 32 MiB")
-        return super().call_binop(context, operator, left, right)
-
-    def _counted(self, items: Iterable[Any]) -> Iterator[Any]:
-        for item in items:
-            self._step()
-            yield item
-
-    def _step(self) -> None:
-        self._steps += 1
-        if self._steps > MAX_STEPS:
-            raise OverflowError(f"it takes over {MAX_STEPS:,} loop rounds and calls")
+# The run's values that are templates once rows are data.
+FILLED = ("system", *(name for name in JOB_FIELDS if name.startswith("expect")))
+_OF_TEXT = (parsers.text, parsers.filled_text, parsers.model)
 
 
 class Templates:
-    def __init__(self, settings: Settings) -> None:
-        environment = _Bounded(undefined=jinja2.StrictUndefined, finalize=_as_text)
-        self._fill = environment.fill
-        environment.filters["regex_escape"] = lambda value: re.escape(str(_as_text(value)))
-        self._templates = {}
-        for name in ("template", "system", "expect", "expect_regex"):
-            if (source := getattr(settings, name)) is not None:
+    """The templates among *settings*, none of which is required. Raises UsageError."""
+
+    def __init__(self, settings: Settings, fillers: dict[bytes, Filler] | None = None) -> None:
+        """*fillers* is a cache, for settings that have templates in common."""
+        fillers = {} if fillers is None else fillers
+        self._fillers: list[tuple[str, str, str, Filler]] = []
+        for where, target, source in _sources(settings):
+            name, _, key = target.partition(".")
+            if (cached := jsontext.encode((target, source))) not in fillers:
                 try:
-                    self._templates[name] = environment.load(source)
+                    fillers[cached] = _filler(name, key, source, settings.untrusted)
                 except jinja2.TemplateSyntaxError as exc:
                     raise UsageError(
-                        f"{flag(name)}, line {exc.lineno}: {exc.message} "
+                        f"{where}, line {exc.lineno}: {str(exc.message).rstrip('.')}. "
                         "Write a field as {{ name }}, or as {{ row['any name'] }}."
                     ) from exc
+                except RecursionError as exc:
+                    raise UsageError(f"{where} is nested too deeply. Simplify it.") from exc
+            self._fillers.append((where, name, key, fillers[cached]))
 
     def render(self, row: Json) -> Json:
-        """The job fields for *row*. Names match as written, or in lower case."""
-        context = {"row": row} | {name.strip().lower(): value for name, value in row.items()} | row
-        fields = {}
-        for name, template in self._templates.items():
+        """The job fields for *row*, as a line would give them. Raises ValueError."""
+        fields: Json = {}
+        for where, name, key, fill in self._fillers:
             try:
-                text = self._fill(template, context)
+                value = fill(row)
+                if key:
+                    fields[name] = parsers.mapping(fields.get(name, {})) | {key: value}
             except Exception as exc:
                 known = jsontext.shorten(", ".join(row), 200)
                 raise ValueError(
-                    f"{flag(name)} failed: {exc}. Correct it or the row, which has: {known}."
+                    f"{where} failed: {jsontext.shorten(str(exc))}. "
+                    f"Correct it or the row, which has: {known}."
                 ) from exc
-            if name != "system" and not text.strip():
-                raise ValueError(f"{flag(name)} gives no text for this row. Fill in its fields.")
-            fields["prompt" if name == "template" else name] = text
+            if key:
+                continue
+            is_blank = value is None or (isinstance(value, str) and not value.strip())
+            if is_blank and name != "system" and (name in FILLED or _is_text(name, key)):
+                raise ValueError(f"{where} gives no text for this row. Fill in its fields.")
+            if not is_blank or (name in ("system", "tools") and value is not None):
+                fields[name] = value
         return fields
+
+
+def _sources(settings: Settings) -> Iterator[tuple[str, str, Any]]:
+    """Each template's name for the user, its target and its source. Whole fields come first."""
+    fill = settings.fill or {}
+    if settings.template is not None:
+        if twice := fill.keys() & {"prompt", "messages"}:
+            raise UsageError(f"--template and --fill {twice.pop()} both give the prompt. Keep one.")
+        yield "--template", "prompt", settings.template
+    for name in FILLED:
+        if (source := getattr(settings, name)) is not None and name not in fill:
+            yield flag(name), name, source
+    for target in sorted(fill, key=lambda target: "." in target):
+        option = OPTIONS.get(name := target.partition(".")[0])
+        is_refused = option and option.untrusted is Untrusted.REFUSED and not option.is_command
+        if settings.untrusted and is_refused:
+            raise UsageError(f"--untrusted does not let a row set {name}. Use {flag(name)}.")
+        yield f"--fill {target}", target, fill[target]
+
+
+def _is_text(name: str, key: str) -> bool:
+    if name not in OPTIONS:
+        return name == "prompt"
+    return OPTIONS[name].parse is parsers.files if key else OPTIONS[name].parse in _OF_TEXT
+
+
+def _filler(name: str, key: str, source: Any, untrusted: bool) -> Filler:
+    if not isinstance(source, str):
+        return _tree(source)
+    if name in OPTIONS and OPTIONS[name].is_command:
+        template = Template(source)
+        if untrusted and template.has_unmarked_values:
+            raise UsageError(f"--untrusted does not let a row write {name}. Remove `| safe`.")
+        text = template.marking()
+        return lambda row: quoting.command(functools.partial(text, row))
+    if _is_text(name, key):
+        return Template(source, keeps_last_newline=bool(key)).text
+    if key:
+        with contextlib.suppress(ValueError):
+            return _tree(jsontext.parse(source))  # as in params.top_p=0.5
+    return Template(source).value
+
+
+def _tree(source: Any) -> Filler:
+    """Fills every text within a JSON value."""
+    if isinstance(source, str):
+        return Template(source).value
+    if isinstance(source, dict):
+        by_key = {key: _tree(item) for key, item in source.items()}
+        return lambda row: {key: fill(row) for key, fill in by_key.items()}
+    if isinstance(source, list | tuple):
+        items = list(map(_tree, source))
+        return lambda row: [fill(row) for fill in items]
+    return lambda row: source

@@ -46,6 +46,7 @@ class Option(msgspec.Struct, frozen=True):
     shapes: Shapes = Shapes.NOTHING
     untrusted: Untrusted = Untrusted.ALLOWED
     merges: bool = False  # a line's keys are added to the run's
+    is_command: bool = False  # --fill quotes each value in it for the shell
 
 
 JOB, INPUT, SERVER, RUN, SANDBOX = Group
@@ -90,7 +91,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         shapes=SCORE, untrusted=REFUSED)] = None
     check: Annotated[str | None, Option(
         JOB, p.filled_text, "COMMAND", "Command that reads the answer and exits 0 to pass.",
-        shapes=SCORE, untrusted=REFUSED)] = None
+        shapes=SCORE, untrusted=REFUSED, is_command=True)] = None
     check_files: Annotated[dict[str, str] | None, Option(
         JOB, p.files, "JSON", "Like files, but written after the turn, for the check.",
         shapes=SCORE, merges=True)] = None
@@ -128,6 +129,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         "Settings file, instead of batchrun.toml beside the jobs.", trusted=True)] = None
     template: Annotated[str | None, Option(
         INPUT, p.filled_text, "TEXT|@FILE", "Jinja prompt, filled from each row of data.")] = None
+    fill: Annotated[dict[str, Any] | None, Option(
+        INPUT, p.pairs, "FIELD=TEXT|@FILE",
+        "Set a job field from each row of data.", repeats=True)] = None
     id_field: Annotated[str, Option(
         INPUT, p.filled_text, "NAME", "Field that holds a job's id.")] = "id"
     samples: Annotated[int, Option(

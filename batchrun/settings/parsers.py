@@ -6,7 +6,7 @@ Each returns the value or raises ValueError with a phrase that follows the setti
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from batchrun.core import jsontext, modelname
@@ -126,6 +126,15 @@ def mapping(value: Any) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise _wrong("a JSON object", value)
     return parsed
+
+
+def pairs(value: Any) -> list[tuple[str, Any]]:
+    """From a table, or from items of NAME=VALUE."""
+    if isinstance(value, Mapping):
+        return [(str(name), item) for name, item in value.items()]
+    if wrong := [item for item in texts(value) if "=" not in item]:
+        raise _wrong("written as NAME=VALUE", wrong[0])
+    return [item.partition("=")[::2] for item in texts(value)]
 
 
 def model(value: Any) -> str:

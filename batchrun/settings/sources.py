@@ -12,9 +12,11 @@ import msgspec
 
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
+from batchrun.settings import assignments
 from batchrun.settings.declarations import OPTIONS, Group, Settings, flag, variable
 
 CONFIG_NAME = "batchrun.toml"
+_WITH_COMMAS = ("header", "fill")
 
 
 class Config(msgspec.Struct, frozen=True):
@@ -76,7 +78,7 @@ def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:
     values = {}
     for name, option in OPTIONS.items():
         if text := environ.get(variable(name)):
-            separator = "\n" if name == "header" else ","  # a header's value may hold commas
+            separator = "\n" if name in _WITH_COMMAS else ","
             value = text.split(separator) if option.repeats else text
             values[name] = _parse(name, value, variable(name))
     return values
@@ -105,14 +107,22 @@ def _parse(name: str, value: Any, where: str, folder: Path = Path(), found: bool
         fix = f"Did you mean {near[0]}?" if near else "`batchrun run --help` lists them."
         raise UsageError(f"{where} is not a setting. {fix}")
     option = OPTIONS[name]
-    if file_name := _file_named(name, value):
+
+    def read(kind: str, value: Any) -> Any:
+        if not (file_name := _file_named(kind, value)):
+            return value
         path = folder / os.path.expanduser(file_name)
         real, home = path.resolve(), folder.resolve()
         if found and (not real.is_relative_to(home) or real.name.startswith(".env")):
             raise UsageError(f"{where} names a file that only --config may name: {path}.")
-        value = read_text(path, f"the {name} file")
+        return read_text(path, f"the {kind} file")
+
     try:
-        parsed = option.parse(value)
+        parsed = option.parse(read(name, value))
+        if name == "fill":
+            parsed = assignments.fill(parsed, lambda source: read("template", source)) or None
+    except UsageError:
+        raise
     except ValueError as exc:
         phrase = str(exc) if str(exc).endswith("?") else str(exc).rstrip(".") + "."
         raise UsageError(where + ("" if phrase.startswith(".") else " ") + phrase) from exc

@@ -1,0 +1,213 @@
+"""Jinja as batchrun uses it: sandboxed, bounded in work and size, and reading rows as JSON data."""
+
+import functools
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from batchrun.core import jsontext
+from batchrun.core.messages import Json
+
+MAX_STEPS = 1_000_000
+MAX_CHARS = 32 * 2**20
+_MAX_BITS = 100_000
+_TOO_LONG = "its text is over 32 MiB"
+
+
+def as_text(value: Any) -> str:
+    if value is None:
+        raise jinja2.UndefinedError("a field that it prints is null")
+    return jsontext.as_text(value) if isinstance(value, dict | list | bool) else str(value)
+
+
+def _plain(value: Any) -> Any:
+    """JSON's form of what a filter may return."""
+    if isinstance(value, jinja2.Undefined):
+        str(value)  # raises, naming what is missing
+    if isinstance(value, Iterable):
+        return list(value)
+    raise TypeError(f"{type(value).__name__} is not data")
+
+
+def _to_json(value: Any, indent: int | None = None) -> str:
+    if indent is not None and not 0 <= indent <= 100:
+        raise ValueError("the indent of tojson must be from 0 to 100")
+    return json.dumps(value, ensure_ascii=False, indent=indent, sort_keys=True, default=_plain)
+
+
+def _default(value: Any, default_value: Any = "", boolean: bool = False) -> Any:
+    is_absent = value is None or isinstance(value, jinja2.Undefined)
+    return default_value if is_absent or (boolean and not value) else value
+
+
+class _Bounded(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox limits one `range`, but not loops within loops, recursion or arithmetic."""
+
+    intercepted_binops = frozenset(("*", "**"))
+    steps = 0
+
+    def __init__(self, keeps_last_newline: bool) -> None:
+        super().__init__(
+            undefined=jinja2.StrictUndefined,
+            finalize=as_text,
+            keep_trailing_newline=keeps_last_newline,
+        )
+        self.filters |= {
+            "_counted": self._counted,
+            "_method": super().getattr,
+            "regex_escape": lambda value: re.escape(as_text(value)),
+            "tojson": _to_json,
+            "default": _default,
+            "d": _default,
+        }
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """A row's key comes before a method of the same name, such as `items`."""
+        if not isinstance(obj, dict):
+            return super().getattr(obj, attribute)
+        return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if isinstance(obj, dict) and isinstance(argument, str):
+            return self.getattr(obj, argument)
+        return super().getitem(obj, argument)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._step()
+        return super().call(context, function, *args, **kwargs)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, int) and isinstance(right, int):
+            bits = (abs(left) // 2).bit_length()
+            if (bits * right if operator == "**" else bits + right.bit_length()) > _MAX_BITS:
+                raise OverflowError("a number in it is too large")
+        for items, times in ((left, right), (right, left)):
+            if (
+                isinstance(items, Sized)
+                and isinstance(times, int)
+                and len(items) * times > MAX_CHARS
+            ):
+                raise OverflowError(_TOO_LONG)
+        return super().call_binop(context, operator, left, right)
+
+    def _counted(self, items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            self._step()
+            yield item
+
+    def _step(self) -> None:
+        self.steps += 1
+        if self.steps > MAX_STEPS:
+            raise OverflowError(f"it takes over {MAX_STEPS:,} loop rounds and calls")
+
+
+def _filtered(node: nodes.Node, name: str, *arguments: nodes.Expr) -> nodes.Filter:
+    return nodes.Filter(node, name, list(arguments), [], None, None, lineno=node.lineno)
+
+
+class Template:
+    """One template. Raises TemplateSyntaxError when made, and anything at all when filled."""
+
+    def __init__(self, source: str, keeps_last_newline: bool = False) -> None:
+        self._environment = _Bounded(keeps_last_newline)
+        self._tree = tree = self._environment.parse(source)
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = _filtered(loop.iter, "_counted")
+        for call in list(tree.find_all(nodes.Call)):
+            if isinstance(callee := call.node, nodes.Getattr):
+                call.node = _filtered(callee.node, "_method", nodes.Const(callee.attr))
+        self._parts: list[nodes.Expr] = []
+        if len(tree.body) == 1 and isinstance(tree.body[0], nodes.Output):
+            self._parts = tree.body[0].nodes
+        self._compiled = self._compile(tree)
+        self._is_simple = bool(self._parts) and all(
+            isinstance(part, nodes.TemplateData | nodes.Name) for part in self._parts
+        )
+        self._names = {part.name for part in self._parts if isinstance(part, nodes.Name)}
+        self.is_expression = len(self._parts) == 1 and not isinstance(
+            self._parts[0], nodes.TemplateData
+        )
+
+    def text(self, row: Json) -> str:
+        if not (self._is_simple and row.keys() >= self._names):
+            return self._generate(self._compiled, _context(row))
+        return _joined(
+            as_text(row[part.name]) if isinstance(part, nodes.Name) else part.data  # type: ignore[attr-defined]
+            for part in self._parts
+        )
+
+    def value(self, row: Json) -> Any:
+        """What a template that is one expression gives, as JSON data. Otherwise its text."""
+        if not self.is_expression:
+            return self.text(row)
+        if isinstance(part := self._parts[0], nodes.Name) and part.name in row:
+            return row[part.name]
+        return jsontext.parse(self._generate(self._as_json, _context(row)))
+
+    def _compile(self, tree: nodes.Template) -> jinja2.Template:
+        tree.set_environment(self._environment)
+        return self._environment.from_string(tree)
+
+    @functools.cached_property
+    def _as_json(self) -> jinja2.Template:
+        self._environment.filters["_json"] = functools.partial(json.dumps, default=_plain)
+        return self._compile(nodes.Template([nodes.Output([_filtered(self._parts[0], "_json")])]))
+
+    def _generate(self, template: jinja2.Template, context: Json) -> str:
+        self._environment.steps = 0
+        return _joined(template.generate(context))
+
+    def marking(self) -> Callable[[Json, Callable[[str], str]], str]:
+        """A `text` that prints `mark(value)` for each value that does not end in `safe`."""
+        self._environment.filters["_marked"] = jinja2.pass_context(
+            lambda context, value: context[" mark"](as_text(value))
+        )
+        compiled = self._compile(_Marking().visit(self._tree))
+        return lambda row, mark: self._generate(compiled, _context(row) | {" mark": mark})
+
+    @property
+    def has_unmarked_values(self) -> bool:
+        return any(node.name == "safe" for node in self._tree.find_all(nodes.Filter))
+
+
+class _Marking(NodeTransformer):
+    def visit_Output(self, output: nodes.Output) -> nodes.Output:
+        output.nodes = [
+            part
+            if isinstance(part, nodes.TemplateData)
+            or (isinstance(part, nodes.Filter) and part.name == "safe")
+            else _filtered(part, "_marked")
+            for part in output.nodes
+        ]
+        return output
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        # What these capture is a value itself, and is marked once it is printed.
+        if isinstance(node, nodes.Macro | nodes.AssignBlock):
+            return node
+        if isinstance(node, nodes.FilterBlock | nodes.CallBlock):
+            raise jinja2.TemplateSyntaxError(
+                "a command cannot hold a filter or call block.", node.lineno
+            )
+        return super().generic_visit(node, *args, **kwargs)
+
+
+def _context(row: Json) -> Json:
+    """Names match as written, or in lower case."""
+    return {"row": row} | {name.strip().lower(): value for name, value in row.items()} | row
+
+
+def _joined(parts: Iterable[str]) -> str:
+    chars, kept = 0, []
+    for part in parts:
+        if (chars := chars + len(part)) > MAX_CHARS:
+            raise OverflowError(_TOO_LONG)
+        kept.append(part)
+    return "".join(kept)
