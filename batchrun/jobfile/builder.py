@@ -1,5 +1,6 @@
 """From one line's object to a Job. Faults are ValueErrors that give the cause and the fix."""
 
+import copy
 import difflib
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -10,12 +11,21 @@ from batchrun.core import modelname
 from batchrun.core.errors import UsageError
 from batchrun.core.job import BUILTIN_TOOLS, FILE_TOOLS, Job, Limits
 from batchrun.core.messages import Json
-from batchrun.jobfile import batch_lines, fingerprint
+from batchrun.jobfile import advice, batch_lines, fingerprint
 from batchrun.jobfile.inputs import Inputs
 from batchrun.jobfile.messages import check_messages
+from batchrun.jobfile.variants import Variant, overrule, variants_of
 from batchrun.providers.profiles import PROFILES
 from batchrun.settings import parsers
-from batchrun.settings.declarations import JOB_FIELDS, OPTIONS, Untrusted, flag, job_fields
+from batchrun.settings.declarations import (
+    JOB_FIELDS,
+    OPTIONS,
+    Settings,
+    Shapes,
+    Untrusted,
+    flag,
+    job_fields,
+)
 from batchrun.settings.sources import Config
 
 MAX_ID_CHARS = 1000
@@ -25,6 +35,7 @@ _MERGED = job_fields(merges=True)
 _NOT_FOR_UNTRUSTED = job_fields(untrusted=Untrusted.REFUSED)
 _CAPPED = job_fields(untrusted=Untrusted.CAPPED)
 _NOT_FOR_BATCH_LINES = ("system", "temperature", "seed")
+_VARIED_IN_BATCH_LINES = ("model", *job_fields(shapes=Shapes.SCORE))
 _PARSERS = {name: OPTIONS[name].parse for name in JOB_FIELDS} | {
     "model": parsers.filled_text,
     "expect_regex": parsers.regex,
@@ -34,6 +45,8 @@ _KNOWN = frozenset((*_PARSERS, *_TASK))
 
 
 class JobBuilder:
+    """Reads ids for the whole run. Jobs are built by `variants`, which without --vary is itself."""
+
     def __init__(self, config: Config, own_tools: Collection[str]) -> None:
         self._settings = settings = config.settings
         self._id_field = settings.id_field.lower()
@@ -48,18 +61,39 @@ class JobBuilder:
         self._odd_names: set[str] = set()
         self.warnings: list[str] = []
         self.inputs = Inputs(config)
+        self._fillers: dict[bytes, Any] = {}
+        self.variant: Variant | None = None
+        self.variants = [self]
+        if settings.vary:
+            self.variants = list(map(self._under, variants_of(settings)))
+        else:
+            self._take_defaults(settings)
+
+    def _under(self, variant: Variant) -> "JobBuilder":
+        builder, settings = copy.copy(self), variant.settings
+        if settings.model:
+            try:
+                model = modelname.qualify(settings.model, self._endpoints, self._provider)
+            except ValueError as exc:
+                raise UsageError(f"--vary model {exc}") from exc
+            builder._provider, settings = modelname.split(model)[0], replace(settings, model=model)
+        builder.variant, builder._settings = variant, settings
+        builder._take_defaults(settings)
+        return builder
+
+    def _take_defaults(self, settings: Settings) -> None:
         self.limits = Limits(*(getattr(settings, name) for name in _LIMITS))
         self._templates = None
         if settings.template is not None or settings.fill:
             from batchrun.jobfile.template import Templates
 
-            self._templates = Templates(settings)
+            self._templates = Templates(settings, self._fillers)
         self._defaults = {
             name: value
             for name in JOB_FIELDS
             if name not in _LIMITS and (value := getattr(settings, name)) is not None
         }
-        self._defaults.setdefault("tools", (*FILE_TOOLS, *own_tools))
+        self._defaults.setdefault("tools", (*FILE_TOOLS, *self._all_tools[len(BUILTIN_TOOLS) :]))
         try:
             self._defaults["tools"] = self._tools(self._defaults["tools"])
             if settings.expect_regex and not self._templates:
@@ -102,9 +136,15 @@ class JobBuilder:
         else:
             messages = _conversation(given.pop("prompt", None), given.pop("messages", None), extra)
         if messages[0]["role"] in ("system", "developer"):
-            values.pop("system", None)
+            if self.variant and "system" in self.variant.targets and len(messages) > 1:
+                messages = messages[1:]
+                self._note_overruled("system")
+            else:
+                values.pop("system", None)
 
         own = {name: _parse(name, value) for name, value in given.items()}
+        if self.variant and not self._templates:
+            self._overrule(self.variant, own, is_batch_line=batch_line is not None)
         if "tools" in own:
             own["tools"] = self._tools(own["tools"])
         warnings = []
@@ -145,6 +185,8 @@ class JobBuilder:
     def samples(self, job: Job) -> Iterator[Job]:
         """The job once for each sample, with its fingerprint."""
         digest = self.inputs.digest(job.inputs) if job.inputs else None
+        if self.variant:
+            job = replace(job, id=f"{job.id}@{self.variant.name}", variant=self.variant.name)
         for offset in range(self._settings.samples):
             one = job
             if self._settings.samples > 1:
@@ -179,6 +221,21 @@ class JobBuilder:
                     k.strip().lower(): v for k, v in row.items() if k.strip().lower() in _TASK
                 }
         return given, extra
+
+    def _overrule(self, variant: Variant, own: Json, is_batch_line: bool) -> None:
+        for target in variant.targets if is_batch_line else ():
+            if target.partition(".")[0] not in _VARIED_IN_BATCH_LINES:
+                raise ValueError(
+                    f"a vendor's request line is sent as it is, so --vary cannot set its {target}. "
+                    "Write the line with messages."
+                )
+        for target in overrule(variant, own):
+            self._note_overruled(target)
+
+    def _note_overruled(self, target: str) -> None:
+        warning = f"Some lines set their own {target}, and --vary replaces it."
+        if warning not in self.warnings:
+            self.warnings.append(warning)
 
     def _tools(self, names: tuple[str, ...]) -> tuple[str, ...]:
         if any(name.lower() == "all" for name in names):
@@ -249,13 +306,7 @@ def _conversation(prompt: Any, messages: Any, extra: Json) -> list[Json]:
             raise ValueError("the line has both prompt and messages. Keep one.")
         return check_messages(messages)
     if prompt is None:
-        texts = (name for name, value in extra.items() if isinstance(value, str))
-        longest = max(texts, key=lambda name: len(extra[name]), default="text")[:60]
-        field = longest if longest.isidentifier() else f'row["{longest}"]'
-        raise ValueError(
-            "the line has no prompt or messages. Add one, or treat rows as data with "
-            f"--template '{{{{ {field} }}}}'."
-        )
+        raise ValueError(advice.no_prompt(extra))
     try:
         text = parsers.text(prompt)
     except ValueError as exc:

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from batchrun.core import jsontext
 from batchrun.core.errors import JobFileError, UsageError
 from batchrun.core.job import Job
+from batchrun.core.messages import Json
 from batchrun.jobfile import fingerprint, lines
 from batchrun.jobfile.builder import JobBuilder
 from batchrun.settings.declarations import Settings
@@ -36,7 +37,8 @@ class Selection:
     def takes(self, job: Job) -> bool:
         is_selected = self._shard is None or job.index % self._shard[1] == self._shard[0]
         if self._only:
-            names = self._only.intersection((job.id, job.source_id))
+            all_samples = f"{job.source_id}@{job.variant}" if job.variant else job.id
+            names = self._only.intersection((job.id, job.source_id, all_samples))
             self.unmatched -= names
             is_selected = is_selected and bool(names)
         is_selected = is_selected and (self._limit is None or self.count < self._limit)
@@ -100,8 +102,8 @@ class JobFile:
         problems: list[str] = []
         try:
             for position, (number, line) in enumerate(lines.split(source), 1):
-                jobs = self._jobs_of(line, number, str(position))
-                if (problem := jobs[0].problem) and not self._settings.skip_invalid:
+                problem = self._add_line(line, number, str(position))
+                if problem and not self._settings.skip_invalid:
                     problems.append(problem)
                     if len(problems) == MAX_PROBLEMS or len(line) > lines.MAX_LINE_BYTES:
                         problems.append("The rest of the file was not checked.")
@@ -109,8 +111,6 @@ class JobFile:
                 self.copy.write(
                     (line.decode(errors="replace").encode() if problem else line) + b"\n"
                 )
-                for job in jobs:
-                    self._add(job)
         except lines.WrongFormat as exc:
             raise JobFileError(f"{self.name}:1: {exc}") from exc
         if problems:
@@ -125,40 +125,54 @@ class JobFile:
         self.copy.flush()
         self._spool.flush()
 
-    def _jobs_of(self, line: bytes, number: int, position: str) -> list[Job]:
-        builder, job_id, has_id = self._builder, None, False
+    def _add_line(self, line: bytes, number: int, position: str) -> str | None:
+        """Add the line's jobs, one variant at a time. Return its first problem."""
+        written, fault, problem = None, None, None
         try:
             row, was_repaired = lines.decode(line)
-            written = builder.read_id(row)
-            first = self._lines_by_id.setdefault(_key(written or position), number)
-            if first != number:
-                whose = "the id" if written else "this line has no id, and its position"
-                raise ValueError(
-                    f"{whose} {(written or position)[:60]!r} is taken by line {first}. "
-                    "Give each job its own id."
-                )
-            job_id, has_id = written or position, written is not None
-            job = builder.build(row, job_id, self.count, has_id)
-            if was_repaired:
-                job = replace(job, warnings=(*job.warnings, _REPLACED))
-            return list(builder.samples(job))
-        except UsageError:
-            raise
+            written = self._claim_id(row, number, position)
         except ValueError as exc:
-            self.invalid += 1
-            if job_id is None:
-                self._nameless[position] = number
-            bad = Job(
-                id=job_id or position,
-                source_id=job_id or position,
-                index=self.count,
-                has_id=has_id,
-                limits=builder.limits,
-                problem=jsontext.repair_text(f"{self.name}:{number}: {exc}"),
-                fingerprint=(key := fingerprint.of_bytes(line)),
-                request_key=key,
+            fault = str(exc)
+            self._nameless[position] = number
+        job_id, has_id = written or position, written is not None
+        for builder in self._builder.variants:
+            try:
+                if fault:
+                    raise ValueError(fault)
+                job = builder.build(row, job_id, self.count, has_id)
+                if was_repaired:
+                    job = replace(job, warnings=(*job.warnings, _REPLACED))
+                jobs = list(builder.samples(job))
+            except UsageError:
+                raise
+            except ValueError as exc:
+                under = f"under {builder.variant.name}, " if builder.variant and not fault else ""
+                bad = Job(
+                    id=job_id,
+                    source_id=job_id,
+                    index=self.count,
+                    has_id=has_id,
+                    limits=builder.limits,
+                    problem=jsontext.repair_text(f"{self.name}:{number}: {under}{exc}"),
+                    fingerprint=(key := fingerprint.of_bytes(line)),
+                    request_key=key,
+                )
+                problem, jobs = problem or bad.problem, list(builder.samples(bad))
+            for job in jobs:
+                self._add(job)
+        self.invalid += problem is not None
+        return problem
+
+    def _claim_id(self, row: Json, number: int, position: str) -> str | None:
+        written = self._builder.read_id(row)
+        first = self._lines_by_id.setdefault(_key(written or position), number)
+        if first != number:
+            whose = "the id" if written else "this line has no id, and its position"
+            raise ValueError(
+                f"{whose} {(written or position)[:60]!r} is taken by line {first}. "
+                "Give each job its own id."
             )
-            return list(builder.samples(bad))
+        return written
 
     def _add(self, job: Job) -> None:
         self._offsets.append(self._offsets[-1] + self._spool.write(jsontext.encode(job) + b"\n"))

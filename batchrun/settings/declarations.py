@@ -132,6 +132,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     fill: Annotated[dict[str, Any] | None, Option(
         INPUT, p.pairs, "FIELD=TEXT|@FILE",
         "Set a job field from each row of data.", repeats=True)] = None
+    vary: Annotated[dict[str, dict[str, Any]] | None, Option(
+        INPUT, p.pairs, "NAME=VALUE",
+        "Run each job with each value of a job default or template.", repeats=True)] = None
     id_field: Annotated[str, Option(
         INPUT, p.filled_text, "NAME", "Field that holds a job's id.")] = "id"
     samples: Annotated[int, Option(

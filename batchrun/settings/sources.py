@@ -16,7 +16,7 @@ from batchrun.settings import assignments
 from batchrun.settings.declarations import OPTIONS, Group, Settings, flag, variable
 
 CONFIG_NAME = "batchrun.toml"
-_WITH_COMMAS = ("header", "fill")
+_WITH_COMMAS = ("header", "fill", "vary")
 
 
 class Config(msgspec.Struct, frozen=True):
@@ -120,7 +120,9 @@ def _parse(name: str, value: Any, where: str, folder: Path = Path(), found: bool
     try:
         parsed = option.parse(read(name, value))
         if name == "fill":
-            parsed = assignments.fill(parsed, lambda source: read("template", source)) or None
+            parsed = assignments.fill(parsed, read) or None
+        elif name == "vary":
+            parsed = assignments.vary(parsed, read) or None
     except UsageError:
         raise
     except ValueError as exc:

@@ -86,7 +86,7 @@ AND id NOT IN (SELECT id FROM jobs)
 
 def work_of(item: Job | Result) -> str:
     """What a job and a row must share for the row to answer the job."""
-    return item.fingerprint
+    return item.fingerprint + (item.variant or "")  # variants may differ in limits alone
 
 
 class Matching:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import os
 import sqlite3
 from collections import defaultdict
@@ -120,15 +121,21 @@ def _digest_jobs(run: StoredRun) -> bytes:
         return hashlib.file_digest(file, "sha256").digest()
 
 
+def _jobs_a_line(run: StoredRun) -> int:
+    settings = run.manifest.settings
+    variants = math.prod(map(len, (settings.get("vary") or {}).values()))
+    return int(settings.get("samples", 1)) * variants
+
+
 def _count_missing(runs: Sequence[StoredRun], db: sqlite3.Connection) -> int:
     """Jobs with no row: those of absent shards, and those that a killed run had selected."""
     by_file = defaultdict(list)
     for number, run in enumerate(runs):
-        by_file[_digest_jobs(run), run.manifest.settings.get("samples", 1)].append(number)
+        by_file[_digest_jobs(run), _jobs_a_line(run)].append(number)
     missing = 0
-    for (_, samples), numbers in by_file.items():
+    for (_, each), numbers in by_file.items():
         with runs[numbers[0]].open_rows(layout.JOBS) as file:
-            count = samples * sum(1 for _ in file)
+            count = each * sum(1 for _ in file)
         shards = list(filter(None, (runs[n].manifest.settings.get("shard") for n in numbers)))
         owed = bytearray([bool(shards)]) * count
         for first, step in shards:
