@@ -39,7 +39,7 @@ class HttpConnection:
 
     async def send(self, path: str, body: bytes, reader: Reader) -> Reply:
         try:
-            response = await self._start("POST", path, body)
+            response = await self._start("POST", path, body, reader)
             with Intake(reader, response.headers.get("content-type", "")) as intake:
                 try:
                     await intake.read(aiter(_chunks(response)))
@@ -67,7 +67,9 @@ class HttpConnection:
             return None
         return listing.names_in(said)
 
-    async def _start(self, method: str, path: str, body: bytes) -> httpx.Response:
+    async def _start(
+        self, method: str, path: str, body: bytes, reader: Reader | None = None
+    ) -> httpx.Response:
         if (url := self._urls.get(path)) is None:
             root, mark, query = self._endpoint.url.partition("?")
             url = self._urls[path] = httpx.URL(root + path + mark + query)
@@ -77,6 +79,8 @@ class HttpConnection:
         if status == 200:
             return response
         said = await _read_json(response, _MAX_ERROR_BYTES)
+        if reader:
+            reader.salvage_usage(said)
         if method == "GET" and status in (403, 404, 405, 501):
             raise JobFailed(Reason.BAD_REQUEST, "The server does not list its models.")
         raise failures.classify(status, said, response.headers, self._endpoint, body)

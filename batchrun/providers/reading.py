@@ -1,5 +1,6 @@
 """A reply being assembled: what every protocol's reader builds on."""
 
+import contextlib
 import functools
 import json
 from abc import ABC, abstractmethod
@@ -14,11 +15,13 @@ from batchrun.core.result import Reason
 from batchrun.providers import calls, finishes, thinking
 from batchrun.providers.framing import Frame
 from batchrun.providers.request import Request
+from batchrun.providers.usage import read_usage
 
 MAX_FAILED_CHARS = 2**18
 CUT_MARK = "\n[The rest of this failed reply is cut.]"
 _POINTER_BYTES = 8
 _USABLE = (Finish.STOP, Finish.CALLS, Finish.PAUSE)
+_SHAPE_ERRORS = (LookupError, TypeError, AttributeError, RecursionError)
 
 _decode = msgspec.json.Decoder().decode
 
@@ -40,6 +43,7 @@ class Reader(ABC):
         self.finish_reason = ""
         self.is_ending = False  # all that may still come is the usage
         self.is_closed = False  # nothing more may come
+        self.error: ServerSaidError | None = None  # raised by `reply`, as the usage may follow it
         self.context_tokens = request.job.num_ctx
         self.written = 0  # characters that the model wrote
         self.held = 0  # roughly, bytes
@@ -63,6 +67,18 @@ class Reader(ABC):
     def turn(self) -> list[Json]:
         """Add the tool calls, and return the turn as the server wants it echoed."""
 
+    def fold_usage(self, holder: Json) -> None:
+        """Take in the counts and the cost that *holder* has, and nothing else."""
+        if usage := holder.get("usage"):
+            self.usage.update(read_usage(usage))
+
+    def salvage_usage(self, body: Any) -> None:
+        """What failed may be charged for all the same."""
+        if isinstance(body, dict):
+            for holder in (body, body.get("response"), body.get("error")):
+                with contextlib.suppress(*_SHAPE_ERRORS):
+                    self.fold_usage(holder)  # type: ignore[arg-type]
+
     def original(self) -> Json | None:
         """Fields of the reply's body, where the job asked for more than a Reply holds."""
         return None
@@ -77,12 +93,14 @@ class Reader(ABC):
         start = _start_of(self.text_parts)
         self.begin()
         self.text_parts.append(start)
+        if self.error:
+            self.error = ServerSaidError(None)
 
     def feed(self, data: Frame) -> None:
         if self.is_closed:
             return
         if len(data) < 16 and data.strip() == b"[DONE]":
-            self.is_closed = self.is_ending = self.finish is not None  # it also follows errors
+            self.is_closed = self.is_ending = bool(self.finish or self.error)
             return
         if jsonshape.has_too_many(data):
             raise _too_intricate()
@@ -92,13 +110,19 @@ class Reader(ABC):
             frame = self._decode_leniently(data)
         if frame is None:
             return
-        if not isinstance(frame, dict) or frame.get("error"):
-            raise ServerSaidError(frame)
-        self._frame = data
-        try:
-            self.fold(frame)
-        except (LookupError, TypeError, AttributeError, RecursionError) as exc:
-            raise _misshapen(exc) from exc
+        if not self.error:
+            self._frame = data
+            try:
+                if not isinstance(frame, dict) or frame.get("error"):
+                    raise ServerSaidError(frame)
+                self.fold(frame)
+            except ServerSaidError as exc:
+                self.error, self.is_ending = exc.with_traceback(None), True
+            except _SHAPE_ERRORS as exc:
+                self.salvage_usage(frame)
+                raise _misshapen(exc) from exc
+        if self.error:
+            self.salvage_usage(frame)
 
     def _decode_leniently(self, data: Frame) -> Any:
         """Repair waits for the whole reply, since a surrogate pair may span two frames."""
@@ -108,7 +132,7 @@ class Reader(ABC):
             return json.loads(text)
         except (ValueError, RecursionError) as exc:
             vars(exc).pop("doc", None)  # all of the text, which would outlive the reply
-            if self.is_ending and not text.startswith("{"):
+            if self.error or (self.is_ending and not text.startswith("{")):
                 return None  # a ping
             self.written += len(text) if text.startswith("{") else 0
             start = jsontext.repair_text(self.request.endpoint.redact(text[:1000]))
@@ -177,6 +201,8 @@ class Reader(ABC):
         return call
 
     def reply(self) -> Reply:
+        if self.error:
+            raise self.error
         if self.finish is None:
             raise TransientModelError("The reply ended without its end marker.")
         if self.finish is Finish.FAULT:

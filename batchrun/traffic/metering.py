@@ -51,6 +51,8 @@ class Metered(msgspec.Struct, frozen=True, gc=False):
         # said nothing, or broke off before its last word, they go by size.
         counted, reader = usage, exchange.reader
         is_told = usage.output_tokens and (reply or reader.is_ending)
+        if reader.error and usage.output_tokens == 1:
+            is_told = False  # Messages opens with this count
         if not is_told and (reply or reader.written):
             read = usage.input_tokens or exchange.ticket.guess
             written = max(usage.output_tokens or 0, reader.written // _CHARS_PER_TOKEN + 1)

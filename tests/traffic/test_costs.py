@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.helpers import column
-from tests.support.server import Raw, steps
-from tests.support.wire import Say
+from tests.support.helpers import column, manifest_of, numbered
+from tests.support.server import Chunks, Raw, steps
+from tests.support.wire import Say, frame_bytes
 
 
 @pytest.fixture(autouse=True)
@@ -40,3 +40,45 @@ def test_a_dollar_budget_needs_a_price(one, server):
     with pytest.raises(ValueError, match="--price IN,OUT"):
         one({"budget_usd": 1})
     assert not server.requests
+
+
+PAID = {"usage": {"input_tokens": 70, "output_tokens": 30, "cost": 0.25}}
+ERROR = {"error": {"message": "upstream broke"}}
+
+
+def stream(*frames):
+    return Chunks([frame_bytes("", frame) for frame in frames], pause=0.01)
+
+
+CHARGED_FAILURES = {
+    "beside the error": (
+        "openai",
+        stream(ERROR | PAID | {"choices": [{"finish_reason": "error"}]}),
+    ),
+    "after the error": ("openai", stream(ERROR, {"choices": []} | PAID)),
+    "in the choice": ("openai", stream({"choices": [ERROR | PAID]})),
+    "not streamed": ("openai", Raw(body=ERROR | PAID)),
+    "under a status": ("openai", Raw(500, ERROR | PAID)),
+    "responses": ("openai-responses", Raw(body={"status": "failed"} | ERROR | PAID)),
+    "responses, after the error": (
+        "openai-responses",
+        stream({"type": "error"}, {"type": "response.failed", "response": ERROR | PAID}),
+    ),
+    "messages": ("anthropic", stream({"type": "error"} | ERROR | PAID)),
+    "misshapen": ("anthropic", Raw(body={"content": [{}]} | PAID)),
+}
+
+
+@pytest.mark.parametrize("name", CHARGED_FAILURES)
+def test_what_a_failed_reply_was_charged_counts(one, server, name):
+    provider, reply = CHARGED_FAILURES[name]
+    server.script = steps(reply)
+    row = one({"model": f"{provider}:m", "retries": 1, "out": "out"})
+    assert (row["reason"], row["cost_usd"], row["output_tokens"]) == ("server_error", 0.5, 60)
+    assert manifest_of()["spent"] == {"tokens": 200, "usd": 0.5}
+
+
+def test_failed_replies_use_up_the_budget(run, server):
+    server.script = steps(stream(ERROR | PAID))
+    summary = run(numbered(20), price="1,1", budget_usd=0.5, concurrency=1).summary
+    assert (summary["stop_reason"], len(server.requests)) == ("budget", 2)

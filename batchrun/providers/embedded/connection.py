@@ -86,6 +86,8 @@ class LocalConnection:
             while reader.finish is None:
                 if (message := await self._receive()).get("number") == number:
                     reader.feed(json.dumps(message["frame"]).encode())
+                if reader.error:
+                    raise reader.error
         except ServerSaidError as exc:
             raise failures.classify(200, exc.body, {}, Endpoint("local")) from exc
         except _PIPE_ERRORS as exc:

@@ -42,6 +42,9 @@ class AnthropicReader(Reader):
                 self._count(frame.get("usage"))
                 self.end(frame.get("stop_reason"))
 
+    def fold_usage(self, holder: Json) -> None:
+        self._count(holder.get("usage"))
+
     def _start(self, index: int, block: Json) -> None:
         """Gateways may give every block the same index."""
         self.keep_frame()

@@ -45,10 +45,10 @@ class ChatReader(Reader):
         if tier := frame.get("service_tier"):
             self.usage.service_tier = str(tier)[:30]
         for choice in choices:
-            if choice.get("error"):
-                raise ServerSaidError(choice)
             if usage := choice.get("usage"):  # Moonshot
                 self.usage.update(read_usage(usage))
+            if choice.get("error"):
+                raise ServerSaidError(choice)
             if not (index := choice.get("index")):
                 self._fold_choice(choice)
             elif 0 < index < _MAX_CHOICES:

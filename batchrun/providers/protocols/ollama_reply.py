@@ -29,6 +29,10 @@ class OllamaReader(Reader):
                 count(frame.get("prompt_eval_cached_count")),
             )
 
+    def fold_usage(self, holder: Json) -> None:
+        read, written = count(holder.get("prompt_eval_count")), count(holder.get("eval_count"))
+        self.usage.update(Usage(read, written))
+
     def turn(self) -> list[Json]:
         for call in self._given:
             function = call["function"]
