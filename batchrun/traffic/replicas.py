@@ -16,11 +16,12 @@ from batchrun.core.errors import (
     JobFailed,
     RateLimited,
     Refused,
+    RunStopped,
     TransientModelError,
     Unreachable,
 )
 from batchrun.core.messages import Recorder, Reply
-from batchrun.core.result import Reason
+from batchrun.core.result import Reason, StopReason
 from batchrun.providers.endpoints import Endpoint
 from batchrun.providers.request import Connection
 from batchrun.traffic.exchange import Exchange, Sender
@@ -37,7 +38,7 @@ class Replica:
         self.busy = 0
         self.failures = 0  # in a row
         self.rests_until = 0.0  # or 0 while it is in use
-        self.is_reported = False
+        self.is_reported = self.has_refused_wrongly = False
 
     def rest(self, at_least_s: float = 0.0) -> None:
         now = time.monotonic()
@@ -66,6 +67,19 @@ class Replicas(msgspec.Struct, frozen=True):
                 await self._try_to_wake(replica)
         awake = (replica for replica in self.all if not replica.rests_until and replica not in but)
         return min(awake, key=lambda replica: replica.busy, default=None)
+
+    async def another(self, errors: dict[Replica, BatchrunError]) -> Replica | None:
+        """The next to try. A refusal is final, so even those that are left out get a say in it."""
+        if (awake := await self.least_busy(but=errors)) or not any(
+            map(_is_refusal, errors.values())
+        ):
+            return awake
+        for replica in self.all:
+            if replica not in errors:
+                if await replica.answers():
+                    return replica
+                errors[replica] = Unreachable(f"{replica.endpoint.address} does not answer.")
+        return None
 
     def failed(self, replica: Replica, error: object, at_least_s: float = 0.0) -> None:
         replica.rest(at_least_s)
@@ -107,19 +121,24 @@ class Routed(msgspec.Struct, gc=False):
         while True:
             left_s = exchange.clock.left_s
             try:
-                return await self._send_to(replica, exchange)
-            except (TransientModelError, JobFailed) as exc:
+                reply = await self._send_to(replica, exchange)
+                break
+            except (TransientModelError, JobFailed, RunStopped) as exc:
                 if not await _may_be_its_fault(exc, replica):
                     raise
-                errors[replica] = exc
-            asked_s = getattr(errors[replica], "retry_after_s", None)
-            self.replicas.failed(replica, errors[replica], asked_s or 0.0)
-            if not (other := await self.replicas.least_busy(but=errors)):
-                # That a replica is gone says nothing of a prompt that the others fail on.
-                raise min(errors.values(), key=lambda error: isinstance(error, Unreachable))
-            self.record("retry", {"error": str(errors[replica]), "text": exchange.reader.text})
+                errors[replica] = error = exc
+            if not _is_refusal(error):
+                self.replicas.failed(replica, error, getattr(error, "retry_after_s", None) or 0.0)
+            if not (other := await self.replicas.another(errors)):
+                raise errors[min(errors, key=lambda each: _doubt(each, errors[each]))]
+            self.record("retry", {"error": str(error), "text": exchange.reader.text})
             replica, exchange.clock.left_s = other, left_s
             exchange.begin_try()
+        for refuser, refusal in errors.items():
+            if _is_refusal(refusal):
+                refuser.has_refused_wrongly = True
+                self.replicas.failed(refuser, refusal)
+        return reply
 
     async def _send_to(self, replica: Replica, exchange: Exchange) -> Reply:
         if replica is not self.home:
@@ -135,9 +154,24 @@ class Routed(msgspec.Struct, gc=False):
         return reply
 
 
+def _is_refusal(error: BatchrunError) -> bool:
+    """Whether it counts against a replica only once another has taken the same request."""
+    if isinstance(error, RunStopped):
+        return error.reason in (StopReason.AUTH, StopReason.QUOTA)
+    reasons = (Reason.BAD_REQUEST, Reason.CONTEXT_OVERFLOW)
+    return isinstance(error, Refused) or (isinstance(error, JobFailed) and error.reason in reasons)
+
+
 async def _may_be_its_fault(error: BatchrunError, replica: Replica) -> bool:
-    if isinstance(error, Refused):
-        return error.if_shared is not None
-    if isinstance(error, JobFailed):
-        return error.reason is Reason.TIMEOUT and not await replica.answers()
-    return True
+    if isinstance(error, TransientModelError) or _is_refusal(error):
+        return True
+    is_late = isinstance(error, JobFailed) and error.reason is Reason.TIMEOUT
+    return is_late and not await replica.answers()
+
+
+def _doubt(replica: Replica, error: BatchrunError) -> int:
+    """Where every replica fails, the error that is least in doubt speaks for the endpoint."""
+    if _is_refusal(error):
+        return 4 if replica.has_refused_wrongly else 2 if isinstance(error, RunStopped) else 1
+    # That a replica is gone says nothing of a prompt that the others fail on.
+    return 3 if isinstance(error, Unreachable) else 0

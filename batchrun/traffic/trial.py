@@ -41,8 +41,7 @@ async def look_for_models(servers: Servers, warn: Callable[[str], None]) -> dict
         failures = [each for each in findings if isinstance(each, RunStopped)]
         found[model] = "; ".join(each for each in findings if isinstance(each, str))
         for failure in failures:
-            # A run goes on without a replica, but not with a key that one refuses.
-            if found[model] and failure.reason is not StopReason.AUTH:
+            if found[model]:
                 warn(f"A replica of {model} would be left out. {failure}")
             else:
                 problems.append(failure)

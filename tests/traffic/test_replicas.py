@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from tests.support.helpers import column, numbered
-from tests.support.server import RESET, STALL, Raw, Unfinished, steps
+from tests.support.server import RESET, STALL, Raw, Unfinished, steps, tries
 from tests.support.wire import Say, call
 
 
@@ -92,3 +92,39 @@ def test_with_every_replica_gone_the_run_stops(on_both, server, other):
     other.stop()
     summary = on_both(numbered(5), outage_timeout=0.5).summary
     assert (summary["stop_reason"], summary["pending"]) == ("server_down", 5)
+
+
+REFUSALS = {
+    "400": Raw(400, {"error": "no"}),
+    "context": Raw(400, {"error": "This model's maximum context length is 512 tokens"}),
+    "401": Raw(401),
+    "402": Raw(402),
+    "413": Raw(413),
+}
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_a_replica_that_refuses_what_another_takes_is_left_out(on_both, server, other, name):
+    server.script = steps(REFUSALS[name])
+    other.script = lambda request: REFUSALS["400"] if request.prompt == "bad" else Say("fine")
+    rows = on_both([*numbered(200), "bad"], concurrency=4).results()
+    assert column(rows, "reason") == [None] * 200 + ["bad_request"]
+    assert len(server.requests) < 50
+
+
+def test_a_refusal_does_not_stand_while_the_good_replica_rests(on_both, server, other):
+    server.script, other.script = steps(REFUSALS["context"]), tries(Raw(429), Say("fine"))
+    assert on_both(numbered(8), concurrency=4).summary["ok"] == 8
+
+
+def test_a_bad_prompt_fails_alone_beside_a_dead_replica(on_both, server, other):
+    server.script = lambda request: REFUSALS["400"] if request.prompt == "bad" else Say("fine")
+    other.stop()
+    rows = on_both(["bad", *numbered(5)], concurrency=2).results()
+    assert column(rows, "reason") == ["bad_request"] + [None] * 5
+
+
+def test_a_key_that_every_replica_refuses_stops_the_run(on_both, server, other):
+    server.script = other.script = steps(Raw(401))
+    summary = on_both(numbered(5)).summary
+    assert (summary["stop_reason"], summary["pending"]) == ("auth", 5)
