@@ -11,6 +11,7 @@ import resource
 import signal
 import sys
 import unicodedata
+from collections.abc import Iterator
 from typing import Any
 
 MAX_MEMORY_BYTES = 4 * 2**30
@@ -35,12 +36,25 @@ def first_miss(schema: bytes, data: Any) -> tuple[str, str] | None:
 def _validator(text: bytes) -> Any:
     import json
 
-    from jsonschema.validators import Draft202012Validator, validator_for
+    from jsonschema.validators import Draft202012Validator, extend, validator_for
     from referencing import Registry
 
     schema = json.loads(text)
+    draft = validator_for(schema, default=Draft202012Validator)
+    exact = extend(draft, {"multipleOf": _multiple_of})  # type: ignore[no-untyped-call]
+    schema.pop("$schema", None)  # or a $ref to the root would go back to the plain validator
     # An empty registry is what keeps a remote $ref from being fetched.
-    return validator_for(schema, default=Draft202012Validator)(schema, registry=Registry())
+    return exact(schema, registry=Registry())
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[Exception]:
+    """In decimals, as the numbers were written. In binary, 8.29 is no multiple of 0.01."""
+    from fractions import Fraction
+
+    from jsonschema import ValidationError
+
+    if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):
+        yield ValidationError(f"{value!r} is not a multiple of {step}")
 
 
 def framed(message: Any) -> bytes:

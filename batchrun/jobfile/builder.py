@@ -85,9 +85,11 @@ class JobBuilder:
         self.limits = Limits(*(getattr(settings, name) for name in _LIMITS))
         self._templates = None
         if settings.template is not None or settings.fill:
-            from batchrun.jobfile.template import Templates
+            from batchrun.jobfile.template import Templates, unfilled
 
             self._templates = Templates(settings, self._fillers)
+            for warning in unfilled(settings):
+                self._warn_once(warning)
         self._defaults = {
             name: value
             for name in JOB_FIELDS
@@ -233,13 +235,16 @@ class JobBuilder:
             self._note_overruled(target)
 
     def _note_overruled(self, target: str) -> None:
-        warning = f"Some lines set their own {target}, and --vary replaces it."
+        self._warn_once(f"Some lines set their own {target}, and --vary replaces it.")
+
+    def _warn_once(self, warning: str) -> None:
         if warning not in self.warnings:
             self.warnings.append(warning)
 
     def _tools(self, names: tuple[str, ...]) -> tuple[str, ...]:
         if any(name.lower() == "all" for name in names):
             return self._all_tools
+        names = tuple(dict.fromkeys(n.lower() if self._is_miscased(n) else n for n in names))
         for name in names:
             if name not in self._all_tools:
                 raise ValueError(
@@ -247,6 +252,9 @@ class JobBuilder:
                     "Correct it, or load it with --tools-from."
                 )
         return names
+
+    def _is_miscased(self, tool: str) -> bool:
+        return tool not in self._all_tools and tool.lower() in self._all_tools
 
     def _apply_ceilings(self, own: Json, is_batch_line: bool) -> list[str]:
         if is_batch_line:

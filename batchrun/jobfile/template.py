@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +14,14 @@ from batchrun.core.messages import Json
 from batchrun.jobfile import quoting
 from batchrun.jobfile.jinja import Template
 from batchrun.settings import parsers
-from batchrun.settings.declarations import JOB_FIELDS, OPTIONS, Settings, Untrusted, flag
+from batchrun.settings.declarations import (
+    JOB_FIELDS,
+    OPTIONS,
+    Settings,
+    Untrusted,
+    flag,
+    job_fields,
+)
 
 Filler = Callable[[Json], Any]
 
@@ -49,6 +57,8 @@ class Templates:
         for where, name, key, fill in self._fillers:
             try:
                 value = fill(row)
+                if name == "messages" and isinstance(value, str):
+                    value = jsontext.parse(value)
                 if key:
                     fields[name] = parsers.mapping(fields.get(name, {})) | {key: value}
             except Exception as exc:
@@ -65,6 +75,13 @@ class Templates:
             if not is_blank or (name in ("system", "tools") and value is not None):
                 fields[name] = value
         return fields
+
+
+def unfilled(settings: Settings) -> Iterator[str]:
+    """A warning for each command that looks like a template, and is not one."""
+    for name in job_fields(is_command=True):
+        if re.search(r"\{\{ *\w", getattr(settings, name) or ""):
+            yield f"{flag(name)} is not filled from the row. For that, use --fill '{name}=…'."
 
 
 def _sources(settings: Settings) -> Iterator[tuple[str, str, Any]]:
@@ -88,6 +105,8 @@ def _sources(settings: Settings) -> Iterator[tuple[str, str, Any]]:
 def _is_text(name: str, key: str) -> bool:
     if name not in OPTIONS:
         return name == "prompt"
+    if name in FILLED:
+        return name != "expect_data"
     return OPTIONS[name].parse is parsers.files if key else OPTIONS[name].parse in _OF_TEXT
 
 
@@ -102,9 +121,10 @@ def _filler(name: str, key: str, source: Any, untrusted: bool) -> Filler:
         return lambda row: quoting.command(functools.partial(text, row))
     if _is_text(name, key):
         return Template(source, keeps_last_newline=bool(key)).text
-    if key:
+    # Filling the parts of JSON, and not its text, keeps a row's quotes from breaking it.
+    if key or source.lstrip().startswith(("{", "[")):
         with contextlib.suppress(ValueError):
-            return _tree(jsontext.parse(source))  # as in params.top_p=0.5
+            return _tree(jsontext.parse(source))
     return Template(source).value
 
 

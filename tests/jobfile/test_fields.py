@@ -77,6 +77,28 @@ def test_the_line_wins_then_flag_then_variable_then_file(server, monkeypatch):
     assert body["messages"][0]["content"] == "file"
 
 
+def test_a_tools_name_may_be_in_any_case(one, server):
+    one(tools=["Read_File", "read_file"])
+    assert [tool["function"]["name"] for tool in server.requests[0].body["tools"]] == ["read_file"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "step", "status"),
+    [
+        ("8.29", 0.01, "ok"),
+        ("[[0.3, -19.99, 1e308, true]]", 0.01, "ok"),
+        ("3e-7", 1e-7, "ok"),
+        ("8.295", 0.01, "failed"),
+        ("9007199254740993", 2.0, "failed"),
+    ],
+)
+def test_multiples_are_counted_in_decimals(one, server, answer, step, status):
+    server.script = lambda request: Say(answer)
+    draft = "http://json-schema.org/draft-07/schema#"
+    schema = {"$schema": draft, "multipleOf": step, "items": {"$ref": "#"}}
+    assert one(schema=schema)["status"] == status
+
+
 def test_a_misspelt_field_is_warned_of_once(server):
     done = cli("run", write_jobs([{"prompt": "a", "max_step": 1, "topic": "t"}] * 3))
     assert done.stderr.count("warning:") == 1

@@ -6,8 +6,6 @@ from pathlib import Path
 import pytest
 
 from tests.support.helpers import cli, column, rows_of, write_jobs
-from tests.support.server import steps
-from tests.support.wire import call
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "hi"}]
 
@@ -40,6 +38,26 @@ def test_a_config_table_fills_files_as_text(server):
     cli("run", write_jobs(rows), "-o", "out", "--config", "conf/mine.toml")
     kept = {path.name: path.read_text() for path in Path("out/artifacts").rglob("*.*")}
     assert kept == {"a.json": '{"é":[1]}', "b.txt": "1\n"}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        '[{"role": "user", "content": "{{ q }}"}]',
+        "{{ as_text }}",
+        [{"role": "user", "content": "{{ q }}"}],
+    ],
+)
+def test_json_is_filled_part_by_part_and_messages_may_be_json_text(run, server, source):
+    chat = [{"role": "user", "content": 'a "b"\n\\'}]
+    run([{"q": chat[0]["content"], "as_text": json.dumps(chat)}], fill={"messages": source})
+    assert server.requests[0].messages == chat
+
+
+def test_a_check_that_looks_like_a_template_is_left_alone_with_a_warning(server):
+    options = ("--template", "go", "--check", "test '{{ a }}' != x", "-o", "out")
+    assert "--fill 'check=" in cli("run", write_jobs([{"a": "x"}]), *options).stderr
+    assert rows_of()[0]["passed"]
 
 
 def test_without_a_template_the_rows_own_prompt_is_asked(run, server):
@@ -125,12 +143,11 @@ def test_untrusted_rows_fill_no_field_that_a_line_may_not_set(run, fill):
 
 
 def test_untrusted_rows_stay_under_the_ceilings_and_may_give_a_check_its_words(run, server):
-    server.script = steps(call("list_files"))
     fill = {"max_tokens": "{{ n }}", "tools": "{{ kit }}", "check": "test {{ n }} = 9000"}
     rows = [{"n": 9000, "kit": ["bash", "list_files"]}]
-    run(rows, template="go", fill=fill, untrusted=True, max_steps=1)
+    (row,) = run(rows, template="go", fill=fill, untrusted=True).results()
     body = server.requests[0].body
-    assert body["max_tokens"] == 4096
+    assert (body["max_tokens"], row["passed"]) == (4096, True)
     assert [tool["function"]["name"] for tool in body["tools"]] == ["list_files"]
 
 
