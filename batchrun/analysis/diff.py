@@ -1,7 +1,12 @@
-"""What changed between two runs, by job id."""
+"""What changed between two runs, job by job."""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterator
 
 import msgspec
 
+from batchrun.analysis.pairing import Keys, Pairing
 from batchrun.analysis.statistics import Group, latency
 from batchrun.core import jsontext
 from batchrun.core.messages import Json
@@ -15,6 +20,7 @@ EXAMPLES = 10
 class _Seen(msgspec.Struct, gc=False):
     """As much of an old row as a comparison needs."""
 
+    id: str
     offset: int
     status: Status
     passed: bool | None
@@ -27,25 +33,26 @@ def compare(old: StoredRun, new: StoredRun) -> Json:
     examples: dict[str, list[Json]] = {kind: [] for kind in KINDS[:3]}
     before, after = Group(), Group()
     unchanged = 0
+    old_key, new_key = _row_keys(old, new)
     with old.open_results() as file:
         seen = {}
         for offset, row in read_lines(file, decode_row):
             before.add(row)
-            seen[row.id] = _Seen(offset, row.status, row.passed, _answer(row))
+            seen[old_key(row)] = _Seen(row.id, offset, row.status, row.passed, _answer(row))
         for row in new.rows():
             after.add(row)
-            earlier = seen.pop(row.id, None)
+            earlier = seen.pop(new_key(row), None)
             if (kind := _change(earlier, row)) is None:
                 unchanged += 1
                 continue
             ids[kind].append(row.id)
             if earlier and kind in examples and len(examples[kind]) < EXAMPLES:
                 was = row_at(file, earlier.offset)
-                sides = {"old": _brief(was), "new": _brief(row)}
+                sides = {"old_id": was.id, "old": _brief(was), "new": _brief(row)}
                 examples[kind].append(
                     {"id": row.id, "edited": was.fingerprint != row.fingerprint, **sides}
                 )
-    ids["missing"] = list(seen)
+    ids["missing"] = [row.id for row in seen.values()]
     totals = {}
     for (name, then), now in zip(_totals(before).items(), _totals(after).values(), strict=True):
         change = None if then is None or now is None else round(now - then, 10)
@@ -58,6 +65,20 @@ def compare(old: StoredRun, new: StoredRun) -> Json:
         **totals,
         "examples": examples,
     }
+
+
+def _row_keys(old: StoredRun, new: StoredRun) -> Iterator[Callable[[Result], Hashable]]:
+    """While no line has moved, positions serve as ids, and pair even a line that was rewritten."""
+    pairing = Pairing()
+    before, after = pairing.keys_of(old), pairing.keys_of(new)
+    has_moved = before.is_moved_in(after)
+    for keys in (before, after):
+        yield functools.partial(_task_key, keys) if has_moved else operator.attrgetter("id")
+
+
+def _task_key(keys: Keys, row: Result) -> Hashable:
+    key = keys[row.source_id]
+    return row.id if isinstance(key, str) else (key, row.variant, row.sample)
 
 
 def _totals(group: Group) -> dict[str, float | None]:

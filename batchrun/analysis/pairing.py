@@ -6,6 +6,7 @@ another model or template.
 """
 
 import contextlib
+import functools
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -60,15 +61,23 @@ class Keys:
 
     def __init__(self, pairing: Pairing, run: StoredRun) -> None:
         self._pairing, self._run = pairing, run
-        self._lines: list[int | None] | None = None
+
+    @functools.cached_property
+    def _lines(self) -> list[int | None]:
+        return self._pairing.number(self._run)
 
     def __getitem__(self, source_id: str) -> Key:
         if not (source_id.isascii() and source_id.isdigit()) or source_id.startswith("0"):
             return source_id
-        if self._lines is None:
-            self._lines = self._pairing.number(self._run)
         position = int(source_id)
         return (position <= len(self._lines) and self._lines[position - 1]) or source_id
+
+    def is_moved_in(self, other: "Keys") -> bool:
+        """Whether a line with no id is at another position in *other*."""
+        places = {key: at for at, key in enumerate(self._lines) if key is not None}
+        return bool(places) and any(
+            key is not None and places.get(key, at) != at for at, key in enumerate(other._lines)
+        )
 
 
 def _lines_and_tasks(run: StoredRun) -> Iterator[tuple[int, int]]:

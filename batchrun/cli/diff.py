@@ -33,7 +33,7 @@ def command(
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """What changed between two runs, by job id."""
+    """What changed between two runs, job by job."""
     from batchrun.analysis.diff import compare
 
     if len(runs) > 2:
@@ -78,6 +78,8 @@ def _example(example: Json) -> str:
     lines = [
         f"  {jsontext.shorten(example['id'], 100)}" + (" (edited)" if example["edited"] else "")
     ]
+    if example["old_id"] != example["id"]:
+        lines[0] += f" (was {jsontext.shorten(example['old_id'], 100)})"
     for side in ("old", "new"):
         row = example[side]
         verdict = (

@@ -42,3 +42,24 @@ def test_a_pending_job_is_no_regression(server):
     assert "no earlier run" in cli("diff", old, expect=2).stderr
     new = night_of(server, {"j": "a"}, "--budget-tokens", 0, expect=3)
     assert cli_json("diff", new, "--fail-on-regression")["not_compared"] == ["j"]
+
+
+@pytest.mark.parametrize("settings", [{}, {"samples": 2}, {"template": "{{ prompt }}"}])
+def test_lines_without_ids_that_moved_are_the_same_jobs(server, run, settings):
+    server.script = lambda request: Say(request.prompt)
+    for out, prompts in (("old", ["yes", "no", "yes 2", "no"]), ("new", ["0", "no", "no", "yes"])):
+        jobs = [{"prompt": prompt} for prompt in prompts]
+        run(jobs, out=out, model=f"openai:{out}", expect="yes", **settings)
+    changes = cli_json("diff", "old", "new", "--fail-on-regression")
+    assert changes["unchanged"] == 3 * settings.get("samples", 1)
+    assert {job[0] for job in changes["new"]} == {"1"}
+    assert {job[0] for job in changes["missing"]} == {"3"}
+
+
+def test_a_line_that_moved_or_was_rewritten_can_still_regress(server, run):
+    for out, prompts in (("old", "ab"), ("moved", "ba"), ("rewritten", "xb")):
+        server.script = lambda r, out=out: Say("yes" if out == "old" or r.prompt == "b" else "no")
+        run([{"prompt": prompt} for prompt in prompts], out=out, expect="yes")
+    assert cli_json("diff", "old", "moved")["regressions"] == ["2"]
+    assert "  2 (was 1)\n" in cli("diff", "old", "moved").stdout
+    assert cli_json("diff", "old", "rewritten")["regressions"] == ["1"]
