@@ -4,7 +4,8 @@ import codecs
 import csv
 import io
 import itertools
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from typing import Any, BinaryIO
 
@@ -20,6 +21,13 @@ from batchrun.store.reader import StoredRun, decode_row, read_lines
 
 MAX_FIELD_COLUMNS = 200
 _COLUMNS = Result.__struct_fields__
+# In CSV these follow the fields of data and metadata, so that no released column moves.
+_SPLIT = _COLUMNS.index("metadata") + 1
+_PARTS = Verdict.__struct_fields__[1:]
+_NO_VERDICT = Verdict("")
+_is_negative_number = re.compile(
+    r" *-((\d+|\d{1,3}(,\d{3})+)(\.\d*)?|\.\d+)([eE][-+]?\d+)?%?\s*", re.ASCII
+).fullmatch
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 _BATCH_ROWS = 2000
 _BATCH_CHARS = 2**23
@@ -29,32 +37,46 @@ def write_csv(run: StoredRun, target: BinaryIO) -> int:
     with run.open_results() as file:
         data: dict[str, None] = {}
         metadata: dict[str, None] = {}
+        rules: dict[str, None] = {}
         count = 0
         for _, row in read_lines(file, decode_row):
             count += 1
             for names, fields in ((data, row.data), (metadata, row.metadata)):
                 if isinstance(fields, dict) and len(names) < MAX_FIELD_COLUMNS:
                     names |= dict.fromkeys(itertools.islice(fields, MAX_FIELD_COLUMNS))
+            if row.scores and len(rules) < MAX_FIELD_COLUMNS:
+                rules |= {verdict.name: None for verdict in row.scores}
         file.seek(0)
         # Excel needs the mark to read a file as UTF-8. A program behind a pipe would trip on it.
         target.write(codecs.BOM_UTF8 if target.seekable() else b"")
         text = io.TextIOWrapper(target, encoding="utf-8", newline="")
         writer = csv.writer(text)
         extra = [*(f"data.{n}" for n in data), *(f"metadata.{n}" for n in metadata)]
-        writer.writerow([*_COLUMNS, *extra])
+        flat = [f"scores.{rule}.{part}" for rule in rules for part in _PARTS]
+        writer.writerow([*_COLUMNS[:_SPLIT], *extra, *_COLUMNS[_SPLIT:], *flat])
         # A live run may have grown since the columns were gathered.
         for _, row in itertools.islice(read_lines(file, decode_row), count):
-            fields = row.data if isinstance(row.data, dict) else {}
-            values = (*msgspec.structs.astuple(row), *map(fields.get, data))
-            writer.writerow(map(_cell, (*values, *map(row.metadata.get, metadata))))
+            writer.writerow(map(_cell, _values(row, data, metadata, rules)))
         text.detach()
     return 0
+
+
+def _values(
+    row: Result, data: Iterable[str], metadata: Iterable[str], rules: Iterable[str]
+) -> list[Any]:
+    fields = row.data if isinstance(row.data, dict) else {}
+    values = list(msgspec.structs.astuple(row))
+    values[_SPLIT:_SPLIT] = (*map(fields.get, data), *map(row.metadata.get, metadata))
+    verdicts = {verdict.name: verdict for verdict in row.scores}
+    for rule in rules:
+        values += msgspec.structs.astuple(verdicts.get(rule, _NO_VERDICT))[1:]
+    return values
 
 
 def _cell(value: Any) -> Any:
     if isinstance(value, str):
         is_formula = value.startswith(("\t", "\r")) or value.lstrip().startswith(_FORMULA_STARTS)
-        return f"'{value}" if is_formula else value
+        return f"'{value}" if is_formula and not _is_negative_number(value) else value
     return jsontext.as_text(value) if isinstance(value, (dict, list, bool)) else value
 
 
@@ -95,6 +117,7 @@ def _next_batch(rows: Iterator[Result]) -> list[Json]:
         fields["started_at"] = row.started_at and datetime.fromisoformat(row.started_at)
         batch.append(fields)
         size += len(row.output or "") + len(fields["metadata"])
+        size += sum(len(text or "") for v in row.scores for text in (v.expected, v.got, v.note))
         if len(batch) == _BATCH_ROWS or size > _BATCH_CHARS:
             break
     return batch

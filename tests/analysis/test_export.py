@@ -33,10 +33,17 @@ def test_csv_has_a_byte_order_mark_except_in_a_pipe(night):
 
 def test_csv_holds_no_formula(server, run):
     formulas = ["=1+1", "+1", "-1+1", "@SUM(A1)", " =1", "\t=1", "\r=1", "\uff1d1"]
+    formulas += ["-", "-A1", "-1e", "-1\n=2", "-1,2", "\t-1", "-\u0661", "-1%A1"]
     server.script = lambda request: Say(request.prompt)
     rows = as_csv(run([{"id": f, "prompt": f, "metadata": {"=k": f}} for f in formulas]).path)
     for row, formula in zip(rows, formulas, strict=True):
         assert row["id"] == row["output"] == row["metadata.=k"] == "'" + formula
+
+
+def test_csv_leaves_a_negative_number_as_it_is(grown):
+    numbers = ["-1.5", "-17", "-.5", "-1e-3", "-1,250.00", "-5%", " -2\n"]
+    rows = as_csv(grown(7, lambda n: {"output": numbers[n], "metadata": {"gold": numbers[n]}}))
+    assert [row["output"] for row in rows] == [row["metadata.gold"] for row in rows] == numbers
 
 
 def test_parquet_has_one_schema_whatever_the_rows(night, run):
