@@ -16,7 +16,7 @@ from batchrun.analysis.statistics import Group, interval, score_of, sign_test
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
-from batchrun.core.result import Reason, Result
+from batchrun.core.result import Result
 from batchrun.store.folder import MANIFEST
 from batchrun.store.reader import StoredRun
 
@@ -26,14 +26,12 @@ class _Side:
 
     def __init__(self) -> None:
         self.group = Group()
-        self.first_index = math.inf
         self.has_row = bytearray()
         self.checked, self.passed = array("I"), array("I")
         self.score, self.work = array("d"), array("q")
 
     def add(self, job: int, row: Result) -> None:
         self.group.add(row)
-        self.first_index = min(self.first_index, row.index)
         while len(self.has_row) <= job:
             for column in (self.has_row, self.checked, self.passed, self.score, self.work):
                 column.append(0)
@@ -61,11 +59,11 @@ class _Side:
             "interval": interval(passed, checked),
             "mean_score": score / checked if checked else None,
             "rows": rows["jobs"],
-            **{name: rows[name] for name in ("ok", "failed", "pending")},
-            "undecided": rows["reasons"].get(Reason.CHECK_ERROR, 0),
+            **{name: rows[name] for name in ("ok", "failed", "pending", "undecided")},
             **{name: rows[name] for name in ("input_tokens", "output_tokens", "cost_usd")},
             "duration_s": round(math.fsum(self.group.durations), 3),
             "latency_s": rows["latency_s"],
+            "rules": rows["rules"],
         }
 
 
@@ -128,7 +126,7 @@ def _read(run: StoredRun) -> tuple[list[str], list[tuple[str | None, _Side]]]:
     sides: dict[str | None, _Side] = defaultdict(_Side)
     for row in run.rows():
         sides[row.variant].add(numbers.setdefault(row.source_id, len(numbers)), row)
-    in_order = sorted(sides.items(), key=lambda item: item[1].first_index)
+    in_order = sorted(sides.items(), key=lambda item: item[1].group.first_index)
     return list(numbers), in_order or [(None, _Side())]
 
 

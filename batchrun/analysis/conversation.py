@@ -8,7 +8,19 @@ import msgspec
 from batchrun.analysis import wording
 from batchrun.core import jsontext
 from batchrun.core.messages import Json, text_of
-from batchrun.core.result import Result
+from batchrun.core.result import Reason, Result, Status
+
+# These may follow a trace's `end`, and are no part of the job's conversation.
+_SCORING = (
+    "check",
+    "judge_request",
+    "judge_response",
+    "judge_retry",
+    "verdict",
+    "scoring",
+    "workspace",
+)
+_OUTCOMES = {True: "passed", False: "did not pass", None: None}
 
 
 class Passage(msgspec.Struct, array_like=True):
@@ -52,10 +64,45 @@ def passages(event: Json) -> Iterator[Passage]:
         case "error":
             yield Passage("problem", "error", event["traceback"])
         case "end":
-            verdict = {True: "passed", False: "did not pass", None: None}[event["passed"]]
-            title = ", ".join(filter(None, (event["status"], event["reason"] or verdict)))
-            is_good = event["status"] == "ok" and event["passed"] is not False
-            yield Passage("note" if is_good else "problem", title, event["error"] or "")
+            yield _ending(event["status"], event["reason"], event["passed"], event["error"])
+
+
+def _ending(status: str, reason: str | None, passed: bool | None, error: str | None) -> Passage:
+    title = ", ".join(filter(None, (status, reason or _OUTCOMES[passed])))
+    return Passage(
+        "note" if status == "ok" and passed is not False else "problem", title, error or ""
+    )
+
+
+def story(events: Iterable[Json], row: Result | None) -> Iterator[Passage]:
+    """A trace's passages. The row has the last word, since it may have been scored again."""
+    ending: Iterable[Passage] = ()
+    for event in events:
+        if event["kind"] == "end" and row is not None:
+            ending = passages(event)
+        elif event["kind"] == "job":
+            yield from ending
+            yield from passages(event)
+            ending = ()
+        else:
+            yield from passages(event)
+    if row is not None:
+        yield from verdicts(row)
+        yield _ending(row.status, row.reason, row.passed, row.error)
+
+
+def verdicts(row: Result) -> Iterator[Passage]:
+    for verdict in row.scores:
+        undecided = "not scored yet" if row.status is Status.PENDING else "could not decide"
+        title = f"{verdict.name}: {_OUTCOMES[verdict.passed] or undecided}"
+        if verdict.score not in (None, 0, 1):
+            title += f", score {verdict.score:.3g}"
+        sides = (("expected", verdict.expected), ("got", verdict.got))
+        lines = [
+            f"{name}: {text}" for name, text in sides if text is not None and not verdict.passed
+        ]
+        text = "\n".join(filter(None, (*lines, verdict.note)))
+        yield Passage("note" if verdict.passed else "problem", title, text)
 
 
 def _response(event: Json) -> Iterator[Passage]:
@@ -92,7 +139,11 @@ def is_whole(events: Sequence[Json], row: Result) -> bool:
     kinds = Counter(event["kind"] for event in events[starts[-1] :])
     # The calls in the one reply to a vendor's request line are not carried out.
     has_results = kinds["tool"] == row.tool_calls or row.steps == 1
-    has_ended = events[-1]["kind"] == "end" and events[-1]["status"] == row.status
+    last = next(event for event in reversed(events) if event["kind"] not in _SCORING)
+    # The row may have got its verdicts since the trace ended without them.
+    has_ended = last["kind"] == "end" and (
+        last["status"] == row.status or last["reason"] == Reason.CHECK_ERROR or bool(row.scores)
+    )
     return has_ended and has_results and kinds["response"] == row.steps
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import jinja2
 
 from batchrun.analysis import charts, wording
-from batchrun.analysis.conversation import Passage, passages
+from batchrun.analysis.conversation import Passage, story
 from batchrun.analysis.summary import summarize
 from batchrun.core import jsontext
 from batchrun.core.messages import Json
@@ -106,7 +106,7 @@ def _table_row(row: Result) -> Json:
 
 
 def _conversation(row: Result, run: StoredRun) -> list[Passage]:
-    found = [passage for event in run.last_attempt(row.trace) for passage in passages(event)]
+    found = list(story(run.last_attempt(row.trace), row))
     if (extra := len(found) - MAX_PASSAGES) > 0:
         half = MAX_PASSAGES // 2
         found[half:-half] = [Passage("note", f"{extra} passages left out; see batchrun show")]

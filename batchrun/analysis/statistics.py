@@ -2,15 +2,41 @@
 
 import math
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
 from batchrun.core.messages import Json
-from batchrun.core.result import Reason, Result, Status, Tally
+from batchrun.core.result import Reason, Result, Status, Tally, Verdict
 
 _Z = 1.959963984540054  # 95% of a normal distribution lies within this many deviations
+
+
+class _Rule(msgspec.Struct):
+    """The totals of one rule's verdicts."""
+
+    checked: int = 0
+    passed: int = 0
+    undecided: int = 0
+    score: float = 0.0
+
+    def add(self, verdict: Verdict) -> None:
+        if verdict.passed is None:
+            self.undecided += 1
+            return
+        self.checked += 1
+        self.passed += verdict.passed
+        self.score += verdict.passed if verdict.score is None else verdict.score
+
+    def figures(self) -> Json:
+        return {
+            "checked": self.checked,
+            "passed": self.passed,
+            "undecided": self.undecided,
+            "pass_rate": self.passed / self.checked if self.checked else None,
+            "mean_score": self.score / self.checked if self.checked else None,
+        }
 
 
 class Group:
@@ -19,11 +45,22 @@ class Group:
     def __init__(self) -> None:
         self.tally = Tally()
         self.durations = array("d")
+        self.first_index = math.inf  # a live run's rows are in any order
+        self._scored, self._score = 0, 0.0
+        self._rules: dict[str, _Rule] = defaultdict(_Rule)
 
     def add(self, row: Result) -> None:
         self.tally.add(row)
-        if row.duration_s is not None and row.attempts and row.status is not Status.PENDING:
+        self.first_index = min(self.first_index, row.index)
+        if row.status is Status.PENDING:
+            return
+        if row.duration_s is not None and row.attempts:
             self.durations.append(row.duration_s)
+        if (score := score_of(row)) is not None:
+            self._scored += 1
+            self._score += score
+        for verdict in row.scores:
+            self._rules[verdict.name].add(verdict)
 
     def figures(self) -> Json:
         tally = self.tally
@@ -33,6 +70,9 @@ class Group:
             "cost_usd": None if tally.cost_usd is None else round(tally.cost_usd, 10),
             "reasons": dict(Counter(tally.reasons).most_common()),
             "pass_rate": tally.passed / tally.checked if tally.checked else None,
+            "undecided": tally.reasons.get(Reason.CHECK_ERROR, 0),
+            "mean_score": self._score / self._scored if self._scored else None,
+            "rules": {name: rule.figures() for name, rule in self._rules.items()},
             "latency_s": latency(self.durations),
         }
 
@@ -76,18 +116,22 @@ def percentile(ordered: Sequence[float], rank: float) -> float | None:
     return ordered[max(0, math.ceil(len(ordered) * rank / 100) - 1)] if ordered else None
 
 
-def pass_statistics(jobs: Mapping[tuple[int, int], int]) -> Json:
-    """*jobs* counts the jobs that had each (passed, checked) number of samples."""
-    total = sum(jobs.values())
-    if not total:
-        return {"standard_error": None, "pass_at_k": {}}
-    # Samples of one job are not independent, so the error is over jobs.
+def standard_error(jobs: Mapping[tuple[int, int], int]) -> float | None:
+    """*jobs* counts the jobs that had each (passed, checked) number of rows.
+
+    The rows of one job are not independent, so the error is over jobs.
+    """
+    if (total := sum(jobs.values())) < 2:
+        return None
     mean = sum(passed / checked * n for (passed, checked), n in jobs.items()) / total
     squares = sum((passed / checked - mean) ** 2 * n for (passed, checked), n in jobs.items())
-    error = math.sqrt(squares / (total - 1) / total) if total > 1 else None
-    most = max(checked for _, checked in jobs)
+    return math.sqrt(squares / (total - 1) / total)
+
+
+def pass_at_k(jobs: Mapping[tuple[int, int], int]) -> dict[str, float]:
+    most = max((checked for _, checked in jobs), default=0)
     ks = [k for k in range(1, most + 1) if k <= 10 or k == most or k in (20, 50, 100)]
-    return {"standard_error": error, "pass_at_k": {str(k): _pass_at(k, jobs) for k in ks}}
+    return {str(k): _pass_at(k, jobs) for k in ks}
 
 
 def _pass_at(k: int, jobs: Mapping[tuple[int, int], int]) -> float:

@@ -6,11 +6,12 @@ from typing import Any
 
 import msgspec
 
-from batchrun.analysis.statistics import Group, pass_statistics
+from batchrun.analysis.confusion import Confusion
+from batchrun.analysis.statistics import Group, pass_at_k, standard_error
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
-from batchrun.core.result import Status
+from batchrun.core.result import Result, Status
 from batchrun.store.folder import RunFolder
 from batchrun.store.reader import StoredRun
 from batchrun.store.writer import read_spent
@@ -42,12 +43,53 @@ class _Commonest:
         ]
 
 
+class _Passes:
+    """How many of each job's rows passed, and were checked. A variant is not a sample."""
+
+    def __init__(self) -> None:
+        self._variants: dict[str | None, dict[str, tuple[int, int]]] = defaultdict(dict)
+
+    def add(self, row: Result) -> None:
+        if row.passed is not None:
+            jobs = self._variants[row.variant]
+            passed, checked = jobs.get(row.source_id, (0, 0))
+            jobs[row.source_id] = passed + row.passed, checked + 1
+
+    def of_variant(self, variant: str) -> Json:
+        jobs = Counter(self._variants[variant].values())
+        return {"standard_error": standard_error(jobs), "pass_at_k": pass_at_k(jobs)}
+
+    def figures(self) -> Json:
+        samples = Counter(n for jobs in self._variants.values() for n in jobs.values())
+        has_samples = any(checked > 1 for _, checked in samples)
+        return {
+            "standard_error": standard_error(
+                self._joined() if len(self._variants) > 1 else samples
+            ),
+            "pass_at_k": pass_at_k(samples),
+            "per_job": {
+                f"{job} {variant}" if variant else job: {"passed": passed, "checked": checked}
+                for variant, jobs in (self._variants.items() if has_samples else ())
+                for job, (passed, checked) in jobs.items()
+            },
+        }
+
+    def _joined(self) -> Counter[tuple[int, int]]:
+        joined: dict[str, tuple[int, int]] = {}
+        for jobs in self._variants.values():
+            for job, (passed, checked) in jobs.items():
+                so_far = joined.get(job, (0, 0))
+                joined[job] = so_far[0] + passed, so_far[1] + checked
+        return Counter(joined.values())
+
+
 def summarize(run: StoredRun, by: str | None = None) -> Json:
     state = run.state
     whole, errors, warnings = Group(), _Commonest(), _Commonest()
     models: dict[str, Group] = defaultdict(Group)
     groups: dict[str, Group] = defaultdict(Group)
-    samples: dict[str, tuple[int, int]] = {}
+    variants: dict[str, Group] = defaultdict(Group)
+    passes, confusion = _Passes(), Confusion()
     counts = dict.fromkeys(("steps", "tool_calls", "retries", "attempts", "unpriced"), 0)
     slowest: list[tuple[float, str]] = []
     dearest: list[tuple[float, int, str]] = []
@@ -62,9 +104,11 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
             errors.add(row.reason, row.error or "", row.id)
         for warning in row.warnings:
             warnings.add(None, warning, row.id)
-        if row.passed is not None:
-            passed, checked = samples.get(row.source_id, (0, 0))
-            samples[row.source_id] = passed + row.passed, checked + 1
+        if row.variant is not None:
+            variants[row.variant].add(row)
+        passes.add(row)
+        for verdict in row.scores:
+            confusion.add(verdict, row.variant)
         counts["steps"] += row.steps
         counts["tool_calls"] += row.tool_calls
         counts["retries"] += row.retries
@@ -82,7 +126,6 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
     manifest = run.manifest
     figures = whole.figures()
     without_row = max(0, manifest.jobs - figures["jobs"])
-    has_samples = any(checked > 1 for _, checked in samples.values())
     return {
         "run_id": manifest.run_id,
         "path": jsontext.repair_text(str(run.path)),
@@ -93,11 +136,8 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
         **figures,
         "jobs": figures["jobs"] + without_row,
         "pending": figures["pending"] + without_row,
-        **pass_statistics(Counter(samples.values())),
-        "per_job": {
-            job: {"passed": passed, "checked": checked}
-            for job, (passed, checked) in (samples.items() if has_samples else ())
-        },
+        **passes.figures(),
+        "confusion": confusion.tables(),
         **counts,
         "spent": msgspec.structs.asdict(read_spent(RunFolder(run.path), manifest)),
         "errors": errors.top("error"),
@@ -112,6 +152,10 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
             if cost or tokens
         ],
         "by_model": {name: group.figures() for name, group in sorted(models.items())},
+        "by_variant": {
+            name: group.figures() | passes.of_variant(name)
+            for name, group in sorted(variants.items(), key=lambda item: item[1].first_index)
+        },
         "by": by,
         "groups": {name: group.figures() for name, group in sorted(groups.items())},
     }

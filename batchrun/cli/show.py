@@ -3,10 +3,12 @@
 import difflib
 import itertools
 import textwrap
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
+from batchrun.analysis.conversation import Passage, story, verdicts
 from batchrun.cli import terminal
 from batchrun.cli.options import RunArgument
 from batchrun.core import jsontext
@@ -28,9 +30,7 @@ def command(
         bool, typer.Option("--follow", "-f", help="Watch until the job ends.")
     ] = False,
 ) -> None:
-    """One job's conversation."""
-    from batchrun.analysis.conversation import passages
-
+    """One job's conversation, and why it did not pass."""
     stored, job_id = StoredRun(run), jsontext.repair_text(job_id)
     row, trace = stored.find(job_id)
     if row is None and trace is None:
@@ -44,21 +44,29 @@ def command(
     terminal.out(f"job {job_id}", "bold")
     if row and trace is None:
         terminal.out(f"{row.status}, {row.reason}: {row.error}")
-    for event in (
-        stored.follow(job_id, trace) if follow and trace and not row else stored.events(trace)
-    ):
-        for passage in passages(event):
-            is_read = terminal.out(f"\n[{passage.title}]", _COLOURS.get(passage.style, "dim"))
-            if not is_read:
-                return None
-            if passage.text:
-                style = "dim" if passage.style == "thinking" else ""
-                terminal.out(textwrap.indent(passage.text.rstrip("\n"), "  "), style)
+    elif follow and trace and not row:
+        if not _print(story(stored.follow(job_id, trace), None)):
+            return None
+        row, _ = stored.find(job_id)
+        _print(verdicts(row) if row else ())
+    elif not _print(story(stored.events(trace), row)):
+        return None
     for warning in row.warnings if row else ():
         terminal.out(f"warning: {warning}", "yellow")
     for artifact in row.artifacts if row else ():
         terminal.out(f"artifact: {artifact}")
     return None
+
+
+def _print(passages: Iterable[Passage]) -> bool:
+    """Returns whether the reader is still there."""
+    for passage in passages:
+        if not terminal.out(f"\n[{passage.title}]", _COLOURS.get(passage.style, "dim")):
+            return False
+        if passage.text:
+            style = "dim" if passage.style == "thinking" else ""
+            terminal.out(textwrap.indent(passage.text.rstrip("\n"), "  "), style)
+    return True
 
 
 def _print_request(run: StoredRun, trace: str | None, number: int) -> None:

@@ -1,11 +1,11 @@
 """batchrun summary"""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 import typer
 
-from batchrun.analysis.wording import count, dollars, percent, seconds
+from batchrun.analysis.wording import UNKNOWN, count, dollars, fraction, percent, seconds
 from batchrun.cli import terminal
 from batchrun.cli.options import JsonFlag, RunArgument
 from batchrun.core import jsontext
@@ -13,6 +13,8 @@ from batchrun.core.messages import Json
 from batchrun.store.reader import StoredRun
 
 _MAX_TABLE_ROWS = 40
+_MAX_CONFUSION_TABLES = 8
+_MAX_CONFUSION_COLUMNS = 12
 
 
 def command(
@@ -22,7 +24,7 @@ def command(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Counts, reasons, pass rate, tokens, cost and latency."""
+    """Counts, reasons, pass rate by rule and variant, tokens, cost and latency."""
     from batchrun.analysis.summary import summarize
 
     summary = summarize(StoredRun(run), by)
@@ -47,8 +49,13 @@ def _headlines(s: Json) -> Iterator[tuple[str, str]]:
     if s["checked"]:
         rate = f"{percent(s['pass_rate'])}, standard error {percent(s['standard_error'])}"
         yield "passed", f"{s['passed']:,} of {s['checked']:,} ({rate})"
+    if (undecided := s["undecided"]) and s["checked"] >= undecided:
+        rest = f"; of the rest, {percent(_decided_rate(s))} passed" * (s["checked"] > undecided)
+        yield "", f"a rule could not decide on {undecided:,} of these{rest}"
     if s["per_job"]:
         yield "", ", ".join(f"pass@{k} {percent(share)}" for k, share in s["pass_at_k"].items())
+    if s["rules"]:
+        yield "score", fraction(s["mean_score"])
     cached = f" ({s['cached_tokens']:,} cached)" if s["cached_tokens"] else ""
     yield "tokens", f"{count(s['input_tokens'])} in{cached}, {count(s['output_tokens'])} out"
     if s["cost_usd"] is not None:
@@ -68,9 +75,15 @@ def _headlines(s: Json) -> Iterator[tuple[str, str]]:
 def _sections(s: Json) -> Iterator[tuple[str, str]]:
     for title, field in (("Commonest errors", "error"), ("Commonest warnings", "warning")):
         yield title, "\n".join(_commonest(entry, field) for entry in s[f"{field}s"])
+    yield "By rule", _rules(s)
+    yield "By variant", _groups(s["by_variant"], is_in_order=True)
     if len(s["by_model"]) > 1:
         yield "By model", _groups(s["by_model"])
     yield f"By {s['by']}", _groups(s["groups"])
+    for table in s["confusion"][:_MAX_CONFUSION_TABLES]:
+        title = ", ".join(filter(None, (table["rule"], table["field"], table["variant"])))
+        yield f"Labels of {jsontext.shorten(title)}", _confusion(table["counts"])
+    yield "More labels", _rest(len(s["confusion"]) - _MAX_CONFUSION_TABLES).lstrip("\n")
     weakest = sorted(s["per_job"].items(), key=lambda job: job[1]["passed"] / job[1]["checked"])
     shares = [(job, f"{n['passed']}/{n['checked']}") for job, n in weakest[:_MAX_TABLE_ROWS]]
     yield "Samples passed, weakest jobs first", terminal.table(shares)
@@ -92,15 +105,67 @@ def _commonest(entry: Json, field: str) -> str:
     return f"  {entry['count']:,} x {reason}{jsontext.shorten(entry[field])} (as in {example})"
 
 
-def _groups(groups: Json) -> str:
-    if not groups:
+def _groups(groups: Json, is_in_order: bool = False) -> str:
+    ranked = sorted(groups.items(), key=lambda group: 0 if is_in_order else -group[1]["jobs"])
+    return _table(
+        {
+            "": name,
+            **{column: count(g[column]) for column in ("jobs", "ok", "failed")},
+            "passed": percent(_decided_rate(g)),
+            "score": fraction(g["mean_score"]) if g["rules"] else None,
+            "undecided": g["undecided"] or None,
+            "tokens": count((g["input_tokens"] or 0) + (g["output_tokens"] or 0)),
+            "cost": dollars(g["cost_usd"]),
+            "p50": seconds(g["latency_s"]["p50"]),
+        }
+        for name, g in ranked
+    )
+
+
+def _decided_rate(figures: Json) -> float | None:
+    decided = figures["checked"] - figures["undecided"]
+    return figures["passed"] / decided if decided > 0 else None
+
+
+def _rules(s: Json) -> str:
+    groups = s["by_variant"] or {None: s}
+    return _table(
+        (
+            {
+                "": name,
+                "variant": variant,
+                "passed": f"{rule['passed']:,} of {rule['checked']:,}",
+                "rate": percent(rule["pass_rate"]),
+                "score": fraction(rule["mean_score"]),
+                "undecided": rule["undecided"] or None,
+            }
+            for name in s["rules"]
+            for variant, group in groups.items()
+            if (rule := group["rules"].get(name))
+        ),
+        left=2 if s["by_variant"] else 1,
+    )
+
+
+def _confusion(counts: dict[str, dict[str, int]]) -> str:
+    columns = dict.fromkeys([*counts, *(got for given in counts.values() for got in given)])
+    if len(columns) <= _MAX_CONFUSION_COLUMNS:
+        rows = [(label, *(count(n.get(got, 0)) for got in columns)) for label, n in counts.items()]
+        return terminal.table([("expected \\ got", *columns), *rows], widest=24)
+    cells = ((label, got, n) for label, given in counts.items() for got, n in given.items())
+    mistakes = sorted((cell for cell in cells if cell[0] != cell[1]), key=lambda cell: -cell[2])
+    return _table(({"expected": e, "got": g, "times": count(n)} for e, g, n in mistakes), left=2)
+
+
+def _table(rows: Iterable[Json], left: int = 1) -> str:
+    """The first rows under their headings, without the columns that none of them fills."""
+    if not (every := list(rows)):
         return ""
-    largest = sorted(groups.items(), key=lambda group: -group[1]["jobs"])[:_MAX_TABLE_ROWS]
-    rows = [("", "jobs", "ok", "failed", "passed", "tokens", "cost", "p50")]
-    for name, g in largest:
-        tokens = count((g["input_tokens"] or 0) + (g["output_tokens"] or 0))
-        figures = (percent(g["pass_rate"]), tokens, dollars(g["cost_usd"]))
-        counts = (count(g["jobs"]), count(g["ok"]), count(g["failed"]))
-        rows.append((name, *counts, *figures, seconds(g["latency_s"]["p50"])))
-    rest = len(groups) - len(largest)
-    return terminal.table(rows) + (f"\n  and {rest:,} more; --json has them" if rest else "")
+    shown = every[:_MAX_TABLE_ROWS]
+    columns = [name for name in shown[0] if any(row[name] is not None for row in shown)]
+    cells = [[UNKNOWN if row[name] is None else row[name] for name in columns] for row in shown]
+    return terminal.table([columns, *cells], left, widest=200) + _rest(len(every) - len(shown))
+
+
+def _rest(left_out: int) -> str:
+    return f"\n  and {left_out:,} more; --json has them" if left_out > 0 else ""
