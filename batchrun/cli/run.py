@@ -1,10 +1,5 @@
 """batchrun run"""
 
-import itertools
-import shlex
-import shutil
-import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,22 +10,15 @@ from batchrun.cli import terminal
 from batchrun.cli.exits import Exit, exit_for
 from batchrun.cli.invoke import carry_out, make_invocation
 from batchrun.cli.options import JobsArgument, with_settings
+from batchrun.cli.resuming import how_to_resume
 from batchrun.cli.streams import OutputError
 from batchrun.core import jsontext
 from batchrun.core.result import Tally
-from batchrun.settings import servers
 from batchrun.settings.declarations import Settings
-from batchrun.store.folder import JOBS, RESULTS
+from batchrun.store.folder import RESULTS
 
 if TYPE_CHECKING:
     from batchrun.runner.session import Ending
-
-_WITHOUT_SECRETS: dict[str, Callable[[str], str]] = {
-    "--env": lambda word: word.partition("=")[0],
-    "--base-url": servers.public_url,
-    "--header": lambda word: ": ".join(*servers.public_headers(servers.headers(word)).items()),
-    "--endpoints": lambda word: jsontext.as_text(servers.public_endpoints(servers.endpoints(word))),
-}
 
 
 @with_settings
@@ -58,7 +46,7 @@ def command(
         lines = _closing_lines(ending)
         if ending.stopped_by:
             lines.append(f"Stopped ({ending.stopped_by.reason}): {ending.stopped_by}")
-            lines.append(f"Resume with: {_resume_command(jobs, ending)}")
+            lines += how_to_resume(jobs, ending.path, invocation.config)
         elif complaint:
             lines.append(complaint)
         terminal.say("\n".join(lines))
@@ -100,21 +88,3 @@ def _closing_lines(ending: "Ending") -> list[str]:
         example = f"{jsontext.shorten(row.id, 60)}: {jsontext.shorten(row.error or '', 500)}"
         lines.append(f"Commonest failure: {row.reason} ({count:,}), as in job {example}")
     return lines
-
-
-def _resume_command(jobs: str, ending: "Ending") -> str:
-    """The command as typed, aimed at this very folder. Cron mails it, so it holds no secret."""
-    typed: list[str] = []
-    for word in sys.argv[1:]:
-        name, equals, value = word.partition("=")
-        typed += [name, value] if equals and name in ("--out", *_WITHOUT_SECRETS) else [word]
-    # Cron calls it by a path, since it is not on PATH.
-    is_by_name = sys.argv[0].endswith("__main__.py") or shutil.which("batchrun") == sys.argv[0]
-    words = ["batchrun" if is_by_name else sys.argv[0]]
-    for before, word in itertools.pairwise(["", *typed]):
-        if before in _WITHOUT_SECRETS:
-            words.append(_WITHOUT_SECRETS[before](word))
-        elif not {before, word} & {"-o", "--out"} and word not in ("--resume", "--no-resume"):
-            words.append(word)
-    line = shlex.join([*words, "--out", str(ending.path), "--resume"])
-    return f"{line} < {shlex.quote(str(ending.path / JOBS))}" if jobs == "-" else line

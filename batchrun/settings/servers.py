@@ -102,12 +102,14 @@ def public_url(url: str) -> str:
     return scheme + separator + rest.rpartition("@")[2]
 
 
+def is_public(header_value: str) -> bool:
+    return VARIABLE.sub("", header_value).strip() in ("", "Bearer", "Basic")
+
+
 def public_headers(given: Mapping[str, str]) -> dict[str, str]:
     """Each value as a variable: the one that it names, or else one for the user to set."""
     return {
-        name: text
-        if VARIABLE.sub("", text).strip() in ("", "Bearer", "Basic")
-        else "$" + re.sub(r"\W", "_", name).upper()
+        name: text if is_public(text) else "$" + re.sub(r"\W", "_", name).upper()
         for name, text in given.items()
     }
 

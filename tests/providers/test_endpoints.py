@@ -1,6 +1,10 @@
 """Built-in names, the user's own endpoints, and where their keys and headers go."""
 
 import json
+import os
+import re
+import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -13,9 +17,9 @@ from batchrun.providers.profiles import PROFILES
 from batchrun.providers.protocols.registry import build_body
 from batchrun.providers.request import Request
 from batchrun.settings.sources import resolve
-from tests.support.helpers import cli, cli_json, column, numbered, rows_of, write_jobs
+from tests.support.helpers import COMMAND, cli, cli_json, column, numbered, rows_of, write_jobs
 from tests.support.server import Raw, steps
-from tests.support.wire import Say
+from tests.support.wire import Say, chat
 
 AZURE = "https://team.openai.azure.com"
 
@@ -194,3 +198,33 @@ def test_check_tries_every_endpoint_and_replica(server, other):
     server.stop()
     said = cli("check", jobs, "--endpoints", table, expect=3).stderr
     assert other.url in said and "OPENAI_BASE_URL" in said
+
+
+def test_the_command_that_resumes_gives_each_secret_a_variable_of_its_own(server, other):
+    table = {
+        "a": {"base_url": f"{server.url}?key=canary-q", "headers": {"x-token": "canary-a"}},
+        "b": {"base_url": other.url, "headers": {"x-token": "canary-b"}},
+    }
+    login = other.url.replace("//", "//me:canary-p@")
+    jobs = write_jobs([{"prompt": name, "model": f"{name}:m"} for name in ("a", "b", "openai")])
+    flags = ["--endpoints", json.dumps(table), "--base-url", login, "--header", "x-token: canary-c"]
+    environ = {**os.environ, "X_TOKEN": "canary-unrelated"}
+    said = cli("run", jobs, *flags, "--budget-tokens", 0, expect=3, env=environ).stderr
+    assert "canary" not in said
+    line = said.partition("Resume with: batchrun")[2].replace("--budget-tokens 0", "")
+
+    def resume():
+        return subprocess.run(shlex.join(COMMAND) + line, shell=True, env=environ).returncode
+
+    assert resume() != 0
+    assert not server.requests + other.requests
+    secrets = {"A_X_TOKEN": "canary-a", "B_X_TOKEN": "canary-b", "X_TOKEN_2": "canary-c"}
+    secrets |= {"A_BASE_URL": table["a"]["base_url"], "BASE_URL": login}
+    assert set(re.findall(r"Export (\w+) as", said)) == set(secrets)
+    environ |= secrets
+    server.script = other.script = steps(Raw(body=chat(Say("fine"))[1]))
+    assert resume() == 0
+    sent = {request.prompt: request for request in server.requests + other.requests}
+    assert [sent[name].headers["x-token"][-1] for name in ("a", "b", "openai")] == list("abc")
+    assert sent["a"].path.endswith("?key=canary-q")
+    assert sent["openai"].headers["authorization"].startswith("Basic ")

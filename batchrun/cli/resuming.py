@@ -1,0 +1,92 @@
+"""The command that resumes a run. Cron mails it, so each secret gives way to a variable."""
+
+import itertools
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from batchrun.core import jsontext
+from batchrun.settings import servers
+from batchrun.settings.sources import Config
+from batchrun.store.folder import JOBS
+
+_WITH_SECRETS = ("--env", "--base-url", "--header", "--endpoints")
+
+
+def how_to_resume(jobs: str, folder: Path, config: Config) -> list[str]:
+    """The command as typed, aimed at this very folder, after what must be set for it."""
+    typed: list[str] = []
+    for word in sys.argv[1:]:
+        name, equals, value = word.partition("=")
+        typed += [name, value] if equals and name in ("--out", *_WITH_SECRETS) else [word]
+    # Cron calls it by a path, since it is not on PATH.
+    is_by_name = sys.argv[0].endswith("__main__.py") or shutil.which("batchrun") == sys.argv[0]
+    words, secrets = ["batchrun" if is_by_name else sys.argv[0]], _Secrets(config)
+    for before, word in itertools.pairwise(["", *typed]):
+        if before in _WITH_SECRETS:
+            words.append(secrets.hide(before, word))
+        elif not {before, word} & {"-o", "--out"} and word not in ("--resume", "--no-resume"):
+            words.append(word)
+    line = " ".join(map(secrets.quote, [*words, "--out", str(folder), "--resume"]))
+    line += f" < {shlex.quote(str(folder / JOBS))}" if jobs == "-" else ""
+    needs = [f"Export {name} as {what}." for name, what in secrets.variables.items()]
+    return [*needs, f"Resume with: {line}"]
+
+
+class _Secrets:
+    def __init__(self, config: Config) -> None:
+        self.variables: dict[str, str] = {}  # and what each stands for
+        # A name that is in use may hold another endpoint's secret.
+        named = jsontext.as_text([config.settings.header, config.settings.endpoints])
+        self._taken = {*config.environ, *re.findall(r"\w+", named)}
+        self._mark = os.urandom(8).hex()  # on both sides of a variable that the shell fills in
+
+    def hide(self, flag: str, word: str) -> str:
+        if flag == "--env":
+            return word.partition("=")[0]
+        if flag == "--base-url":
+            return self._url(word, "")
+        if flag == "--header":
+            return ": ".join(*self._headers(servers.headers(word), "").items())
+        rows = servers.endpoints(word)
+        return jsontext.as_text({name: self._row(name, row) for name, row in rows.items()})
+
+    def quote(self, word: str) -> str:
+        parts = enumerate(word.split(self._mark))
+        quoted = (f'"${{{p}:?}}"' if at % 2 else shlex.quote(p) for at, p in parts if p)
+        return "".join(quoted) or "''"
+
+    def _row(self, name: str, row: Mapping[str, Any]) -> dict[str, Any]:
+        shown = dict(row)
+        if "headers" in row:
+            shown["headers"] = self._headers(row["headers"], name)
+        if "base_url" in row:
+            shown["base_url"] = [self._url(url, name) for url in row["base_url"]]
+        return shown
+
+    def _headers(self, given: Mapping[str, str], owner: str) -> dict[str, str]:
+        shown = dict(given)
+        for name, text in given.items():
+            if not servers.is_public(text):
+                what = f"the value of {name}" + (f" for {owner}" if owner else "")
+                shown[name] = "$" + self._variable(f"{owner} {name}", what)
+        return shown
+
+    def _url(self, url: str, owner: str) -> str:
+        if (public := servers.public_url(url)) == url:
+            return url
+        what = f"the whole address of {public}, with its login or query"
+        return self._mark + self._variable(f"{owner} base_url", what) + self._mark
+
+    def _variable(self, wanted: str, what: str) -> str:
+        stem = re.sub(r"^(?=\d)|[^A-Z0-9]", "_", wanted.strip().upper())
+        names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+        name = next(name for name in names if name not in self._taken)
+        self._taken.add(name)
+        self.variables[name] = what
+        return name
