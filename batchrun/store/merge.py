@@ -8,7 +8,7 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
@@ -128,7 +128,7 @@ def _jobs_a_line(run: StoredRun) -> int:
 
 
 def _count_missing(runs: Sequence[StoredRun], db: sqlite3.Connection) -> int:
-    """Jobs with no row: those of absent shards, and those that a killed run had selected."""
+    """Jobs with no row: those of absent shards, and those that a narrowed or killed run left."""
     by_file = defaultdict(list)
     for number, run in enumerate(runs):
         by_file[_digest_jobs(run), _jobs_a_line(run)].append(number)
@@ -136,9 +136,11 @@ def _count_missing(runs: Sequence[StoredRun], db: sqlite3.Connection) -> int:
     for (_, each), numbers in by_file.items():
         with runs[numbers[0]].open_rows(layout.JOBS) as file:
             count = each * sum(1 for _ in file)
-        shards = list(filter(None, (runs[n].manifest.settings.get("shard") for n in numbers)))
-        owed = bytearray([bool(shards)]) * count
-        for first, step in shards:
+        settings = [runs[number].manifest.settings for number in numbers]
+        whole = [given for given in settings if not _is_narrowed(given)]
+        is_sharded = any(given.get("shard") for given in settings)
+        owed = bytearray([is_sharded or (not whole and len(by_file) == 1)]) * count
+        for first, step in filter(None, (given.get("shard") for given in whole)):
             owed[first::step] = bytes(len(range(first, count, step)))
         held = [_positions(db, number, count) for number in numbers]
         for number, has_row in zip(numbers, held, strict=True):
@@ -153,6 +155,10 @@ def _count_missing(runs: Sequence[StoredRun], db: sqlite3.Connection) -> int:
             "counted. Resume each run, shards with one and the same file, and name every shard."
         )
     return missing
+
+
+def _is_narrowed(settings: dict[str, Any]) -> bool:
+    return settings.get("limit") is not None or bool(settings.get("only"))
 
 
 def _positions(db: sqlite3.Connection, run: int, count: int) -> bytearray:

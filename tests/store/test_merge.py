@@ -86,3 +86,21 @@ def test_a_merge_that_fails_at_any_point_can_be_tried_again(run, monkeypatch, na
         assert manifest_of(out)["state"] == "finished"
         assert [Path(out, *row["artifacts"]).read_text() for row in rows_of(out)] == ["x"] * 3
     assert 3 < moment < 49
+
+
+@pytest.mark.parametrize(
+    ("selections", "pending"),
+    [
+        ([{"shard": "0/2"}, {"shard": "1/2", "limit": 2}], 4),
+        ([{"shard": "0/2", "only": ["j2"]}, {"shard": "1/2"}], 5),
+        ([{"shard": "0/2"}, {"shard": "1/2", "limit": 6}], 0),
+        ([{"limit": 3}, {"only": ["j7"]}], 8),
+    ],
+)
+def test_jobs_that_a_narrowed_run_left_out_are_pending(run, server, selections, pending):
+    paths = [run(numbered(12), **selection).path for selection in selections]
+    said = cli("merge", *paths, "--out", "out").stderr
+    assert (f"{pending} of 12 jobs are pending" in said) == bool(pending)
+    assert manifest_of()["state"] == ("stopped" if pending else "finished")
+    run(numbered(12), out="out", resume=True)
+    assert (sorted(server.prompts), column(rows_of(), "id")) == (sorted(numbered(12)), numbered(12))
