@@ -106,7 +106,8 @@ def classify(
     if status == 402 and (wait_s is not None or error.says("in_flight_budget")):
         return RateLimited(said, wait_s)
     if status == 402 or error.says(_NO_CREDIT) or (status == 429 and error.says(_DAILY)):
-        return RunStopped(StopReason.QUOTA, f"The account is out of credit or quota. {said}")
+        whose = f"The account at {endpoint.address}"
+        return RunStopped(StopReason.QUOTA, f"{whose} is out of credit or quota. {said}")
     if status in (400, 403) and error.says(_MODERATED):
         return JobFailed(Reason.REFUSED, f"{said} Reword the job.")
     if status in (401, 407) or error.says(_BAD_KEY):

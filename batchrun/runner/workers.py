@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 import anyio
 from anyio.abc import TaskGroup
 
+from batchrun.core.errors import RunStopped
 from batchrun.core.job import Job
 from batchrun.core.stopping import Stop
 from batchrun.jobfile.reader import JobFile
@@ -26,6 +27,7 @@ class _Lane:
         self.most = server.most_jobs if server else workers.total
         self.unstarted = waiting.count(1)
         self.running = self.share = 0
+        self.at_work: set[int] = set()
         self._workers = workers
         self._waiting = waiting
         self._next = self._witnesses = 0
@@ -39,6 +41,10 @@ class _Lane:
         self._witnesses += 1
         aim = first + int((last - first + 1) * (self._witnesses * _GOLDEN_RATIO % 1))
         self._workers.start(self, self._take_at(self._waiting.index(1, aim)))
+
+    def halt(self, job: Job, cause: RunStopped) -> bool:
+        # A job of another lane, waiting here, would keep that lane from ever finishing.
+        return job.index in self.at_work and self._workers.halt(self, cause)
 
     def _take_at(self, index: int) -> int:
         self._waiting[index] = 0
@@ -55,6 +61,7 @@ class Workers:
         self._stop = stop
         self._run = run
         self._lanes: list[_Lane] = []
+        self._halted: dict[_Lane, RunStopped] = {}
         self._tasks: TaskGroup
 
     async def work_through(self, wanted: bytearray, servers: Servers) -> None:
@@ -62,7 +69,7 @@ class Workers:
         for server, waiting in self._by_server(wanted, servers).items():
             self._lanes.append(lane := _Lane(self, server, waiting))
             if server:
-                server.gate.witnesses = lane
+                server.gate.lane = lane
         async with anyio.create_task_group() as self._tasks:
             self._share_out()
 
@@ -72,10 +79,21 @@ class Workers:
             lane.gate.join()
         self._tasks.start_soon(self._work, lane, index)
 
+    def halt(self, lane: _Lane, cause: RunStopped) -> bool:
+        """Give the lane's workers to the others. Returns whether the run goes on."""
+        if lane not in self._halted:
+            self._halted[lane] = cause
+            self._lanes.remove(lane)
+            lane.share = 0
+            self._share_out()
+        return not self._stop.cause
+
     async def _work(self, lane: _Lane, index: int) -> None:
         try:
             while not self._stop.cause:
+                lane.at_work.add(index)
                 await self._run(self._jobs.at(index))
+                lane.at_work.remove(index)
                 if not lane.unstarted or lane.running > lane.share:
                     break
                 index = lane.take()
@@ -95,6 +113,8 @@ class Workers:
             left -= lane.share
             while lane.unstarted and lane.running < lane.share:
                 self.start(lane, lane.take())
+        if not lanes and (causes := list(self._halted.values())):
+            self._stop.request(RunStopped(causes[0].reason, " ".join(map(str, causes))))
 
     def _by_server(self, wanted: bytearray, servers: Servers) -> dict[Server | None, bytearray]:
         of_model = [servers.by_model.get(model) for model in self._jobs.model_numbers]

@@ -83,7 +83,7 @@ class Blame:
         self._excused: set[Case] = set()
         self._witnesses = self._probes = 0
         self._next_probe = 0.0
-        self._has_stopped = False
+        self.has_stopped = False
 
     def sent(self, case: Case) -> None:
         self._sent = case.number = self._sent + 1
@@ -142,11 +142,11 @@ class Blame:
         rulings = dict(self._rule_each(now, unstarted))
         if not rulings and len(self._held) >= self.jobs:
             rulings = dict(self._rule_all(now, unstarted))
-        if self._has_stopped or Ruling.STOP in rulings.values():
-            self._has_stopped, rulings = True, dict.fromkeys(self._held, Ruling.STOP)
+        if self.has_stopped or Ruling.STOP in rulings.values():
+            self.has_stopped, rulings = True, dict.fromkeys(self._held, Ruling.STOP)
         calls_witness = bool(unstarted) and self._needs_witness(now, rulings)
         self._witnesses += calls_witness
-        if self.is_down and not self._in_flight and not self._has_stopped:
+        if self.is_down and not self._in_flight and not self.has_stopped:
             rulings |= self._probe(now, rulings)
         for case, ruling in rulings.items():
             del self._held[case]
@@ -232,7 +232,7 @@ class Blame:
             yield from ((case, Ruling.STOP) for case in self._held)
 
     def _needs_witness(self, now: float, rulings: dict[Case, Ruling]) -> bool:
-        if self._has_stopped:
+        if self.has_stopped:
             return False
         if any(case.fault is Fault.LIMITED for case in rulings):
             return self.jobs < QUORUM and self._waited_s(now) >= self._outage_timeout_s / 2

@@ -18,6 +18,7 @@ from batchrun.core.errors import (
     Unavailable,
     Unreachable,
 )
+from batchrun.core.job import Job
 from batchrun.core.result import StopReason
 from batchrun.providers.endpoints import Endpoint
 from batchrun.traffic.blame import Blame, Case, Fault, Ruling
@@ -35,12 +36,15 @@ _FAULTS = {
 }
 
 
-class Witnesses(Protocol):
-    """The jobs that have yet to start on a server."""
+class Lane(Protocol):
+    """A server's jobs, some of which have yet to start."""
 
     unstarted: int
 
     def call_witness(self) -> None: ...
+
+    def halt(self, job: Job, cause: RunStopped) -> bool:
+        """Start no more jobs here. Returns whether *job* may wait while other servers finish."""
 
 
 class Ticket:
@@ -55,7 +59,8 @@ class Ticket:
 
 class Gate:
     def __init__(self, endpoints: list[Endpoint], rules: Rules, say: Callable[[str], None]) -> None:
-        self.witnesses: Witnesses | None = None
+        self.lane: Lane | None = None
+        self.shut_by: RunStopped | None = None
         self.blame = Blame(rules.retries, rules.outage_timeout_s)
         self._pace = Pace(rules.concurrency, rules.rpm, rules.tpm)
         self._endpoint = endpoints[0]
@@ -90,8 +95,22 @@ class Gate:
                             await self._changed.wait()
             finally:
                 self._waiting -= 1
+        self._check_is_open()
         ticket.reserved = self._pace.sent(time.monotonic(), ticket.guess, ticket.max_tokens)
         self.blame.sent(ticket.case)
+
+    def shut(self, job: Job, cause: RunStopped) -> bool:
+        """Let no more requests pass. Returns whether *job* is to wait for the run to stop."""
+        is_news, self.shut_by = not self.shut_by, self.shut_by or cause
+        self._decide()
+        may_wait = bool(self.lane and self.lane.halt(job, self.shut_by))
+        if is_news and may_wait:
+            self._say(f"Giving up on {self._place}, while other endpoints finish. {cause}")
+        return may_wait
+
+    def _check_is_open(self) -> None:
+        if self.shut_by:
+            raise RunStopped(self.shut_by.reason, str(self.shut_by))
 
     def leave(self, ticket: Ticket, tokens: int) -> None:
         self._pace.ended(ticket.reserved, ticket.guess, tokens)
@@ -123,6 +142,7 @@ class Gate:
         self.blame.failed(ticket.case, now, fault, _likeness(error), pause_s)
         self._decide()
         if (ruling := await hearing) is Ruling.STOP:
+            self._check_is_open()
             raise self._stop_for(error, pause_s)
         return ruling
 
@@ -138,13 +158,15 @@ class Gate:
             self._timer = None
         if not self._hearings:
             return
-        now, unstarted = time.monotonic(), self.witnesses.unstarted if self.witnesses else 0
+        now, unstarted = time.monotonic(), self.lane.unstarted if self.lane else 0
+        if self.shut_by:
+            self.blame.has_stopped = True
         rulings, calls_witness = self.blame.decide(now, unstarted)
         for case, ruling in rulings:
             if not (hearing := self._hearings.pop(case)).cancelled():
                 hearing.set_result(ruling)
-        if calls_witness and self.witnesses:
-            self.witnesses.call_witness()
+        if calls_witness and self.lane:
+            self.lane.call_witness()
         if self.blame.is_down and not self._is_reported_down:
             self._is_reported_down = True
             self._say(f"Waiting for {self._place}. {self._latest_failure}")
@@ -155,7 +177,7 @@ class Gate:
     def _stop_for(self, error: Failure, pause_s: float) -> RunStopped:
         if isinstance(error, Refused):
             return error.if_shared or RunStopped(
-                StopReason.UNSUPPORTED, f"Job after job was refused alike. {error}"
+                StopReason.UNSUPPORTED, f"Job after job was refused alike by {self._place}. {error}"
             )
         if not self.blame.has_spoken:
             return RunStopped(

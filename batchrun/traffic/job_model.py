@@ -15,7 +15,7 @@ from batchrun.traffic.blame import Case
 from batchrun.traffic.exchange import Exchange, Sender
 from batchrun.traffic.metering import Budget, Metered
 from batchrun.traffic.replicas import Routed
-from batchrun.traffic.sending import Direct, Paced, Retried, Timed
+from batchrun.traffic.sending import Contained, Direct, Paced, Retried, Timed
 from batchrun.traffic.servers import Servers
 from batchrun.traffic.tracing import Traced
 
@@ -36,11 +36,12 @@ class JobModel:
         # The gate comes first, since which replica has room is known only after the wait.
         sender = Paced(sender, server.gate)
         longest_wait_s = server.rules.outage_timeout_s
-        self._sender = Retried(sender, server.gate, budget.stop, record, longest_wait_s)
+        self._retried = Retried(sender, server.gate, budget.stop, record, longest_wait_s)
+        self._sender = Contained(self._retried, server.gate, budget.stop)
 
     @property
     def retries(self) -> int:
-        return self._sender.retries
+        return self._retried.retries
 
     async def reply(self, conversation: Conversation, clock: Clock) -> Reply:
         job, server = self._job, self._server

@@ -3,9 +3,16 @@
 import anyio
 import msgspec
 
-from batchrun.core.errors import JobFailed, RateLimited, Refused, TransientModelError, Unreachable
+from batchrun.core.errors import (
+    JobFailed,
+    RateLimited,
+    Refused,
+    RunStopped,
+    TransientModelError,
+    Unreachable,
+)
 from batchrun.core.messages import Recorder, Reply
-from batchrun.core.result import Reason
+from batchrun.core.result import Reason, StopReason
 from batchrun.core.stopping import Stop
 from batchrun.traffic.blame import Ruling
 from batchrun.traffic.exchange import Exchange, Sender
@@ -44,6 +51,26 @@ class Paced(msgspec.Struct, frozen=True, gc=False):
             return await self.inner.send(exchange)
         finally:
             self.gate.leave(exchange.ticket, exchange.tokens)
+
+
+class Contained(msgspec.Struct, frozen=True, gc=False):
+    """Keeps one endpoint's failure from stopping the run while others have work.
+
+    The job waits instead, and the stop that comes in the end leaves it pending.
+    """
+
+    inner: Sender
+    gate: Gate
+    stop: Stop
+
+    async def send(self, exchange: Exchange) -> Reply:
+        try:
+            return await self.inner.send(exchange)
+        except RunStopped as exc:
+            is_the_runs = self.stop.cause or exc.reason is StopReason.BUDGET
+            if not is_the_runs and self.gate.shut(exchange.request.job, exc):
+                await anyio.sleep_forever()
+            raise
 
 
 class Retried(msgspec.Struct, gc=False):
