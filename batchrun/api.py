@@ -140,18 +140,27 @@ def _invocation(
     if isinstance(tools := given.get("tools"), list | tuple):
         functions = [item for item in tools if callable(item)]
         given["tools"] = [getattr(item, "__name__", item) for item in tools]
+    scorers = _scorers(given)
     observer = _Lines(progress) if progress else Observer()
     if isinstance(jobs, str | os.PathLike):
         resolved = sources.resolve(given, dict(os.environ), Path(jobs))
-        yield Invocation(Source.of_path(Path(jobs)), resolved, observer, Stop(), functions)
+        yield Invocation(Source.of_path(Path(jobs)), resolved, observer, Stop(), functions, scorers)
         return
     resolved = sources.resolve(given, dict(os.environ), None)
     # Read here, since an iterable such as a database cursor may belong to the caller's thread.
     with tempfile.TemporaryFile() as file:
         _write_lines(jobs, file)
         yield Invocation(
-            Source("jobs", "jobs", lambda: file), resolved, observer, Stop(), functions
+            Source("jobs", "jobs", lambda: file), resolved, observer, Stop(), functions, scorers
         )
+
+
+def _scorers(given: dict[str, Any]) -> list[Callable[..., Any]]:
+    scorers = given.pop("scorers", None) or []
+    scorers = list(scorers) if isinstance(scorers, list | tuple) else [scorers]
+    if not all(map(callable, scorers)):
+        raise UsageError("scorers takes functions. Name a file with scorers_from.")
+    return scorers
 
 
 def _write_lines(jobs: Iterable[Mapping[str, Any]], file: IO[bytes]) -> None:

@@ -1,7 +1,8 @@
-"""One try at a job: fill a fresh workspace, take the turn, keep the outputs, score, clean up."""
+"""One try at a job: fill a fresh workspace, take the turn, keep the outputs, check, clean up."""
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 
 import anyio.to_thread
 
@@ -14,9 +15,9 @@ from batchrun.core.job import Job
 from batchrun.core.messages import Model, Recorder
 from batchrun.core.outcome import Outcome
 from batchrun.core.result import Reason
-from batchrun.scoring import rules
 from batchrun.scoring.check import run_check
-from batchrun.workspace import staging
+from batchrun.scoring.stage import decide
+from batchrun.workspace import snapshot, staging
 from batchrun.workspace.context import AttemptContext
 from batchrun.workspace.host import Host
 from batchrun.workspace.room import NoRoom
@@ -40,8 +41,11 @@ async def run_attempt(
             with _failing(outcome):
                 if job.files or job.inputs:
                     await _stage(context, transfer)
-                toolbox = Toolbox(context, record)
-                await run_turn(job, model, toolbox, context.clock, record, outcome)
+                if job.answered:
+                    outcome.output, outcome.data = job.answered
+                else:
+                    toolbox = Toolbox(context, record)
+                    await run_turn(job, model, toolbox, context.clock, record, outcome)
         except NoRoom:
             outputs = ()  # they may be cut short
             raise
@@ -49,14 +53,26 @@ async def run_attempt(
             # Before the check, whose hidden files are not the job's outputs.
             if outputs:
                 outcome.artifacts = await _keep(context, outputs, "artifacts", transfer, outcome)
-        if job.is_scored and outcome.reason is None:
+        when, before = "never" if job.answered else host.settings.keep_workspace, None
+        if when != "never" and workspace.folders:
+            before = await host.disk.run(snapshot.take, workspace)
+        if job.check and outcome.reason is None:
+            record("scoring", {})
             with _failing(outcome):
-                outcome.passed = (
-                    job.check is None or await run_check(context, job.check, record, outcome)
-                ) and await rules.meets_expectations(job, outcome.output or "", host.matcher)
-        when = host.settings.keep_workspace
-        if when == "always" or (when == "failed" and (outcome.reason or outcome.passed is False)):
-            await _keep(context, ("**",), "workspaces", transfer, outcome)
+                rules = {"check": partial(run_check, context, record, outcome)}
+                answer = outcome.output or "", outcome.data
+                [outcome.check] = await decide(job, *answer, rules, host.matcher)
+        if when == "always" or (when == "failed" and _may_not_pass(job, outcome)):
+            kept = await _keep(context, ("**",), "workspaces", transfer, outcome)
+            if workspace.folders:
+                described = await host.disk.run(snapshot.describe, before or {}, workspace, kept)
+                record("workspace", described)
+
+
+def _may_not_pass(job: Job, outcome: Outcome) -> bool:
+    """Rules other than the check come later. The runner drops the files if they pass."""
+    has_missed = outcome.check is not None and not outcome.check.passed
+    return bool(outcome.reason or has_missed or set(job.rules) - {"check"})
 
 
 @contextlib.contextmanager

@@ -1,16 +1,13 @@
-"""Judging a final answer: is it one, does it meet the schema, does it hold what was expected."""
+"""Judging a final answer: is it one, and does it meet the schema."""
 
-import functools
 import re
-from typing import Any
 
-from batchrun.core import jsonshape, jsontext
+from batchrun.core import answer_json, jsontext
 from batchrun.core.job import Job
 from batchrun.core.matcher import Matcher
 from batchrun.core.messages import Reply
 from batchrun.core.outcome import Outcome
 from batchrun.core.result import Reason
-from batchrun.core.threads import run_abandonable
 
 _LONG_CHARS = 100_000
 _CALL_AS_TEXT = re.compile(r'"(?:name|tool|function)"\s{0,20}:\s{0,20}"([\w-]{1,64})"')
@@ -54,11 +51,7 @@ async def accept(reply: Reply, job: Job, outcome: Outcome, matcher: Matcher) -> 
     if job.schema is None:
         return None
     try:
-        data = (
-            await run_abandonable(functools.partial(_parse, text))
-            if len(text) > _LONG_CHARS
-            else _parse(text)
-        )
+        data = await answer_json.read(text)
     except ValueError as exc:
         return f"it is not JSON ({exc})"
     if miss := await matcher.first_miss(job.schema, data, text):
@@ -77,19 +70,3 @@ def _call_in(job: Job, text: str) -> str | None:
         patterns.append(_CALL_AS_TEXT)
     names = (found[1] for pattern in patterns for found in pattern.finditer(text))
     return next((name for name in names if name in job.tools), None)
-
-
-def _parse(text: str) -> Any:
-    if jsonshape.has_too_many(text):
-        raise ValueError(jsonshape.TOO_MANY)
-    try:
-        return jsontext.parse(text)
-    except ValueError:
-        blocks = re.split(r"^[ \t]*```", text, flags=re.MULTILINE)
-        blocks = blocks if len(blocks) > 2 else text.split("```")
-        if len(blocks) < 3:
-            raise
-        block = re.sub(r"(?i)^json", "", blocks[1:-1:2][-1])
-        if jsonshape.has_too_many(block):
-            raise ValueError(jsonshape.TOO_MANY) from None
-        return jsontext.parse(block)

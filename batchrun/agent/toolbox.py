@@ -12,9 +12,9 @@ import anyio
 import msgspec
 
 from batchrun.agent.builtin import builtin_tool, clip
+from batchrun.core import own_code
 from batchrun.core.errors import ToolError
 from batchrun.core.messages import Json, Recorder, ToolCall
-from batchrun.core.threads import run_abandonable
 from batchrun.core.tool import Tool
 from batchrun.workspace.context import AttemptContext
 from batchrun_sandbox.errors import SandboxError
@@ -80,18 +80,10 @@ class Toolbox:
         timeout_s = self._context.job.limits.tool_timeout
         with self._context.clock.running(), anyio.move_on_after(timeout_s):
             try:
-                value = await _invoke(tool, arguments)
+                value = await own_code.call(tool.function, **arguments)
                 if not isinstance(value, str | None):
                     value = msgspec.json.encode(value, enc_hook=str).decode()
             except (Exception, SystemExit) as exc:
                 raise ToolError(f"{type(exc).__name__}: {exc}") from exc
             return clip(value or "", self._context)
         raise ToolError(f"{tool.name} timed out after {timeout_s:g} s.")
-
-
-async def _invoke(tool: Tool, arguments: Json) -> Any:
-    call = partial(tool.function, **arguments)
-    if inspect.iscoroutinefunction(tool.function):
-        return await call()
-    value = await run_abandonable(call)
-    return await value if inspect.isawaitable(value) else value

@@ -65,7 +65,7 @@ def _outside_limits(tally: Tally, settings: Settings) -> str | None:
         share = wording.percent(tally.failed / tally.jobs)
         return f"{share} of the jobs failed; --max-failed allows {settings.max_failed * 100:g}%."
     if settings.fail_under and tally.jobs and not tally.checked:
-        return "--fail-under has nothing to judge: no job has expect, expect_regex or check."
+        return "--fail-under has nothing to judge: no job has a rule, such as expect or check."
     if settings.fail_under and tally.checked and tally.passed / tally.checked < settings.fail_under:
         share = wording.percent(tally.passed / tally.checked)
         return (
@@ -83,6 +83,9 @@ def _closing_lines(ending: "Ending") -> list[str]:
     facts += [f"{tally.tokens:,} tokens"] if tally.tokens else []
     facts += [wording.dollars(tally.cost_usd)] if tally.cost_usd else []
     lines = [f"{', '.join(facts)} in {wording.seconds(ending.duration_s)}"]
+    if ending.judged.tokens:
+        cost = f" and {wording.dollars(usd)}" if (usd := ending.judged.cost_usd) else ""
+        lines.append(f"The judge used another {ending.judged.tokens:,} tokens{cost}.")
     if ending.commonest_failure:
         row, count = ending.commonest_failure
         example = f"{jsontext.shorten(row.id, 60)}: {jsontext.shorten(row.error or '', 500)}"

@@ -12,7 +12,6 @@ import anyio
 import anyio.to_thread
 from msgspec.structs import replace
 
-from batchrun.agent.own_tools import MODULE_PREFIX
 from batchrun.cluster.pool import Pool
 from batchrun.cluster.relay import Relay
 from batchrun.cluster.worker import Input, Step
@@ -22,6 +21,7 @@ from batchrun.core.errors import JobFailed, RunStopped, UsageError
 from batchrun.core.job import Job
 from batchrun.core.messages import Json, Model, Recorder
 from batchrun.core.outcome import Outcome
+from batchrun.core.own_code import MODULE_PREFIX
 from batchrun.core.result import Reason
 from batchrun.core.tool import Tool
 from batchrun.settings.declarations import Settings

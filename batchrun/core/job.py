@@ -1,11 +1,15 @@
 """A job, with every setting resolved."""
 
+import operator
 from typing import Any
 
 import msgspec
 
 FILE_TOOLS = ("read_file", "write_file", "edit_file", "list_files")
 BUILTIN_TOOLS = (*FILE_TOOLS, "bash", "get_current_time")
+TEXT_RULES = ("expect", "expect_regex", "expect_exact", "expect_number", "expect_data")
+RULE_FIELDS = (*TEXT_RULES, "check", "expect_rubric")
+_rule_values, _NO_RULES = operator.attrgetter(*RULE_FIELDS), (None,) * len(RULE_FIELDS)
 # What vendors' requests call max_tokens, in order of precedence.
 CAP_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
@@ -54,8 +58,17 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
     schema: dict[str, Any] | None = None
     expect: str | None = None
     expect_regex: str | None = None
+    expect_exact: str | None = None
+    expect_number: str | None = None
+    expect_data: dict[str, Any] | None = None
+    expect_rubric: str | None = None
+    judge_model: str | None = None
+    answer_from: str | None = None
     check: str | None = None
     check_files: dict[str, str] = {}
+    check_timeout: float | None = None
+    scorers: dict[str, str] = {}  # each one's name, and a digest of its code
+    answered: tuple[str, Any] | None = None  # output and data, where only the check is left to do
     temperature: float | None = None
     seed: int | None = None
     think: bool | str | None = None
@@ -64,8 +77,14 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
     batch_line: BatchLine | None = None
 
     @property
+    def rules(self) -> list[str]:
+        """The names of the job's rules, in the order of their verdicts."""
+        fields = [name for name in RULE_FIELDS if getattr(self, name) is not None]
+        return [*fields, *self.scorers]
+
+    @property
     def is_scored(self) -> bool:
-        return not (self.expect is None and self.expect_regex is None and self.check is None)
+        return bool(self.scorers) or _rule_values(self) != _NO_RULES
 
     @property
     def runs_commands(self) -> bool:

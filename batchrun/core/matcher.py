@@ -54,6 +54,14 @@ class Matcher:
             return matching.holds(*arguments)
         return bool(await self._ask("expect or expect_regex", "holds", arguments, len(answer)))
 
+    async def last_match(self, pattern: str, answer: str) -> str | None:
+        if len(answer) <= _longest_quick_answer(pattern):
+            return matching.last_match(pattern, answer)
+        found: str | None = await self._ask(
+            "answer_from", "last_match", (pattern, answer), len(answer)
+        )
+        return found
+
     async def first_miss(self, schema: dict[str, Any], data: Any, text: str) -> str | None:
         """How *data*, which was parsed from *text*, misses *schema*."""
         encoded = jsontext.encode(schema)

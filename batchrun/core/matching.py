@@ -24,6 +24,14 @@ def holds(text: str, pattern: str, answer: str) -> bool:
     return text in answer and re.search(pattern, answer) is not None
 
 
+def last_match(pattern: str, answer: str) -> str | None:
+    """The last match that is not empty, or the first of its groups that took part."""
+    last = None
+    for found in re.finditer(pattern, answer):
+        last = next((group for group in found.groups() if group is not None), found[0]) or last
+    return last
+
+
 def first_miss(schema: bytes, data: Any) -> tuple[str, str] | None:
     """Where *data* misses the schema, and how."""
     from jsonschema.exceptions import best_match

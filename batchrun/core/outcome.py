@@ -2,7 +2,7 @@ from typing import Any
 
 import msgspec
 
-from batchrun.core.result import Reason
+from batchrun.core.result import Reason, Verdict
 
 
 class Outcome(msgspec.Struct, gc=False):
@@ -12,7 +12,7 @@ class Outcome(msgspec.Struct, gc=False):
     error: str | None = None
     output: str | None = None
     data: Any = None
-    passed: bool | None = None
+    check: Verdict | None = None
     steps: int = 0
     tool_calls: int = 0
     artifacts: list[str] = []

@@ -13,7 +13,7 @@ from batchrun.core.errors import ToolError
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
-MARK = "_batchrun_tool"
+MARK, SCORER_MARK = "_batchrun_tool", "_batchrun_scorer"
 
 
 def tool(function: F) -> F:
@@ -23,6 +23,15 @@ def tool(function: F) -> F:
     A parameter named `workspace` receives the job's folder as a `pathlib.Path`.
     """
     setattr(function, MARK, True)
+    return function
+
+
+def scorer(function: F) -> F:
+    """Make a scorer of `function(answer: str, row: dict)`. It runs outside the sandbox.
+
+    It returns true or false, a number from 0 to 1 (1 passes), or either in a pair with a note.
+    """
+    setattr(function, SCORER_MARK, True)
     return function
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import difflib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from batchrun.core.messages import Json
 from batchrun.jobfile import advice, batch_lines, fingerprint
 from batchrun.jobfile.inputs import Inputs
 from batchrun.jobfile.messages import check_messages
+from batchrun.jobfile.rules import RunRules
 from batchrun.jobfile.variants import Variant, overrule, variants_of
 from batchrun.providers.profiles import PROFILES
 from batchrun.settings import parsers
@@ -47,7 +48,9 @@ _KNOWN = frozenset((*_PARSERS, *_TASK))
 class JobBuilder:
     """Reads ids for the whole run. Jobs are built by `variants`, which without --vary is itself."""
 
-    def __init__(self, config: Config, own_tools: Collection[str]) -> None:
+    def __init__(
+        self, config: Config, own_tools: Collection[str], scorers: Mapping[str, str]
+    ) -> None:
         self._settings = settings = config.settings
         self._id_field = settings.id_field.lower()
         self._provider = modelname.split(settings.model)[0] if settings.model else None
@@ -57,6 +60,7 @@ class JobBuilder:
                 modelname.qualify(settings.model, self._endpoints)
         except ValueError as exc:
             raise UsageError(f"{config.where('model')} {exc}") from exc
+        self._rules = RunRules(config, self._endpoints, scorers)
         self._all_tools = (*BUILTIN_TOOLS, *own_tools)
         self._odd_names: set[str] = set()
         self.warnings: list[str] = []
@@ -167,6 +171,7 @@ class JobBuilder:
             raise UsageError(f"No model is named. {modelname.HOW_TO_NAME}")
         if params := self._endpoints[modelname.endpoint_of(values["model"])].get("params"):
             values["params"] = params | values.get("params", {})
+        self._rules.complete(values)
         if extra:
             self._note_odd_names(extra)
             values["metadata"] = (

@@ -15,7 +15,8 @@ from batchrun.settings.declarations import Shapes, job_fields
 
 VERSION = "v1"
 _ASKED = ("messages", *job_fields(shapes=Shapes.REQUEST))
-_RULES = job_fields(shapes=Shapes.SCORE)
+_RULES = (*job_fields(shapes=Shapes.SCORE), "judge_model", "scorers")
+_OF_THE_CHECK = tuple(name for name in _RULES if name.startswith(("check", "answer_from")))
 # Not job.CAP_FIELDS: a name added there must not change any fingerprint.
 _CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
@@ -36,7 +37,20 @@ def with_keys(job: Job, inputs_digest: str | None) -> Job:
 
 
 def score_key(job: Job) -> str | None:
-    return of_value(_set_fields(job, _RULES)) if job.is_scored else None
+    if not job.is_scored:
+        return None
+    return of_value(_set_fields(job, (*_RULES, "metadata") if _reads_row(job) else _RULES))
+
+
+def check_key(job: Job) -> str:
+    """What decides the check's verdict on one answer and workspace."""
+    names = (*_OF_THE_CHECK, "metadata") if _reads_row(job) else _OF_THE_CHECK
+    return of_value(_set_fields(job, names))
+
+
+def _reads_row(job: Job) -> bool:
+    commands = (job.check or "", *job.check_files.values())
+    return bool(job.scorers) or any("BATCHRUN_ROW" in text for text in commands)
 
 
 def _set_fields(job: Job, names: tuple[str, ...]) -> Json:

@@ -180,7 +180,7 @@ class JobFile:
         self.count += 1
         self.selected.append(is_selected := self._selection.takes(job))
         if is_selected and not job.problem:
-            self.models.add(job.model)
+            self.models.update(filter(None, (job.model, job.judge_model)))
             self.runs_commands = self.runs_commands or job.runs_commands
 
 

@@ -27,7 +27,7 @@ Filler = Callable[[Json], Any]
 
 # The run's values that are templates once rows are data.
 FILLED = ("system", *(name for name in JOB_FIELDS if name.startswith("expect")))
-_OF_TEXT = (parsers.text, parsers.filled_text, parsers.model)
+_OF_TEXT = (parsers.text, parsers.filled_text, parsers.label, parsers.model)
 
 
 class Templates:

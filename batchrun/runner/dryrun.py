@@ -40,9 +40,7 @@ async def check_jobs(invocation: Invocation) -> Forecast:
         folder, earlier = claim.find()
         run = StoredRun(folder.path) if earlier else None
         try:
-            plan, changed = await anyio.to_thread.run_sync(
-                make_plan, invocation, prepared.jobs, run
-            )
+            plan, changed = await anyio.to_thread.run_sync(make_plan, invocation, prepared, run)
         except OSError as exc:
             raise UsageError(f"Cannot use {exc.filename}: {exc.strerror}. Check it.") from exc
         for notice in edits.notices(plan, changed):

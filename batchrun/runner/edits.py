@@ -58,6 +58,8 @@ def notices(plan: Plan, changed: list[str]) -> Iterator[str]:
         }
         parts = ", ".join(f"{count:,} {causes[why]}" for why, count in sorted(plan.again.items()))
         yield f"{plan.again.total():,} finished job(s) will run again: {parts}."
+    if count := plan.why.count(Why.SCORING):
+        yield f"{count:,} answer(s) will be scored again, with no request to their model."
     if plan.gone:
         yield f"{plan.gone:,} finished job(s) are no longer in the file. Their rows are set aside."
     if plan.restored:

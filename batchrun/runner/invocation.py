@@ -30,3 +30,4 @@ class Invocation(msgspec.Struct, frozen=True):
     observer: Observer
     stop: Stop
     functions: Sequence[Function] = ()
+    scorers: Sequence[Function] = ()

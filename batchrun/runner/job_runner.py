@@ -1,10 +1,11 @@
 """From one job to its row: attempts, and the boundary that keeps its failure from spreading."""
 
+import contextlib
 import errno
 import os
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import BinaryIO
 
@@ -15,23 +16,24 @@ from batchrun.core import jsontext
 from batchrun.core.errors import RunStopped, WorkerLost
 from batchrun.core.exhaustion import shortage
 from batchrun.core.job import Job
-from batchrun.core.messages import Model, Recorder
+from batchrun.core.messages import Json, Recorder
 from batchrun.core.outcome import Outcome
-from batchrun.core.result import Reason, Result, Status, StopReason, timestamp
+from batchrun.core.result import Reason, Result, Status, StopReason, Verdict, timestamp
 from batchrun.core.stopping import Stop, cannot_write, interruption, is_disk_full
+from batchrun.core.verdicts import await_scores
+from batchrun.jobfile.fingerprint import check_key
 from batchrun.jobfile.inputs import Inputs
 from batchrun.runner import edits
+from batchrun.runner.recheck import score_again
+from batchrun.runner.scoring import Scoring, remember
 from batchrun.settings.declarations import Settings
-from batchrun.store.folder import RunFolder, trace_path
+from batchrun.store.folder import RunFolder, name_in, trace_path
 from batchrun.store.manifest import Manifest
+from batchrun.store.reader import StoredRun
 from batchrun.store.writer import RunWriter
 from batchrun.traffic.job_model import JobModel
-from batchrun.traffic.metering import Budget
 from batchrun.traffic.servers import Servers
-from batchrun.workspace.staging import Transfer
-
-# Makes one attempt, on this machine or another.
-Engine = Callable[[Job, Model, Recorder, Transfer, Outcome], Awaitable[None]]
+from batchrun.workspace.context import Engine
 
 _WORTH_ANOTHER = (Reason.TIMEOUT, Reason.SERVER_ERROR, Reason.INVALID_OUTPUT)
 _MAX_LOST_WORKERS = 3
@@ -60,6 +62,7 @@ class JobFiles(msgspec.Struct, frozen=True, gc=False):
 class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
     settings: Settings
     engine: Engine
+    scoring: Scoring
     servers: Servers
     inputs: Inputs
     folder: RunFolder
@@ -72,21 +75,61 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
         row = pending_row(job, self.manifest.run_id)
         row.started_at, row.trace = timestamp(), trace_path(name)
         started = time.monotonic()
-        record = partial(self.writer.record, name)
         outcomes = [Outcome()]
         model = None
-        try:
-            if job.problem:
-                record("job", _describe(job, 0))
-                outcomes[0].fail(Reason.INVALID_JOB, job.problem)
+
+        def record(kind: str, fields: Json) -> None:
+            self.writer.record(name, kind, fields)
+            if kind == "scoring":  # which may take long
+                _fill(row, job, outcomes, model, started)
+                await_scores(row, job.rules)
+                self.writer.save_answer(row)
+
+        async with self._ending(row, job):
+            try:
+                if job.problem:
+                    record("job", _describe(job, 0))
+                    outcomes[0].fail(Reason.INVALID_JOB, job.problem)
+                else:
+                    budget = self.scoring.budget
+                    model = JobModel(job, self.servers, budget, record, has_failed_before)
+                    files = JobFiles(job, name, self.inputs, self.folder)
+                    await self._attempts(files, model, record, outcomes)
+            finally:
+                _fill(row, job, outcomes, model, started)
+            last = outcomes[-1]
+            if last.reason:
+                _fail(row, job, last.reason, last.error)
+            elif job.is_scored:
+                await self._score(job, row, record, last.check)
             else:
-                limits = self.settings.budget_tokens, self.settings.budget_usd
-                budget = Budget(self.manifest.spent, *limits, self.stop)
-                model = JobModel(job, self.servers, budget, record, has_failed_before)
-                await self._attempts(
-                    JobFiles(job, name, self.inputs, self.folder), model, record, outcomes
-                )
-            row.status = Status.FAILED if outcomes[-1].reason else Status.OK
+                row.status = Status.OK
+
+    async def _score(self, job: Job, row: Result, record: Recorder, check: Verdict | None) -> None:
+        if check:
+            remember(record, check_key(job), check)
+        if job.judge_model or job.scorers:
+            record("scoring", {})
+        await_scores(row, job.rules)
+        await self.scoring.score(job, row, record, {}, check)
+        if row.passed and self.settings.keep_workspace == "failed":
+            name = name_in(row.trace or "")
+            await anyio.to_thread.run_sync(self.folder.forget_kept, name, ["workspaces"])
+
+    async def score_again(self, job: Job, row: Result, run: StoredRun) -> None:
+        """Finish a pending row that has its answer."""
+        name = name_in(row.trace or "")
+        async with self._ending(row, job):
+            files = JobFiles(job, name, self.inputs, self.folder)
+            record = partial(self.writer.record, name)
+            await score_again(self.scoring, self.engine, run, job, row, files, record)
+
+    @contextlib.asynccontextmanager
+    async def _ending(self, row: Result, job: Job) -> AsyncIterator[None]:
+        """The boundary. However the block ends, *row* is written."""
+        record = partial(self.writer.record, name_in(row.trace or ""))
+        try:
+            yield
         except RunStopped as exc:
             self.stop.request(exc)
         except Exception as exc:  # noqa: BLE001
@@ -96,15 +139,12 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
                 self.stop.request(RunStopped(StopReason.INTERRUPTED, message))
             else:
                 record("error", {"traceback": jsontext.repair_text(traceback.format_exc())})
-                outcomes[-1].fail(Reason.INTERNAL_ERROR, _explain(exc))
-                row.status = Status.FAILED
+                _fail(row, job, Reason.INTERNAL_ERROR, _explain(exc))
         finally:
-            row.duration_s = round(time.monotonic() - started, 4)
-            self._fill(row, job, outcomes, model)
-            record(
-                "end",
-                {name: getattr(row, name) for name in ("status", "reason", "error", "passed")},
-            )
+            if row.status is Status.PENDING:
+                cause = self.stop.cause or interruption("the caller")
+                row.reason, row.error = cause.reason, pending_error(cause)
+            record("end", ending_of(row))
             written = self.writer.submit(row)
         # A worker holds one unsaved row at most, which bounds what a kill can lose.
         await written.wait()
@@ -132,23 +172,30 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
             record("retry", {"error": outcomes[-1].error, "next_attempt": len(outcomes) + 1})
             outcomes.append(Outcome())
 
-    def _fill(self, row: Result, job: Job, outcomes: list[Outcome], model: JobModel | None) -> None:
-        last = outcomes[-1]
-        row.output, row.artifacts = last.output, last.artifacts
-        row.steps, row.tool_calls = last.steps, last.tool_calls
-        row.warnings += last.warnings
-        if row.status is Status.PENDING:
-            cause = self.stop.cause or interruption("the caller")
-            row.reason, row.error = cause.reason, pending_error(cause)
-        else:
-            row.reason, row.error, row.data = last.reason, last.error, last.data
-            row.passed = bool(last.passed and not last.reason) if job.is_scored else None
-        if model:
-            usage = model.usage
-            row.attempts, row.retries = len(outcomes), model.retries
-            row.input_tokens, row.output_tokens = usage.input_tokens, usage.output_tokens
-            row.cached_tokens = usage.cached_tokens
-            row.cost_usd = None if usage.cost_usd is None else round(usage.cost_usd, 10)
+
+def _fill(
+    row: Result, job: Job, outcomes: list[Outcome], model: JobModel | None, started: float
+) -> None:
+    last = outcomes[-1]
+    row.duration_s = round(time.monotonic() - started, 4)
+    row.output, row.data, row.artifacts = last.output, last.data, last.artifacts
+    row.steps, row.tool_calls = last.steps, last.tool_calls
+    row.warnings = [*job.warnings, *last.warnings]
+    if model:
+        usage = model.usage
+        row.attempts, row.retries = len(outcomes), model.retries
+        row.input_tokens, row.output_tokens = usage.input_tokens, usage.output_tokens
+        row.cached_tokens = usage.cached_tokens
+        row.cost_usd = None if usage.cost_usd is None else round(usage.cost_usd, 10)
+
+
+def _fail(row: Result, job: Job, reason: Reason, error: str | None) -> None:
+    row.status, row.reason, row.error = Status.FAILED, reason, error
+    row.passed = False if job.is_scored else None
+
+
+def ending_of(row: Result) -> Json:
+    return {"status": row.status, "reason": row.reason, "error": row.error, "passed": row.passed}
 
 
 def pending_row(

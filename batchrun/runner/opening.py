@@ -18,6 +18,7 @@ from batchrun.core.result import Result, StopReason, timestamp
 from batchrun.core.stopping import Stop
 from batchrun.jobfile.reader import JobFile, Selection
 from batchrun.runner import edits
+from batchrun.runner.history import FolderHistory
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.job_runner import pending_error, pending_row
 from batchrun.runner.preflight import Prepared
@@ -26,13 +27,13 @@ from batchrun.settings.servers import public_endpoints, public_headers, public_u
 from batchrun.store.carry_over import carry_over
 from batchrun.store.change import changing, finish_change
 from batchrun.store.claim import FolderClaim
-from batchrun.store.folder import JOBS, RESULTS, TRACES, RunFolder
+from batchrun.store.folder import ANSWERS, JOBS, RESULTS, TRACES, RunFolder
 from batchrun.store.manifest import Manifest, Times, new_run_id, read_manifest
 from batchrun.store.reader import StoredRun
-from batchrun.store.resume import Plan
+from batchrun.store.resume import Plan, Why
 from batchrun.store.writer import RowIndex, read_spent
 
-_TURNED_OVER = bytes([1]) + bytes(255)
+_HAS_ITS_ROW = bytes(why in (Why.NOT, Why.SCORING) for why in range(256))
 
 
 def claim_for(invocation: Invocation, jobs: JobFile) -> FolderClaim:
@@ -68,14 +69,15 @@ def checking(stop: Stop) -> Callable[[], None]:
 
 
 def make_plan(
-    invocation: Invocation, jobs: JobFile, earlier: StoredRun | None
+    invocation: Invocation, prepared: Prepared, earlier: StoredRun | None
 ) -> tuple[Plan, list[str]]:
     """What would run, and the fields that have changed. Changes nothing."""
-    settings = invocation.config.settings
-    plan = Plan(jobs.selected, checking(invocation.stop))
+    settings, jobs, check = invocation.config.settings, prepared.jobs, checking(invocation.stop)
+    plan = Plan(jobs.selected, check)
     if earlier is None:
         return plan, []
-    plan.compare(earlier, jobs, settings.retry_failed)
+    history = FolderHistory(earlier, invocation.config, prepared.host.own_tools, check)
+    plan.compare(earlier, jobs, settings.retry_failed, history)
     return plan, edits.changed_fields(plan, earlier, _without_secrets(settings))
 
 
@@ -86,22 +88,28 @@ def open_folder(
     earlier: StoredRun | None,
     plan: Plan,
     on_row: Callable[[Result], None],
-) -> tuple[Manifest, RowIndex]:
+) -> tuple[Manifest, RowIndex, RowIndex]:
+    """Returns the manifest, and where rows lie: those that stand, and those to be scored."""
     jobs, index = prepared.jobs, RowIndex(prepared.jobs.count)
+    waiting = RowIndex(jobs.count if Why.SCORING in plan.why else 0)
     manifest = _new_manifest(invocation, prepared, folder, earlier.manifest if earlier else None)
     manifest.jobs = plan.counts().total()
     with changing(folder) as change:
         with change.draft.synced(JOBS) as copy:
             jobs.copy.seek(0)
             shutil.copyfileobj(jobs.copy, copy)
-        with change.draft.synced(RESULTS) as results:
+        with change.draft.synced(RESULTS) as results, change.draft.synced(ANSWERS) as answers:
             if earlier:
-                resting = jobs.where(plan.why.translate(_TURNED_OVER))
+                resting = jobs.where(plan.why.translate(_HAS_ITS_ROW))
                 owed = _owed(plan, jobs, earlier.manifest)
                 for row in carry_over(plan, earlier, resting, change, owed):
-                    index.add(row.index, results.write(jsontext.encode(row) + b"\n"))
-                    manifest.jobs += 1
-                    on_row(row)
+                    line = jsontext.encode(row) + b"\n"
+                    if plan.why[row.index] == Why.SCORING:
+                        waiting.add(row.index, answers.write(line))
+                    else:
+                        index.add(row.index, results.write(line))
+                        manifest.jobs += 1
+                        on_row(row)
         manifest.save(change.draft)
     try:
         finish_change(folder, checking(invocation.stop) if earlier else lambda: None)
@@ -110,7 +118,7 @@ def open_folder(
         manifest.save(folder)
         raise
     folder.make_folder(folder.path / TRACES)
-    return manifest, index
+    return manifest, index, waiting
 
 
 def _owed(plan: Plan, jobs: JobFile, earlier: Manifest) -> Callable[[Job], Result | None]:
@@ -141,6 +149,7 @@ def _new_manifest(
     return Manifest(
         run_id=earlier.run_id if earlier else new_run_id(),
         source=invocation.source.stem,
+        jobs_folder=jsontext.repair_text(str(invocation.config.base)),
         jobs_dropped=dropped,
         settings=settings | {"concurrency": prepared.concurrency},
         sandbox=prepared.sandbox,

@@ -12,14 +12,19 @@ import msgspec
 from batchrun.agent.own_tools import own_tools
 from batchrun.attempt import run_attempt
 from batchrun.core.errors import UsageError
-from batchrun.core.messages import Json
-from batchrun.core.stopping import cannot_write, is_disk_full
+from batchrun.core.messages import Json, Usage
+from batchrun.core.result import Spent
+from batchrun.core.stopping import Stop, cannot_write, is_disk_full
 from batchrun.core.threads import run_abandonable
 from batchrun.jobfile.builder import JobBuilder
 from batchrun.jobfile.reader import JobFile
 from batchrun.runner.invocation import Invocation, Source
-from batchrun.runner.job_runner import Engine
+from batchrun.runner.scoring import Scoring
+from batchrun.scoring.scorers import Scorer, own_scorers
+from batchrun.settings.declarations import Settings
+from batchrun.traffic.metering import Budget
 from batchrun.traffic.servers import Servers
+from batchrun.workspace.context import Engine
 from batchrun.workspace.host import Host, HostSettings, command_variables
 
 _SPARE_DESCRIPTORS = 40
@@ -33,6 +38,18 @@ class Prepared(msgspec.Struct, kw_only=True):
     warnings: list[str]
     concurrency: int = 1
     sandbox: Json | None = None
+    scorers: dict[str, Scorer] = {}
+    judged: Usage = msgspec.field(default_factory=Usage)
+
+    def scoring(self, settings: Settings, spent: Spent, stop: Stop) -> Scoring:
+        return Scoring(
+            settings=settings,
+            servers=self.servers,
+            budget=Budget(spent, settings.budget_tokens, settings.budget_usd, stop),
+            matcher=self.host.matcher,
+            scorers=self.scorers,
+            judged=self.judged,
+        )
 
 
 @contextlib.asynccontextmanager
@@ -62,13 +79,14 @@ async def prepare(invocation: Invocation) -> AsyncIterator[Prepared]:
 
 async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -> Prepared:
     config, settings = invocation.config, invocation.config.settings
-    tmpdir = config.environ.get("TMPDIR") or "/tmp"
+    tmpdir = config.tmpdir
     for folder in settings.allow_read:
         if not os.path.exists(folder):
             raise UsageError(f"--allow-read {folder}: there is no such folder. Check the path.")
     variables = command_variables(settings, config.environ)
     tools = own_tools(settings.tools_from, invocation.functions)
-    builder = JobBuilder(config, tools)
+    scorers = own_scorers(settings.scorers_from, invocation.scorers)
+    builder = JobBuilder(config, tools, {name: each.digest for name, each in scorers.items()})
     try:
         jobs = JobFile(invocation.source.name, builder, settings, tmpdir)
     except OSError as exc:
@@ -85,6 +103,7 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
     warnings = [*config.warnings, *builder.warnings]
     engine = partial(run_attempt, host)
     prepared = Prepared(jobs=jobs, servers=servers, host=host, engine=engine, warnings=warnings)
+    prepared.scorers = scorers
     if jobs.invalid:
         warnings.append(f"{jobs.invalid} bad line(s) get a failed row (--skip-invalid).")
     _fit_concurrency(prepared, settings.concurrency)

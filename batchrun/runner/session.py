@@ -12,8 +12,10 @@ import anyio.from_thread
 import anyio.to_thread
 import msgspec
 
+from batchrun.core import jsontext
 from batchrun.core.errors import RunStopped, UsageError
 from batchrun.core.job import Job
+from batchrun.core.messages import Usage
 from batchrun.core.result import Result, Status, StopReason, Tally
 from batchrun.core.stopping import cannot_write, interruption, is_disk_full
 from batchrun.core.threads import run_abandonable
@@ -23,8 +25,10 @@ from batchrun.runner.job_runner import JobRunner, pending_error, pending_row
 from batchrun.runner.opening import checking, claim_for, make_plan, open_folder
 from batchrun.runner.preflight import Prepared, prepare
 from batchrun.runner.workers import Workers
+from batchrun.scoring.rules import LOOSE_NUMBER
 from batchrun.store.claim import FolderClaim
-from batchrun.store.reader import StoredRun
+from batchrun.store.folder import ANSWERS
+from batchrun.store.reader import StoredRun, row_at
 from batchrun.store.resume import Why
 from batchrun.store.writer import RunWriter
 
@@ -40,6 +44,7 @@ class Ending(msgspec.Struct, frozen=True):
     stopped_by: RunStopped | None
     commonest_failure: tuple[Result, int] | None
     duration_s: float
+    judged: Usage  # by the judge, which is in no row
 
 
 async def run_jobs(invocation: Invocation) -> Ending:
@@ -72,19 +77,22 @@ class _Session:
         self._failures: Counter[str | None] = Counter()
         folder, found = claim.acquire(checking(invocation.stop))
         earlier = StoredRun(folder.path) if found else None
-        self._folder = folder
-        self._plan, changed = make_plan(invocation, prepared.jobs, earlier)
+        self._folder, self._earlier = folder, earlier
+        self._plan, changed = make_plan(invocation, prepared, earlier)
         for notice in edits.notices(self._plan, changed):
             anyio.from_thread.run_sync(invocation.observer.warn, notice)
-        self._manifest, self._index = open_folder(
+        self._manifest, self._index, self._waiting = open_folder(
             invocation, prepared, folder, earlier, self._plan, self._count
         )
-        self._writer = RunWriter(folder, self._index, self._manifest.spent, self._count)
+        self._writer = RunWriter(folder, self._index, self._manifest.spent, self._count_new)
+        self._answers = (folder.path / ANSWERS).open("rb")
+        self._has_told_of_expect = False
 
     async def run(self) -> Ending:
         stop, prepared = self._invocation.stop, self._prepared
         runner = JobRunner(
             settings=self._settings,
+            scoring=prepared.scoring(self._settings, self._manifest.spent, stop),
             engine=prepared.engine,
             servers=prepared.servers,
             inputs=prepared.jobs.inputs,
@@ -117,7 +125,14 @@ class _Session:
         return ending
 
     async def _work(self, runner: JobRunner, job: Job) -> None:
-        await runner.run(job, self._plan.name_of(job), self._plan.why[job.index] == Why.FAILED)
+        if (why := self._plan.why[job.index]) == Why.SCORING:
+            assert self._earlier
+            await runner.score_again(job, self._answer_of(job), self._earlier)
+        else:
+            await runner.run(job, self._plan.name_of(job), why == Why.FAILED)
+
+    def _answer_of(self, job: Job) -> Result:
+        return row_at(self._answers, self._waiting.offsets[job.index])
 
     async def _report_progress(self) -> None:
         while True:
@@ -130,6 +145,12 @@ class _Session:
 
     def _cannot_write(self, error: OSError) -> None:
         self._invocation.stop.request(cannot_write(error, self._folder.path))
+
+    def _count_new(self, row: Result) -> None:
+        self._count(row)
+        if row.warnings and not self._has_told_of_expect and LOOSE_NUMBER in row.warnings:
+            self._has_told_of_expect = True
+            self._invocation.observer.warn(f"Job {jsontext.shorten(row.id, 60)}: {LOOSE_NUMBER}")
 
     def _count(self, row: Result) -> None:
         self._all.add(row)
@@ -152,6 +173,7 @@ class _Session:
             cause,
             commonest[0] if commonest else None,
             time.monotonic() - self._started,
+            self._prepared.judged,
         )
 
     def _close(self) -> RunStopped | None:
@@ -169,6 +191,7 @@ class _Session:
         for _ in pending:
             pass
         writer.close()
+        self._answers.close()
         if writer.error:
             cause = self._first_of(cause, writer.error)
         if cause:
@@ -199,6 +222,8 @@ class _Session:
     def _pending_rows(self, cause: RunStopped) -> Iterator[Result]:
         jobs, error, run_id = self._prepared.jobs, pending_error(cause), self._manifest.run_id
         for job in jobs.where(bytes(map(operator.gt, jobs.selected, self._index.lengths))):
-            row = pending_row(job, run_id, cause.reason, error)
+            is_answered = self._plan.why[job.index] == Why.SCORING
+            row = self._answer_of(job) if is_answered else pending_row(job, run_id)
+            row.reason, row.error = cause.reason, error
             self._count(row)
             yield row

@@ -1,6 +1,7 @@
-"""A job's check: a command that judges its workspace."""
+"""A job's check: a command that judges its answer and workspace."""
 
 import math
+import os
 import time
 from typing import TYPE_CHECKING
 
@@ -9,28 +10,37 @@ from batchrun.core.clock import Clock
 from batchrun.core.errors import JobFailed
 from batchrun.core.messages import Recorder
 from batchrun.core.outcome import Outcome
-from batchrun.core.result import NO_VERDICT, Reason
+from batchrun.core.result import NO_VERDICT, Reason, Verdict
+from batchrun.scoring.answer import Answer, verdict
 from batchrun.workspace import staging
 from batchrun.workspace.context import AttemptContext
 from batchrun_sandbox.errors import SandboxError
+from batchrun_sandbox.workspace import Workspace
 
 if TYPE_CHECKING:
     from batchrun_sandbox.command import Completed
 
 _CANNOT_START = (126, 127)
+_MAX_SCORE_BYTES = 100
 
 
 async def run_check(
-    context: AttemptContext, command: str, record: Recorder, outcome: Outcome
-) -> bool:
-    """Whether the check passes. Raises JobFailed if it gives no verdict."""
-    job, host, answer = context.job, context.host, (outcome.output or "").encode()
+    context: AttemptContext, record: Recorder, outcome: Outcome, answer: Answer
+) -> Verdict:
+    job, host = context.job, context.host
+    command, timeout_s = job.check or "", job.check_timeout or job.limits.tool_timeout
 
-    async def run(timeout_s: float) -> "Completed":
+    async def run(timeout_s: float) -> tuple["Completed", str | None]:
+        files = _Files(context.workspace)
         try:
-            await host.disk.run(staging.write_files, context.workspace, job.check_files)
+            await host.disk.run(files.put, answer)
             done = await host.commands.run(
-                context.workspace, command, timeout_s, Clock(math.inf), answer
+                context.workspace,
+                command,
+                timeout_s,
+                Clock(math.inf),
+                answer.text.encode(),
+                files.names,
             )
         except SandboxError as exc:
             raise JobFailed(Reason.CHECK_ERROR, f"The check could not start: {exc}") from exc
@@ -38,13 +48,13 @@ async def run_check(
             raise _no_verdict(str(exc)) from exc
         ending = {"exit_code": done.exit_code, "stopped": done.stopped}
         record("check", {"command": command, "output": done.output, **ending})
-        return done
+        return done, await host.disk.run(files.score)
 
     began = time.monotonic()
-    done = await run(job.limits.tool_timeout)
+    done, written = await run(timeout_s)
     if done.was_killed:
         # No exit code says who sent a signal. But code that kills itself does so again.
-        again = await run(min(job.limits.tool_timeout, 3 * (time.monotonic() - began)))
+        again, _ = await run(min(timeout_s, 3 * (time.monotonic() - began)))
         if again.exit_code != done.exit_code:
             raise _no_verdict(f"It was killed (exit {done.exit_code}).")
         outcome.warn(f"The check was killed twice alike (exit {done.exit_code}), so it is a miss.")
@@ -54,7 +64,46 @@ async def run_check(
         raise JobFailed(Reason.CHECK_ERROR, f"The check could not start ({said}). {fix}")
     elif done.stopped:
         outcome.warn(f"The check was stopped: {done.stopped}.")
-    return done.exit_code == 0
+    got = f"stopped: {done.stopped}" if done.stopped else f"exit {done.exit_code}"
+    passed, score = done.exit_code == 0, None
+    if written is not None and (passed or written):
+        score = _read_score(written)
+        got, passed = f"{got}, score {score:g}", passed and score == 1
+        score = 0.0 if score == 1 and not passed else score
+    return verdict("check", passed, command, got, done.output.strip() or None, score)
+
+
+class _Files:
+    """$BATCHRUN_ROW and $BATCHRUN_SCORE, under a name that the turn could not know."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        folder = f".check-{os.urandom(8).hex()}"
+        self.names = {"BATCHRUN_ROW": f"{folder}/row.json", "BATCHRUN_SCORE": f"{folder}/score"}
+
+    def put(self, answer: Answer) -> None:
+        job = answer.job
+        staging.write_files(self._workspace, job.check_files)
+        row = {"id": job.id, "prompt": answer.prompt, "answer": answer.text}
+        row_json = jsontext.encode(row | {"output": answer.output, "metadata": job.metadata})
+        self._workspace.home().write(self.names["BATCHRUN_ROW"], [row_json])
+
+    def score(self) -> str | None:
+        try:
+            with self._workspace.home().open(self.names["BATCHRUN_SCORE"]) as file:
+                return file.read(_MAX_SCORE_BYTES).decode(errors="replace").strip()
+        except SandboxError:
+            return None
+
+
+def _read_score(written: str) -> float:
+    try:
+        if 0 <= (score := float(written)) <= 1:
+            return score
+    except ValueError:
+        pass
+    message = f"The check wrote {written!r} to $BATCHRUN_SCORE. Write a number from 0 to 1."
+    raise JobFailed(Reason.CHECK_ERROR, message)
 
 
 def _no_verdict(cause: str) -> JobFailed:

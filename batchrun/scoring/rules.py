@@ -1,10 +1,111 @@
-"""Rules on the text of an answer."""
+"""Rules on the text of an answer. They cost nothing, so they are never saved for later."""
 
-from batchrun.core.job import Job
-from batchrun.core.matcher import Matcher
+import unicodedata
+from typing import Any
+
+from batchrun.core import answer_json, jsontext, numbers
+from batchrun.core.result import Verdict
+from batchrun.scoring.answer import Answer, Rule, verdict
+
+LOOSE_NUMBER = (
+    "expect found its number only inside another, as 17 is in 170, and passed the job. "
+    "Use expect_number to compare numbers."
+)
+_QUOTES = {
+    **{mark: mark for mark in "\"'`*"},
+    **dict(zip("“‘„«「", "”’“»」", strict=True)),  # noqa: RUF001
+}
+_MAX_WRAPPINGS = 12
+_MAX_NORMALISED_CHARS = 5000  # a long run of accents takes quadratic time
 
 
-async def meets_expectations(job: Job, answer: str, matcher: Matcher) -> bool:
-    if job.expect is None and job.expect_regex is None:
-        return True
-    return await matcher.holds(job.expect or "", job.expect_regex or "", answer)
+async def _contains(answer: Answer) -> Verdict:
+    wanted = answer.job.expect or ""
+    passed = await answer.matcher.holds(wanted, "", answer.text)
+    note = None if passed else "The answer does not contain this text."
+    is_number = wanted.lstrip("-").replace(",", "").replace(".", "", 1).isdecimal()
+    if passed and is_number and not numbers.stands_alone(wanted, answer.text):
+        note = LOOSE_NUMBER
+    return verdict("expect", passed, wanted, answer.text, note)
+
+
+async def _matches(answer: Answer) -> Verdict:
+    pattern = answer.job.expect_regex or ""
+    passed = await answer.matcher.holds("", pattern, answer.text)
+    note = None if passed else "The pattern is not found in the answer."
+    return verdict("expect_regex", passed, pattern, answer.text, note)
+
+
+async def _equals(answer: Answer) -> Verdict:
+    wanted, got = _bare(answer.job.expect_exact or ""), _bare(answer.text)
+    passed = _folded(wanted) == _folded(got)
+    note = None if passed else "The answer is another text."
+    return verdict("expect_exact", passed, wanted, got, note)
+
+
+def _bare(text: str) -> str:
+    """Without outer space, quotes, Markdown's stars and one final full stop, however nested."""
+    text, has_lost_stop = text.strip(), False
+    for _ in range(_MAX_WRAPPINGS):
+        if len(text) > 2 and _QUOTES.get(text[0]) == text[-1]:
+            text = text[1:-1].strip()
+        elif len(text) > 1 and text[-1] in ".。" and not has_lost_stop:
+            text, has_lost_stop = text[:-1].rstrip(), True
+        else:
+            break
+    return text
+
+
+def _folded(text: str) -> str:
+    text = text.replace("\r\n", "\n").casefold()
+    return unicodedata.normalize("NFC", text) if len(text) <= _MAX_NORMALISED_CHARS else text
+
+
+async def _same_number(answer: Answer) -> Verdict:
+    wanted, got = numbers.last(answer.job.expect_number or ""), numbers.last(answer.text)
+    assert wanted
+    if got is None:
+        return verdict("expect_number", False, wanted.text, None, "The answer has no number.")
+    passed = wanted.value == got.value
+    note = None if passed else "The answer's last number is another."
+    return verdict("expect_number", passed, wanted.text, got.text, note)
+
+
+async def _has_data(answer: Answer) -> Verdict:
+    wanted, data = answer.job.expect_data or {}, answer.data
+    expected = jsontext.as_text(wanted)
+    try:
+        if data is None or answer.job.answer_from:
+            data = await answer_json.read(answer.text)
+    except ValueError:
+        data = None
+    if not isinstance(data, dict):
+        return verdict("expect_data", False, expected, None, "The answer is not a JSON object.")
+    wrong = [key for key in wanted if key not in data or not _is_same(wanted[key], data[key])]
+    got = jsontext.as_text({key: data.get(key) for key in wanted})
+    note = f"Wrong or missing: {', '.join(wrong)}." if wrong else None
+    score = (len(wanted) - len(wrong)) / len(wanted)
+    return verdict("expect_data", not wrong, expected, got, note, score)
+
+
+def _is_same(wanted: Any, got: Any) -> bool:
+    """As JSON values: true is not 1. A table's cell is text, so "3" does stand for 3."""
+    if isinstance(wanted, dict) and isinstance(got, dict):
+        return wanted.keys() == got.keys() and all(_is_same(wanted[k], got[k]) for k in wanted)
+    if isinstance(wanted, list) and isinstance(got, list):
+        return len(wanted) == len(got) and all(map(_is_same, wanted, got))
+    if isinstance(wanted, str) and isinstance(got, int | float):
+        try:
+            wanted = jsontext.parse(wanted.lower())
+        except ValueError:
+            return False
+    return bool(wanted == got) and isinstance(wanted, bool) == isinstance(got, bool)
+
+
+RULES: dict[str, Rule] = {
+    "expect": _contains,
+    "expect_regex": _matches,
+    "expect_exact": _equals,
+    "expect_number": _same_number,
+    "expect_data": _has_data,
+}

@@ -89,12 +89,31 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     expect_regex: Annotated[str | None, Option(
         JOB, p.filled_text, "PATTERN", "Pattern that the answer must contain to pass.",
         shapes=SCORE, untrusted=REFUSED)] = None
+    expect_exact: Annotated[str | None, Option(
+        JOB, p.label, "TEXT", "Text that the answer must be, apart from case and quotes.",
+        shapes=SCORE)] = None
+    expect_number: Annotated[str | None, Option(
+        JOB, p.filled_text, "NUMBER", "What the answer's last number must equal.",
+        shapes=SCORE)] = None
+    expect_data: Annotated[dict[str, Any] | str | None, Option(
+        JOB, p.mapping_or_template, "JSON", "Keys and values that the answer's JSON must have.",
+        shapes=SCORE)] = None
+    expect_rubric: Annotated[str | None, Option(
+        JOB, p.filled_text, "TEXT", "What --judge-model must find true of the answer.",
+        shapes=SCORE)] = None
+    answer_from: Annotated[str | None, Option(
+        JOB, p.answer_from, "PART",
+        "The part that is scored: code, boxed, last_line or re:PATTERN.",
+        shapes=SCORE, untrusted=REFUSED)] = None
     check: Annotated[str | None, Option(
         JOB, p.filled_text, "COMMAND", "Command that reads the answer and exits 0 to pass.",
         shapes=SCORE, untrusted=REFUSED, is_command=True)] = None
     check_files: Annotated[dict[str, str] | None, Option(
         JOB, p.files, "JSON", "Like files, but written after the turn, for the check.",
         shapes=SCORE, merges=True)] = None
+    check_timeout: Annotated[float | None, Option(
+        JOB, p.duration, "TIME", "Time of the check, if not that of --tool-timeout.",
+        shapes=SCORE, untrusted=REFUSED)] = None
     max_steps: Annotated[int, Option(
         JOB, COUNT, "N", "Model replies in one attempt.", untrusted=CAPPED)] = 20
     max_tool_calls: Annotated[int, Option(
@@ -200,6 +219,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         RUN, p.rate, "RATE", "Share of failed jobs that still gives exit 0.")] = 0.0
     fail_under: Annotated[float | None, Option(
         RUN, p.rate, "RATE", "Exit 1 if a smaller share of checked jobs passed.")] = None
+    judge_model: Annotated[str | None, Option(
+        RUN, p.filled_text, "PROVIDER:NAME", "Model that judges --expect-rubric.")] = None
+    scorers_from: Annotated[tuple[str, ...], Option(
+        RUN, p.texts, "FILE.py", "Load your own scorers. They run outside the sandbox.",
+        trusted=True, is_path=True, repeats=True)] = ()
     shared: Annotated[bool, Option(
         RUN, p.boolean, "", "Leave the run's file modes to the umask.", trusted=True)] = False
     ray: Annotated[str | None, Option(

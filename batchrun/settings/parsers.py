@@ -41,6 +41,10 @@ def filled_text(value: Any) -> str:
     return text(value)
 
 
+def label(value: Any) -> str:
+    return jsontext.as_text(value) if isinstance(value, bool) else filled_text(value)
+
+
 def boolean(value: Any) -> bool:
     if (parsed := _BOOLEANS.get(str(value).strip().lower())) is None:
         raise _wrong("true or false", value)
@@ -135,6 +139,23 @@ def pairs(value: Any) -> list[tuple[str, Any]]:
     if wrong := [item for item in texts(value) if "=" not in item]:
         raise _wrong("written as NAME=VALUE", wrong[0])
     return [item.partition("=")[::2] for item in texts(value)]
+
+
+def mapping_or_template(value: Any) -> dict[str, Any] | str:
+    try:
+        return mapping(value)
+    except ValueError:
+        if isinstance(value, str) and ("{{" in value or "{%" in value):
+            return value
+        raise
+
+
+def answer_from(value: Any) -> str:
+    if text(value).startswith("re:"):
+        return "re:" + regex(value[3:])
+    if text(value).lower() not in ("code", "boxed", "last_line"):
+        raise _wrong("code, boxed, last_line or re:PATTERN", value)
+    return text(value).lower()
 
 
 def model(value: Any) -> str:

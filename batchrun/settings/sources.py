@@ -27,6 +27,10 @@ class Config(msgspec.Struct, frozen=True):
     warnings: tuple[str, ...] = ()
     origins: Mapping[str, str] = {}  # of the settings that no flag gave
 
+    @property
+    def tmpdir(self) -> str:
+        return self.environ.get("TMPDIR") or "/tmp"
+
     def where(self, name: str) -> str:
         """How the user wrote a setting, for a message about it."""
         return self.origins.get(name, flag(name))

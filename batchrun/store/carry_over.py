@@ -6,10 +6,11 @@ from typing import BinaryIO
 from batchrun.core import jsontext
 from batchrun.core.job import Job
 from batchrun.core.result import Result
+from batchrun.core.verdicts import await_scores, has_answer, settle
 from batchrun.store.change import Change
 from batchrun.store.folder import RESULTS, SUPERSEDED
 from batchrun.store.reader import StoredRun, row_at
-from batchrun.store.resume import Fate, Plan
+from batchrun.store.resume import Fate, Plan, Why, has_other_rules
 from batchrun.store.superseded import Shelf, is_left_in_place
 
 
@@ -20,7 +21,7 @@ def carry_over(
     change: Change,
     row_if_owed: Callable[[Job], Result | None],
 ) -> Iterator[Result]:
-    """Yield the rows that results.jsonl starts with, and add all the rest to *change*."""
+    """Yield the rows that stand or wait to be scored, and add all the rest to *change*."""
     shelf = Shelf(change)
     with run.open_rows(RESULTS) as current, run.open_rows(SUPERSEDED) as old:
         for job in plan.checked(jobs):
@@ -34,11 +35,27 @@ def carry_over(
                 shelf.take(row, plan.name_of(job))
             row.id, row.source_id = job.id, job.source_id
             row.index, row.metadata, row.variant = job.index, job.metadata, job.variant
+            if plan.fates[key] == Fate.REKEYED:
+                _rekey(row, job, plan.why[job.index] == Why.SCORING)
             yield row
         if len(plan.fates) > plan.current or {Fate.SUPERSEDED, Fate.CONTINUED} & set(plan.fates):
             with change.draft.synced(SUPERSEDED) as file:
                 for row in _set_aside(plan, run, current, old, shelf):
                     file.write(jsontext.encode(row) + b"\n")
+
+
+def _rekey(row: Result, job: Job, is_to_be_scored: bool) -> None:
+    if is_to_be_scored:
+        await_scores(row, job.rules)
+    elif has_answer(row) and not job.is_scored:
+        settle(row, [])
+    elif has_other_rules(job, row):  # it failed before any rule could apply
+        row.passed = False if job.is_scored else None
+    row.fingerprint, row.request_key, row.score_key = (
+        job.fingerprint,
+        job.request_key,
+        job.score_key,
+    )
 
 
 def _set_aside(

@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -14,6 +14,8 @@ from batchrun.core.result import Result
 
 RESULTS = "results.jsonl"
 SUPERSEDED = "superseded.jsonl"
+# While a run lives: pending rows whose answers are paid for, and wait for their scores.
+ANSWERS = "unscored.jsonl"
 SHELVES = "superseded"
 JOBS = "jobs.jsonl"
 MANIFEST = "run.json"
@@ -117,9 +119,9 @@ class RunFolder:
             shutil.copyfileobj(source, target)
         return relative
 
-    def forget_kept(self, name: str) -> None:
+    def forget_kept(self, name: str, areas: Sequence[str] = KEPT_AREAS) -> None:
         """Remove an earlier attempt's files, so that they do not pass for this one's."""
-        for area in KEPT_AREAS:
+        for area in areas:
             shutil.rmtree(self.path / area / name, ignore_errors=True)
 
 
@@ -150,6 +152,8 @@ def append(descriptor: int, data: bytes) -> None:
 def trim(descriptor: int) -> None:
     """Cut off a last line that a killed run did not finish."""
     size = end = os.fstat(descriptor).st_size
+    if size and os.pread(descriptor, 1, size - 1) == b"\n":
+        return
     while end:
         start = max(0, end - 2**16)
         found = os.pread(descriptor, end - start, start).rfind(b"\n")

@@ -31,9 +31,11 @@ class Manifest(msgspec.Struct, kw_only=True):
     stop_reason: str | None = None
     stop_message: str | None = None
     source: str = ""
+    jobs_folder: str | None = None  # which `inputs` are relative to
     jobs: int = 0  # rows that results.jsonl has once the run ends
     jobs_dropped: int = 0  # how many fewer the jobs file has than the run once had
     settings: dict[str, Any] = {}
+    scored_with: dict[str, Any] | None = None  # what `score` put in place of the rules in these
     sandbox: dict[str, Any] | None = None
     times: Times
     totals: Tally | None = None

@@ -1,6 +1,7 @@
 """Which row belongs to which job.
 
-Rows are offered in pools, and a job takes its row from the first pool that holds the same work.
+Rows are offered in pools, and a job takes its row from the first pool that holds the same work:
+first by fingerprint, and then by what was asked, whatever the rules.
 This is done in a temporary database, so memory does not grow with the number of rows.
 """
 
@@ -21,9 +22,9 @@ class Pool(IntEnum):
 _TABLES = """
 PRAGMA journal_mode = OFF;
 CREATE TABLE rows (key INTEGER PRIMARY KEY, pool INT, id TEXT, work TEXT, sample INT,
-    position INT, is_ok INT);
+    position INT, is_ok INT, source TEXT, request TEXT);
 CREATE TABLE jobs (position INTEGER PRIMARY KEY, id TEXT, work TEXT, sample INT, has_id INT,
-    is_selected INT);
+    is_selected INT, source TEXT, request TEXT);
 CREATE TABLE pairs (position INTEGER PRIMARY KEY, key INTEGER UNIQUE);
 """
 _PREPARE = f"""
@@ -32,7 +33,8 @@ CREATE VIEW current AS SELECT * FROM rows WHERE pool != {Pool.SUPERSEDED};
 
 -- A failure that was being tried again when the run stopped does not come back.
 DELETE FROM rows WHERE pool = {Pool.SUPERSEDED} AND NOT is_ok AND EXISTS
-    (SELECT 1 FROM current WHERE (current.id, current.work) = (rows.id, rows.work));
+    (SELECT 1 FROM current WHERE current.id = rows.id
+        AND (current.work = rows.work OR current.request = rows.request));
 """
 _FROM_POOL = f"""
 CREATE VIEW offered AS SELECT * FROM rows WHERE pool = {{pool}};
@@ -72,6 +74,30 @@ SELECT position, key FROM (
 
 DROP VIEW offered; DROP TABLE seeking; DROP TABLE moved; DROP TABLE moved_rows;
 """
+# A row of version 0.1 has no request key. A job with its fingerprint has.
+_RECALL = """
+CREATE TABLE IF NOT EXISTS known (work TEXT PRIMARY KEY, request TEXT) WITHOUT ROWID;
+INSERT OR IGNORE INTO known SELECT work, request FROM jobs;
+UPDATE rows SET request = (SELECT request FROM known WHERE known.work = rows.work)
+WHERE request IS NULL;
+"""
+_BY_REQUEST = """
+UPDATE rows SET work = coalesce(request, work); UPDATE jobs SET work = request;
+"""
+# Ids gain or lose a suffix with --samples.
+_RENAMED = f"""
+CREATE INDEX rows_by_source ON rows (source, work);
+INSERT OR IGNORE INTO pairs
+SELECT jobs.position, key FROM jobs CROSS JOIN rows USING (source, work, sample)
+WHERE pool = {Pool.FINISHED} AND jobs.position NOT IN (SELECT position FROM pairs);
+"""
+_IS_ANY_LEFT = """
+SELECT (SELECT count(*) FROM pairs) < min((SELECT count(*) FROM jobs), (SELECT count(*) FROM rows))
+"""
+_PAIRS = """
+SELECT pairs.position, key, rows.work = jobs.work
+FROM pairs JOIN rows USING (key) JOIN jobs ON jobs.position = pairs.position
+"""
 # What is left pairs by id alone: the job was edited.
 _EDITED = """
 INSERT OR IGNORE INTO pairs
@@ -84,11 +110,6 @@ AND id NOT IN (SELECT id FROM jobs)
 """
 
 
-def work_of(item: Job | Result) -> str:
-    """What a job and a row must share for the row to answer the job."""
-    return item.fingerprint + (item.variant or "")  # variants may differ in limits alone
-
-
 class Matching:
     """Pairs each job with at most one row, in the empty database *db*. Rows go by their key."""
 
@@ -98,32 +119,74 @@ class Matching:
         rows: Iterable[tuple[int, Pool, Result]],
         jobs: Iterable[Job],
         is_selected: Callable[[int], int],
+        recall: Callable[[], Iterable[Job]],
     ) -> None:
+        """*recall* gives the jobs as they were, and is called only if old rows need it."""
         self._db = db
         db.executescript(_TABLES)
         db.executemany(
-            "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (
-                (key, int(pool), r.id, work_of(r), r.sample, r.index, int(r.status is Status.OK))
-                for key, pool, r in rows
-            ),
+            "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (_of_row(key, pool, row) for key, pool, row in rows),
         )
         db.executemany(
-            "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?)",
-            (
-                (j.index, j.id, work_of(j), j.sample, int(j.has_id), is_selected(j.index))
-                for j in jobs
-            ),
+            "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            (_of_job(job, is_selected(job.index)) for job in jobs),
         )
         db.executescript(_PREPARE)
-        for (pool,) in db.execute("SELECT DISTINCT pool FROM rows ORDER BY pool").fetchall():
-            db.executescript(_FROM_POOL.format(pool=pool))
-        db.executescript(_EDITED)
+        pools = [pool for (pool,) in db.execute("SELECT DISTINCT pool FROM rows ORDER BY pool")]
+        # A pending row waits for the second round, or it would hide an answer under other rules.
+        self._pair([pool for pool in pools if pool != Pool.PENDING])
+        if self._holds(_IS_ANY_LEFT):
+            self._recall(recall)
+            db.executescript(_BY_REQUEST)
+            self._pair(pools)
+        if self._holds(_IS_ANY_LEFT):
+            db.executescript(_RENAMED + _EDITED)
 
-    def pairs(self) -> Iterator[tuple[int, int]]:
-        """Each job's position, and the key of its row."""
-        return self._db.execute("SELECT position, key FROM pairs")
+    def _pair(self, pools: list[int]) -> None:
+        for pool in pools:
+            self._db.executescript(_FROM_POOL.format(pool=pool))
+
+    def _recall(self, recall: Callable[[], Iterable[Job]]) -> None:
+        unknown = "SELECT EXISTS (SELECT 1 FROM rows WHERE request IS NULL)"
+        if self._holds(unknown):
+            self._db.executescript(_RECALL)
+        if self._holds(unknown):
+            keys = ((job.fingerprint, job.request_key) for job in recall())
+            self._db.executemany("INSERT OR IGNORE INTO known VALUES (?, ?)", keys)
+            self._db.executescript(_RECALL)
+
+    def _holds(self, query: str) -> bool:
+        return bool(self._db.execute(query).fetchone()[0])
+
+    def pairs(self) -> Iterator[tuple[int, int, int]]:
+        """Each job's position, the key of its row, and whether the same was asked in both."""
+        return self._db.execute(_PAIRS)
 
     def count_gone(self) -> int:
         """How many finished rows are of jobs that are no longer in the file."""
         return int(self._db.execute(_GONE).fetchone()[0])
+
+
+def _of_row(key: int, pool: Pool, row: Result) -> tuple[object, ...]:
+    is_unscored = row.passed is None and row.status is not Status.PENDING
+    request = row.request_key or (row.fingerprint if is_unscored else None)
+    place = row.sample, row.index, int(row.status is Status.OK)
+    return (
+        key,
+        int(pool),
+        row.id,
+        _work(row, row.fingerprint),
+        *place,
+        row.source_id,
+        request and _work(row, request),
+    )
+
+
+def _of_job(job: Job, is_selected: int) -> tuple[object, ...]:
+    place, request = (job.sample, int(job.has_id), is_selected), _work(job, job.request_key)
+    return job.index, job.id, _work(job, job.fingerprint), *place, job.source_id, request
+
+
+def _work(item: Job | Result, key: str) -> str:
+    return key + (item.variant or "")  # variants may differ in limits alone

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,12 +10,13 @@ from typing import BinaryIO, TypeVar
 
 import msgspec
 
+from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
-from batchrun.core.result import Result
+from batchrun.core.result import Result, StopReason
 from batchrun.store.change import once_changed
 from batchrun.store.claim import is_locked
-from batchrun.store.folder import LOCK, MANIFEST, RESULTS, Place, name_for, trace_path
+from batchrun.store.folder import ANSWERS, LOCK, MANIFEST, RESULTS, Place, name_for, trace_path
 from batchrun.store.manifest import read_manifest
 
 T = TypeVar("T")
@@ -47,6 +49,22 @@ def _open_or_empty(path: Path) -> BinaryIO:
     return open(path if path.exists() else os.devnull, "rb")
 
 
+def _joined(rows: BinaryIO, answers: BinaryIO) -> BinaryIO:
+    """A killed run's rows, and then the answers that got none."""
+    offsets = {row.index: offset for offset, row in read_lines(answers, decode_row)}
+    joined = tempfile.TemporaryFile()  # noqa: SIM115
+    for _, (row, line) in read_lines(rows, lambda line: (decode_row(line), line)):
+        offsets.pop(row.index, None)
+        joined.write(line)
+    for offset in offsets.values():
+        row = row_at(answers, offset)
+        row.reason = StopReason.INTERRUPTED
+        row.error = "The run ended before this answer was scored. Continue with --resume."
+        joined.write(jsontext.encode(row) + b"\n")
+    joined.seek(0)
+    return joined
+
+
 class StoredRun:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         given = Path(path).resolve()
@@ -70,7 +88,14 @@ class StoredRun:
 
     def open_rows(self, name: str) -> BinaryIO:
         """A file of rows as a resume would find it."""
-        return _open_or_empty(once_changed(self.path, name))
+        rows, answers = (
+            _open_or_empty(once_changed(self.path, name)),
+            once_changed(self.path, ANSWERS),
+        )
+        if name != RESULTS or not answers.exists() or not answers.stat().st_size:
+            return rows
+        with rows, answers.open("rb") as waiting:
+            return _joined(rows, waiting)
 
     def rows(self) -> Iterator[Result]:
         with self.open_results() as file:

@@ -8,12 +8,13 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, Protocol, TypeVar
 
 from batchrun.core.job import Job
 from batchrun.core.result import NO_VERDICT, Reason, Result, Status
+from batchrun.core.verdicts import has_answer
 from batchrun.store.folder import RESULTS, SUPERSEDED, name_for, name_in
-from batchrun.store.matching import Matching, Pool, work_of
+from batchrun.store.matching import Matching, Pool
 from batchrun.store.reader import StoredRun, decode_row, read_lines, row_at
 from batchrun.store.superseded import has_its_artifacts, is_left_in_place
 
@@ -38,6 +39,7 @@ class Why(IntEnum):
     PENDING = 3
     FAILED = 4
     LIMIT_RAISED = 5
+    SCORING = 6  # it has its answer, and only the rules are applied
 
 
 class Fate(IntEnum):
@@ -47,6 +49,16 @@ class Fate(IntEnum):
     STANDS = 1
     DROPPED = 2  # it says nothing worth keeping
     CONTINUED = 3  # it is pending, and its job goes on in the same trace
+    REKEYED = 4  # it stands, and takes its job's keys: the rules make no difference to it
+
+
+class History(Protocol):
+    """What the store cannot tell by itself."""
+
+    def jobs(self) -> Iterable[Job]:
+        """The run's jobs as they last were, as far as they can be made again."""
+
+    def can_score(self, job: Job, row: Result) -> bool: ...
 
 
 class Plan:
@@ -73,7 +85,7 @@ class Plan:
 
     @property
     def restored(self) -> int:
-        return self.fates.count(Fate.STANDS, self.current)
+        return sum(self.fates.count(fate, self.current) for fate in (Fate.STANDS, Fate.REKEYED))
 
     def name_of(self, job: Job) -> str:
         """A job that has moved keeps its files' name, and whoever took its id gets another."""
@@ -88,7 +100,9 @@ class Plan:
                 self._check()
             yield item
 
-    def compare(self, run: StoredRun, jobs: Iterable[Job], retry_failed: bool) -> None:
+    def compare(
+        self, run: StoredRun, jobs: Iterable[Job], retry_failed: bool, history: History
+    ) -> None:
         with (
             run.open_rows(RESULTS) as current,
             run.open_rows(SUPERSEDED) as old,
@@ -97,16 +111,24 @@ class Plan:
             db.set_progress_handler(self._check, 100_000)
             try:
                 rows = self._offer(run, current, old)
-                matching = Matching(db, rows, self.checked(jobs), self.why.__getitem__)
+                matching = Matching(
+                    db, rows, self.checked(jobs), self.why.__getitem__, history.jobs
+                )
                 self.keys = array("q", [-1]) * len(self.why)
-                for position, key in matching.pairs():
-                    self.keys[position] = key
+                asks_the_same = bytearray(len(self.why))
+                for position, key, is_same in matching.pairs():
+                    self.keys[position], asks_the_same[position] = key, is_same
                 self.gone = matching.count_gone()
                 db.execute("CREATE TABLE taken (hash INTEGER PRIMARY KEY)")
                 for job, key in zip(self.checked(jobs), self.keys, strict=True):
                     if key >= 0:
                         row = row_at(current if key < self.current else old, self.offsets[key])
-                        if name := self._decide(job, key, row, run, retry_failed):
+                        why, is_same = Why.NOT, bool(asks_the_same[job.index])
+                        if self.why[job.index] and is_same:
+                            why = _why(job, row, run, retry_failed, history)
+                        elif self.why[job.index]:
+                            why = Why.PENDING if row.status is Status.PENDING else Why.EDITED
+                        if name := self._decide(job, key, row, why, is_same):
                             db.execute("INSERT OR IGNORE INTO taken VALUES (?)", [hash(name)])
                 self._taken.extend(n for (n,) in db.execute("SELECT hash FROM taken ORDER BY 1"))
             except sqlite3.OperationalError as exc:
@@ -127,13 +149,14 @@ class Plan:
             doubles.add(doubtful.get((row.trace, row.started_at)))
             is_pending = row.status is Status.PENDING
             fate = Fate.DROPPED if is_pending and not row.attempts else Fate.SUPERSEDED
-            yield self._add(offset, fate), Pool.PENDING if is_pending else Pool.FINISHED, row
+            pool = Pool.PENDING if is_pending and not row.scores else Pool.FINISHED
+            yield self._add(offset, fate), pool, row
         self.current = len(self.offsets)
         old.seek(0)
         for offset, row in self.checked(read_lines(old, decode_row)):
             if offset not in doubles:
                 key = self._add(offset, Fate.SUPERSEDED)
-                if row.status is not Status.PENDING and has_its_artifacts(row, run):
+                if (row.status is not Status.PENDING or row.scores) and has_its_artifacts(row, run):
                     yield key, Pool.SUPERSEDED, row
 
     def _add(self, offset: int, fate: Fate) -> int:
@@ -141,14 +164,11 @@ class Plan:
         self.fates.append(fate)
         return len(self.fates) - 1
 
-    def _decide(
-        self, job: Job, key: int, row: Result, run: StoredRun, retry_failed: bool
-    ) -> str | None:
+    def _decide(self, job: Job, key: int, row: Result, why: Why, is_same: bool) -> str | None:
         """Returns the name of the row's files, if they stay and it is not the job's own."""
-        why = _why(job, row, run, retry_failed) if self.why[job.index] else Why.NOT
-        self.why[job.index] = why
-        if why is Why.NOT:
-            self.fates[key] = Fate.STANDS
+        is_selected, self.why[job.index] = self.why[job.index], why
+        if stays := why in (Why.NOT, Why.SCORING):
+            self.fates[key] = Fate.REKEYED if is_selected else Fate.STANDS
         elif why is not Why.PENDING:
             self.again[why] += 1
             if why is Why.EDITED and len(self.edits) < MAX_EDITS_SHOWN:
@@ -156,18 +176,29 @@ class Plan:
         if key >= self.current or row.trace is None:
             return None
         is_own_name = name_in(row.trace) == name_for(job.id)
-        if why is Why.PENDING and is_own_name and work_of(row) == work_of(job):
+        if why is Why.PENDING and is_own_name and is_same:
             self.fates[key] = Fate.CONTINUED
-        return None if why or is_own_name else name_in(row.trace)
+        return name_in(row.trace) if stays and not is_own_name else None
 
 
-def _why(job: Job, row: Result, run: StoredRun, retry_failed: bool) -> Why:
+def has_other_rules(job: Job, row: Result) -> bool:
+    if row.request_key is None and row.score_key is None:
+        return row.fingerprint != job.fingerprint
+    return row.score_key != job.score_key
+
+
+def _why(job: Job, row: Result, run: StoredRun, retry_failed: bool, history: History) -> Why:
+    """For a row that answers what the job asks, or failed to."""
+    if row.status is Status.OK and not has_other_rules(job, row):
+        return Why.NOT
+    if has_answer(row) and not job.is_scored:
+        return Why.NOT
+    if history.can_score(job, row):
+        return Why.SCORING
     if row.status is Status.PENDING:
         return Why.PENDING
-    if work_of(row) != work_of(job):
+    if has_answer(row) and has_other_rules(job, row):
         return Why.EDITED
-    if row.status is Status.OK:
-        return Why.NOT
     if retry_failed or row.reason in _WORTH_REPEATING:
         return Why.FAILED
     if row.reason == Reason.CHECK_ERROR and (row.error or "").startswith(NO_VERDICT):

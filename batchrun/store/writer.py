@@ -18,7 +18,7 @@ from batchrun.core import jsontext
 from batchrun.core.messages import Json
 from batchrun.core.result import Result, Spent, timestamp
 from batchrun.core.threads import Disk
-from batchrun.store.folder import RESULTS, RunFolder, append, name_in, trace_path, trim
+from batchrun.store.folder import ANSWERS, RESULTS, RunFolder, append, name_in, trace_path, trim
 from batchrun.store.manifest import Manifest
 
 TRACE_DELAY_S = 0.1
@@ -62,6 +62,7 @@ class RunWriter:
         self._on_row = on_row
         self._events: dict[str, list[bytes]] = {}
         self._rows: list[Result] = []
+        self._answers: list[tuple[str, bytes]] = []
         self._has_rows = anyio.Event()
         self._written = anyio.Event()
         self._is_synced = True
@@ -80,12 +81,20 @@ class RunWriter:
     def record(self, name: str, kind: str, fields: Json) -> None:
         line = jsontext.encode({"kind": kind, "at": timestamp(), **fields})
         self._events.setdefault(name, []).append(line)
+        if kind == "verdict":  # it may have been paid for, so it does not wait
+            self._answers.append((name, b""))
+            self._has_rows.set()
 
     def submit(self, row: Result) -> anyio.Event:
         """Queue a row. The event is set once it has been written, or has failed to be."""
         self._rows.append(row)
         self._has_rows.set()
         return self._written
+
+    def save_answer(self, row: Result) -> None:
+        """Queue a pending row that holds an answer, to stand if the run is killed."""
+        self._answers.append((name_in(row.trace or ""), jsontext.encode(row) + b"\n"))
+        self._has_rows.set()
 
     async def serve(self, on_error: Callable[[OSError], None]) -> None:
         """Write until cancelled. `flush` must follow."""
@@ -104,21 +113,27 @@ class RunWriter:
 
     async def flush(self, all_traces: bool = True) -> None:
         rows, self._rows = self._rows, []
+        answers, self._answers = self._answers, []
         written, self._written, self._has_rows = self._written, anyio.Event(), anyio.Event()
         if all_traces:
             events, self._events = self._events, {}
         else:
-            names = (name_in(row.trace) for row in rows if row.trace)
+            names = [name_in(row.trace) for row in rows if row.trace] + [a[0] for a in answers]
             events = {name: self._events.pop(name) for name in names if name in self._events}
-        if rows or events:
-            for row in await self._disk.run(self._write, events, rows):
+        if rows or events or answers:
+            waiting = b"".join(line for _, line in answers)
+            for row in await self._disk.run(self._write, events, waiting, rows):
                 self._on_row(row)
         written.set()
 
-    def _write(self, events: dict[str, list[bytes]], rows: list[Result]) -> list[Result]:
+    def _write(
+        self, events: dict[str, list[bytes]], answers: bytes, rows: list[Result]
+    ) -> list[Result]:
         for name, lines in events.items():
             self._try(self._append_trace, name, lines)
         self._try(self._save_spent)
+        if answers:
+            self._try(self._append_answers, answers)
         if not rows or self._try(self._append_rows, rows):
             return rows
         return [row for row in rows if self._try(self._append_rows, [row])]
@@ -140,11 +155,18 @@ class RunWriter:
         except FileExistsError:
             trace, is_new = self._folder.descriptor(trace_path(name), flags), False
         try:
-            if not is_new and lines[0].startswith(b'{"kind":"job"'):
+            if not is_new:
                 trim(trace)
             append(trace, b"\n".join([*lines, b""]))
         finally:
             os.close(trace)
+
+    def _append_answers(self, lines: bytes) -> None:
+        answers = self._folder.descriptor(ANSWERS, os.O_WRONLY | os.O_APPEND)
+        try:
+            append(answers, lines)
+        finally:
+            os.close(answers)
 
     def _append_rows(self, rows: list[Result]) -> None:
         lines = [jsontext.encode(row) + b"\n" for row in rows]
@@ -205,6 +227,8 @@ class RunWriter:
                 elif row and row.index == index:
                     file.write(jsontext.encode(row) + b"\n")
                     row = next(waiting, None)
+        if not self.error:
+            (self._folder.path / ANSWERS).unlink(missing_ok=True)
 
     def close(self) -> None:
         self._disk.close()

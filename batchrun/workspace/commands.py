@@ -1,6 +1,7 @@
 """Running jobs' commands, and telling a sandbox's failure from a command's own."""
 
 import os
+from collections.abc import Mapping
 
 import anyio
 
@@ -32,7 +33,13 @@ class Commands:
         self._sandbox[0].close()
 
     async def run(
-        self, workspace: Workspace, command: str, timeout_s: float, clock: Clock, stdin: bytes = b""
+        self,
+        workspace: Workspace,
+        command: str,
+        timeout_s: float,
+        clock: Clock,
+        stdin: bytes = b"",
+        home_files: Mapping[str, str] | None = None,
     ) -> Completed:
         """If the sandbox fails, raises JobFailed, or RunStopped when it fails for any job."""
         for _ in range(2):
@@ -40,7 +47,7 @@ class Commands:
                 async with self._slots:
                     with clock.running():
                         done = await run_command(
-                            *self._sandbox, workspace, command, timeout_s, stdin
+                            *self._sandbox, workspace, command, timeout_s, stdin, home_files
                         )
                 problem = "did not start in time"
                 if done.has_started:

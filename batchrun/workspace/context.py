@@ -1,8 +1,13 @@
+from collections.abc import Awaitable, Callable
+
 import msgspec
 
 from batchrun.core.clock import Clock
 from batchrun.core.job import Job
+from batchrun.core.messages import Model, Recorder
+from batchrun.core.outcome import Outcome
 from batchrun.workspace.host import Host
+from batchrun.workspace.staging import Transfer
 from batchrun_sandbox.workspace import Workspace
 
 
@@ -13,3 +18,7 @@ class AttemptContext(msgspec.Struct, frozen=True):
     host: Host
     workspace: Workspace
     clock: Clock
+
+
+# Makes one attempt, on this machine or another.
+Engine = Callable[[Job, Model, Recorder, Transfer, Outcome], Awaitable[None]]

@@ -84,6 +84,10 @@ def keep(
     return sorted(kept)
 
 
+def keeps_its_name(name: str) -> bool:
+    return _storable(name) == name
+
+
 def _storable(name: str) -> str:
     """*name*, or if a row or the run folder cannot hold it, a like one that no other file gets."""
     parts = name.split("/")

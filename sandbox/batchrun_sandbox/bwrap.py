@@ -85,7 +85,7 @@ class Bubblewrap:
                     passed.append(os.open(path, os.O_RDONLY))
                     argv += ["--perms", "0444", "--file", str(passed[-1]), path]
             argv += ["--remount-ro", "/dev", "--remount-ro", "/", "--seccomp", str(theirs)]
-            shell, env = wrap(command.text, self._policy, self._work, self._home, 0, own_group=True)
+            shell, env = wrap(command, self._policy, self._work, self._home, 0, own_group=True)
             return Child([*argv, "--", *shell], env, command, passed, is_out_of_reach=True)
         finally:
             for descriptor in passed:

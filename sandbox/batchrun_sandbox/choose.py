@@ -24,7 +24,7 @@ class Unconfined:
 
     def start(self, command: Command) -> Process:
         workspace = command.workspace
-        return Child(*wrap(command.text, self._policy, workspace.path, workspace.scratch), command)
+        return Child(*wrap(command, self._policy, workspace.path, workspace.scratch), command)
 
     def close(self) -> None:
         """Nothing is held between commands."""

@@ -6,6 +6,7 @@ import glob
 import os
 import signal
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import IO
 
@@ -49,6 +50,7 @@ async def run_command(
     command: str,
     timeout_s: float,
     stdin: bytes = b"",
+    home_files: Mapping[str, str] | None = None,
 ) -> Completed:
     """Run *command* to its end or its limits. On return or cancellation it has been killed.
 
@@ -61,7 +63,9 @@ async def run_command(
         ours, theirs = os.pipe()
         try:
             # Bubblewrap dies with the thread that started it, so that must be the event loop's.
-            process = backend.start(Command(command, workspace, source.fileno(), theirs))
+            process = backend.start(
+                Command(command, workspace, source.fileno(), theirs, home_files or {})
+            )
         except BaseException as exc:
             os.close(ours)
             if isinstance(exc, OSError) and exc.errno not in _NOT_THE_SANDBOX:

@@ -54,7 +54,7 @@ class Landlock:
     def start(self, command: Command) -> Process:
         workspace = command.workspace
         other_tasks = None if os.geteuid() == 0 else self._count_own_tasks()
-        argv, env = wrap(command.text, self._policy, workspace.path, workspace.scratch, other_tasks)
+        argv, env = wrap(command, self._policy, workspace.path, workspace.scratch, other_tasks)
         ours, theirs = socket.socketpair()
         with theirs, open(syscalls.call("memfd_create", b"order", _MFD_CLOEXEC), "wb") as order:
             order.write(marshal.dumps((argv, env, [workspace.path, workspace.scratch])))

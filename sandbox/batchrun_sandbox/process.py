@@ -6,7 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -32,6 +32,7 @@ class Command:
     workspace: Workspace
     stdin: int
     output: int
+    home_files: Mapping[str, str]  # variables, each naming a file relative to HOME
 
 
 class Process(Protocol):
@@ -62,14 +63,14 @@ class Backend(Protocol):
 
 
 def wrap(
-    text: str,
+    command: Command,
     policy: Policy,
     work: str,
     home: str,
     other_tasks: int | None = None,
     own_group: bool = False,
 ) -> tuple[list[str], dict[str, str]]:
-    """The arguments and environment of a shell that sets the limits and runs *text* in *work*.
+    """The arguments and environment of a shell that sets the limits and runs it in *work*.
 
     A variable such as LD_LIBRARY_PATH or BASH_ENV could make a launcher load what a job wrote.
     So each travels sealed, under a name that means nothing, until the limits are set.
@@ -78,7 +79,8 @@ def wrap(
     """
     env = {}
     seals: list[str] = []
-    for name, value in policy.environment(home).items():
+    files = {name: f"{home}/{path}" for name, path in command.home_files.items()}
+    for name, value in (policy.environment(home) | files).items():
         if name.isascii() and name.isidentifier() and name not in _READ_ONLY:
             seals.append(f"_SEALED_{len(seals)}")
             env[seals[-1]] = f"{name}={value}"
@@ -90,7 +92,7 @@ def wrap(
         seals=" ".join(seals),
         grouping="set -m" if own_group else "",
     )
-    return ["/bin/bash", "-c", script, "bash", text, work], env
+    return ["/bin/bash", "-c", script, "bash", command.text, work], env
 
 
 def _limits(policy: Policy, other_tasks: int | None) -> str:

@@ -63,7 +63,7 @@ class Seatbelt:
     def start(self, command: Command) -> Process:
         workspace = command.workspace
         own = [f"-DWORK={workspace.path}", f"-DHOME={workspace.scratch}"]
-        shell, env = wrap(command.text, self._policy, workspace.path, workspace.scratch)
+        shell, env = wrap(command, self._policy, workspace.path, workspace.scratch)
         return Child([*self._argv, *own, "--", *shell], env, command)
 
     def close(self) -> None:

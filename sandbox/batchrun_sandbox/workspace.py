@@ -117,6 +117,12 @@ class Workspace:
         """The HOME and TMPDIR of commands, apart from the job's files."""
         return self.add_folder("tmp")
 
+    def home(self) -> "Workspace":
+        """The same confined access, to the scratch folder."""
+        view = Workspace(self.parent)
+        view.folders.append(self.scratch)
+        return view
+
     def add_folder(self, suffix: str) -> str:
         """A folder beside the workspace, made once and removed with it."""
         if (path := f"{self.path}.{suffix}") not in self.folders:

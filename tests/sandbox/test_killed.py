@@ -65,13 +65,14 @@ def test_a_stop_that_reaches_the_command_first_leaves_it_pending(server, start, 
     assert (column(rows_of(), "status"), len(server.requests)) == (["pending"], 1)
 
 
-def test_a_resume_repeats_a_killed_check_but_not_one_that_cannot_start(run, server, backend):
+def test_a_resume_repeats_a_check_without_a_verdict_but_not_the_turn(run, server, backend):
     checks = {"killed": "[ -e up ] && exit 1; touch up; kill -KILL $$", "absent": "exit 127"}
     jobs = [{"prompt": prompt, "check": check} for prompt, check in checks.items()]
     assert column(run(jobs, out="again").results(), "reason") == ["check_error"] * 2
     server.requests.clear()
-    run(jobs, out="again", resume=True)
-    assert [request.prompt for request in server.requests] == ["killed"]
+    again = run(jobs, out="again", resume=True)
+    checks_run = [column(again.trace(job), "kind").count("check") for job in (1, 2)]
+    assert (server.requests, checks_run) == ([], [4, 2])
 
 
 def test_a_check_that_kills_itself_is_a_miss(run, backend):

@@ -1,0 +1,107 @@
+"""Numbers as people and models write them."""
+
+import re
+import unicodedata
+from fractions import Fraction
+from typing import NamedTuple
+
+_WINDOW_CHARS = 400  # also the longest number
+_MAX_EXPONENT = 1000
+
+_MINUS = str.maketrans(dict.fromkeys("\u2212\u2012\u2013\ufe63\uff0d", "-") | {"\uff0e": "."})
+_GROUP_MARK = r"(?:,(?:\\!)?|\{,\}|\\[, ;]|[\u00a0\u2009\u202f'\u2019])"
+# A group has three digits, or two before the last one, as in India.
+_WHOLE = rf"(?:\d{{1,3}}(?:(?:,\d\d)+,\d{{3}}|(?:{_GROUP_MARK}\d{{3}})+)(?!\d)|\d+)"
+_PLAIN = rf"(?:{_WHOLE}(?:\.\d+)?|(?<![\w.)\]])\.\d+)"
+_NUMBER = re.compile(
+    rf"""
+    # Not numbers: what is raised or lowered after a unit or a name, as in m^2 and x_1.
+    (?<=[^\W\d_]|[}})])[\^_](?:\{{[-+]?\d+\}}|(?<=\^)-?\d+|\d+(?![\d_]))
+    |
+    # A dash after a word or a number is a hyphen or a range.
+    (?P<sign>(?<![^\W_])(?<![-)%])-(?:[*_`]{{1,3}}|\\?[$€£¥₹]|\\\(|\s(?=\\[dt]?frac)){{0,3}})?
+    (?:
+        (?:(?P<units>\d+)\s?)?\\[dt]?frac\s?
+        (?:\{{(?P<top>-?{_PLAIN})\}}|(?P<short_top>\d))
+        (?:\{{(?P<bottom>-?{_PLAIN})\}}|(?P<short_bottom>\d))
+    |
+        (?P<plain>{_PLAIN})
+        (?:
+            /(?P<over>\d+)(?![/\d]|[.,]\d)
+        |
+            (?:[eE]|\s?(?:\\times|\\cdot|[x*×·])\s?10\^)(?P<power>\{{[-+]?\d+\}}|[-+]?\d+)
+        )?
+    )
+    """,  # noqa: RUF001
+    re.VERBOSE,
+)
+_DIGIT = re.compile(r"\d")
+_NOT_OF_A_DECIMAL = re.compile(r"[^\d.-]")
+
+
+class Number(NamedTuple):
+    value: int | Fraction
+    text: str  # plainly, without currency or thousands
+
+
+def last(text: str) -> Number | None:
+    """The last number in *text*. The time does not grow with what comes before it."""
+    if text.isdecimal() and text.isascii() and len(text) < _WINDOW_CHARS:
+        return Number(int(text), text)
+    end = len(text)
+    for _ in range(100):  # a window can hold nothing but exponents
+        if (end := _after_last_digit(text, end)) == 0:
+            break
+        start = max(0, end - _WINDOW_CHARS)
+        # No number spans lines, and most last lines are short.
+        start = max(start, text.rfind("\n", start, end))
+        window = text[start : end + 2]
+        window = window if window.isascii() else window.translate(_MINUS)
+        for found in reversed(list(_NUMBER.finditer(window))):
+            if found.lastgroup:
+                is_cut = start and not found.start()
+                return None if is_cut else _read(found)
+        end = start
+    return None
+
+
+def stands_alone(number: str, text: str) -> bool:
+    """Whether *text* has *number*, other than as part of another."""
+    pattern = rf"(?<!\d)(?<!\d[.,])(?<!(?<!\w)[-\u2212]){re.escape(number)}(?!\d|[.,]0*[1-9]|,\d)"
+    return re.search(pattern, text) is not None
+
+
+def _after_last_digit(text: str, end: int) -> int:
+    size = 64
+    while end:
+        start = max(0, end - size)
+        if found := _DIGIT.search(text[start:end][::-1]):
+            return end - found.start()
+        end, size = start, size * 4
+    return 0
+
+
+def _read(found: re.Match[str]) -> Number | None:
+    sign = "-" if found["sign"] else ""
+    if found["plain"]:
+        top, bottom, units = _digits(found["plain"]), found["over"], None
+    else:
+        top = _digits(found["top"] or found["short_top"])
+        bottom, units = found["bottom"] or found["short_bottom"], found["units"]
+    value, text = Fraction(top) if "." in top else int(top), top
+    if bottom:
+        if not (divisor := Fraction(bottom := _digits(bottom))):
+            return None
+        value, text = value / divisor, f"{top}/{bottom}"
+    if units:
+        value, text = int(units) + value, f"{int(units)} {text}"
+    if found["power"]:
+        if abs(power := int(found["power"].strip("{}"))) > _MAX_EXPONENT:
+            return None
+        value, text = value * Fraction(10) ** power, f"{text}e{power}"
+    return Number(-value if sign else value, sign + text)
+
+
+def _digits(written: str) -> str:
+    kept = written if written.isdecimal() else _NOT_OF_A_DECIMAL.sub("", written)
+    return kept if kept.isascii() else "".join(str(unicodedata.decimal(c, c)) for c in kept)

@@ -1,0 +1,45 @@
+"""Completing a job's rules with the run's judge and scorers, and checking their final values."""
+
+from collections.abc import Collection, Mapping
+
+from batchrun.core import jsontext, modelname, numbers
+from batchrun.core.errors import UsageError
+from batchrun.core.messages import Json
+from batchrun.settings import parsers
+from batchrun.settings.sources import Config
+
+
+class RunRules:
+    def __init__(
+        self, config: Config, endpoints: Collection[str], scorers: Mapping[str, str]
+    ) -> None:
+        """*scorers* has a digest of each one's code."""
+        model, self._judge = config.settings.model, config.settings.judge_model
+        self._scorers = dict(scorers)
+        if self._judge:
+            provider = modelname.split(model)[0] if model else None
+            try:
+                self._judge = modelname.qualify(self._judge, endpoints, provider)
+            except ValueError as exc:
+                raise UsageError(f"{config.where('judge_model')} {exc}") from exc
+
+    def complete(self, fields: Json) -> None:
+        """Add to a job's *fields*. Raises ValueError for a rule that no answer could meet."""
+        if self._scorers:
+            fields["scorers"] = self._scorers
+        if "expect_rubric" in fields:
+            if not self._judge:
+                raise UsageError("expect_rubric needs a judge. Name one with --judge-model.")
+            fields["judge_model"] = self._judge
+        if (value := fields.get("expect_number")) is not None and numbers.last(value) is None:
+            raise ValueError(
+                f"expect_number has no number in it: {jsontext.shorten(value, 60)!r}. "
+                "Give one in digits, or use expect_exact."
+            )
+        if (value := fields.get("expect_data")) is not None:
+            try:
+                fields["expect_data"] = parsers.mapping(value)
+            except ValueError as exc:
+                raise ValueError(f"expect_data {exc}.") from exc
+            if not fields["expect_data"]:
+                raise ValueError("expect_data has no keys. Name what the answer must hold.")

@@ -1,0 +1,121 @@
+"""A run's rules: the ones that need its servers or its own code, joined to the rest."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import msgspec
+
+from batchrun.core import modelname
+from batchrun.core.clock import Clock
+from batchrun.core.errors import JobFailed
+from batchrun.core.job import Job, Limits
+from batchrun.core.matcher import Matcher
+from batchrun.core.messages import Json, Recorder, Usage
+from batchrun.core.result import NO_VERDICT, Reason, Result, Verdict
+from batchrun.core.verdicts import settle
+from batchrun.jobfile import fingerprint
+from batchrun.scoring import judge
+from batchrun.scoring.answer import Answer, Rule
+from batchrun.scoring.rules import LOOSE_NUMBER, RULES
+from batchrun.scoring.scorers import Scorer
+from batchrun.scoring.stage import decide
+from batchrun.settings.declarations import Settings
+from batchrun.traffic.job_model import JobModel
+from batchrun.traffic.metering import Budget
+from batchrun.traffic.servers import Servers
+
+# A trace's verdicts, by a key of all that went into each.
+Known = dict[str, Verdict]
+
+
+class Scoring(msgspec.Struct, frozen=True, kw_only=True):
+    settings: Settings
+    servers: Servers
+    budget: Budget
+    matcher: Matcher
+    scorers: Mapping[str, Scorer]
+    judged: Usage
+
+    async def score(
+        self, job: Job, row: Result, record: Recorder, known: Known, check: Verdict | None
+    ) -> None:
+        """Settle *row*, which has its answer. *check* is that rule's verdict, if any."""
+        rules: dict[str, Rule] = {}
+        for name in job.rules:
+            if name == "check":
+                rules[name] = partial(_given, check)
+            elif name == "expect_rubric":
+                rules[name] = partial(self._judge, record, known)
+            else:
+                rules[name] = RULES.get(name) or self.scorers[name]
+        settle(row, await decide(job, row.output or "", row.data, rules, self.matcher))
+        if LOOSE_NUMBER in row.warnings:
+            row.warnings.remove(LOOSE_NUMBER)
+        if row.scores and row.scores[0].note == LOOSE_NUMBER:
+            row.warnings.append(LOOSE_NUMBER)
+
+    async def _judge(self, record: Recorder, known: Known, answer: Answer) -> Verdict:
+        job, messages = answer.job, judge.question(answer)
+        assert job.judge_model
+        if (key := fingerprint.of_value([job.judge_model, messages])) in known:
+            return known[key]
+        gate, asking = self.servers.by_model[job.judge_model].gate, self._asking(job, messages)
+        model = JobModel(
+            asking, self.servers, self.budget, partial(_as_the_judge, record), bool(known)
+        )
+        own = self.servers.by_model.get(job.model)
+        if is_guest := own is None or own.gate is not gate:
+            gate.join()
+        try:
+            clock = Clock(asking.limits.timeout)
+            verdict = await judge.ask(model, messages, job.expect_rubric or "", clock)
+        finally:
+            self.judged.add(model.usage)
+            if is_guest:
+                gate.part()
+        remember(record, key, verdict)
+        return verdict
+
+    def _asking(self, job: Job, messages: list[Json]) -> Job:
+        """The judge's own job. Nothing of what shapes the answer applies, its cap least of all."""
+        model, usual = job.judge_model or "", Settings()
+        endpoint = (self.settings.endpoints or {}).get(modelname.endpoint_of(model), {})
+        timeout = max(self.settings.timeout, usual.timeout)
+        max_tokens = max(self.settings.max_tokens, usual.max_tokens)
+        return Job(
+            id=job.id,
+            index=job.index,
+            source_id=job.source_id,
+            limits=Limits(1, 0, timeout, usual.tool_timeout, max_tokens, None),
+            model=model,
+            system=judge.SYSTEM,
+            messages=messages,
+            schema=judge.SCHEMA,
+            temperature=0.0,
+            # Another size would make Ollama load the model again for each request.
+            num_ctx=job.num_ctx if model == job.model else None,
+            params=endpoint.get("params") or {},
+        )
+
+
+def remember(record: Recorder, key: str, verdict: Verdict) -> None:
+    if verdict.passed is not None:
+        record("verdict", {"key": key, **msgspec.structs.asdict(verdict)})
+
+
+def known_in(events: list[Json]) -> Known:
+    return {e["key"]: msgspec.convert(e, Verdict) for e in events if e["kind"] == "verdict"}
+
+
+async def _given(verdict: Verdict | None, answer: Answer) -> Verdict:
+    if verdict is None:
+        raise JobFailed(
+            Reason.CHECK_ERROR,
+            f"{NO_VERDICT} The job's workspace cannot be rebuilt. `batchrun run --resume` runs "
+            "the job again, and --keep-workspace always avoids that.",
+        )
+    return verdict
+
+
+def _as_the_judge(record: Recorder, kind: str, fields: Json) -> None:
+    record(f"judge_{kind}", fields)
