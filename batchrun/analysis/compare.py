@@ -137,6 +137,11 @@ def _runs_in(path: Path) -> list[StoredRun]:
         folders = {f.resolve() for f in inside if not (f.suffix == ".latest" and f.is_symlink())}
         if runs := [StoredRun(folder) for folder in sorted(folders)]:
             return sorted(runs, key=lambda run: run.manifest.times.started_at)
+        if deeper := next(path.glob(f"*/*/{MANIFEST}"), None):
+            raise UsageError(
+                f"{path} has no run directly in it. Name a folder that has, "
+                f"such as {deeper.parent.parent}."
+            )
     return [StoredRun(path)]
 
 

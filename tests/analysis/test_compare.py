@@ -125,9 +125,34 @@ def test_a_released_folder_an_unscored_run_and_an_empty_one(run):
     assert "a/out: no job was scored" in cli("compare", *folders).stdout
 
 
+def test_the_folder_above_the_nights_is_not_taken_for_its_latest_run(server):
+    cli("run", write_jobs(["a"]))
+    assert "such as runs/jobs." in cli("compare", "runs", expect=2).stderr
+    assert len(cli_json("compare", "runs/jobs")["groups"]) == 1
+
+
 def test_what_is_no_run_is_named():
     for path in (".", "absent", write_jobs(["a"])):
         assert "is not a run folder" in cli("compare", path, expect=2).stderr
     for runs in ((), (["a", "b"],)):
         with pytest.raises(ValueError, match="compare"):
             batchrun.compare(*runs)
+
+
+def test_a_matrix_of_lines_without_ids_over_two_nights(server):
+    server.script = lambda r: Say("yes" if r.body["model"] == "a" or r.prompt == "1" else "no")
+    for out, prompts in (("mon", "123"), ("tue", "321")):
+        jobs = write_jobs([{"prompt": prompt} for prompt in prompts])
+        matrix = ("--vary", "model=openai:z", "--vary", "model=openai:a", "--samples", 2)
+        cli("run", jobs, "--expect", "yes", "-o", f"nights/{out}", *matrix)
+    z, a = variants = list(cli_json("summary", "nights/mon")["by_variant"])
+    assert [group["name"] for group in batchrun.compare("nights/mon")["groups"]] == variants
+    comparison = batchrun.compare("nights")
+    assert [picked(group, "name jobs passed wins losses") for group in comparison["groups"]] == [
+        (f"mon {z}", 3, 1, None, None),
+        (f"mon {a}", 3, 3, 2, 0),
+        (f"tue {z}", 3, 1, 0, 0),
+        (f"tue {a}", 3, 3, 2, 0),
+    ]
+    assert comparison["flaky"] == []
+    assert cli_json("diff", "nights/tue")["unchanged"] == 12

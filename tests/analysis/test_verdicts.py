@@ -8,6 +8,7 @@ import pytest
 
 from tests.analysis.test_export import as_csv
 from tests.support.helpers import ESCAPES, cli, cli_json, read_lines, rows_of
+from tests.support.wire import Say
 
 
 def verdict(name, passed, expected=None, got=None, note=None, score=None):
@@ -177,3 +178,27 @@ def test_new_csv_columns_follow_all_the_released_ones(folder_of):
     assert names[names.index("metadata") :][:3] == ["metadata", "metadata.team", "score"]
     assert (first["metadata.team"], first["variant"], first["scores.late.passed"]) == ("a", "v", "")
     assert second["scores.late.passed"] == "true"
+
+
+def test_a_run_whose_judge_fails_once_and_whose_rules_are_then_corrected(server, run):
+    def script(request):
+        if request.body["model"] != "judge":
+            return Say(f"{request.prompt.title()}.")
+        is_broken = "Dog" in request.prompt and "Is short" in request.prompt
+        return Say("hmm", is_cut=True) if is_broken else Say('{"reason": "Fine.", "passed": true}')
+
+    server.script = script
+    settings = {"out": "out", "judge_model": "openai:judge"}
+    first = run(["cat", "dog"], expect_exact="dog", expect_rubric="Is short.", **settings)
+    assert first.summary["rules"]["expect_rubric"]["undecided"] == 1
+    assert first.summary["confusion"][0]["counts"] == {"dog": {"dog": 1, "Cat": 1}}
+    assert "[expect_rubric: could not decide]" in cli("show", "out", "dog").stdout
+    (group,) = cli_json("compare", "out")["groups"]
+    assert (group["checked"], group["undecided"], group["mean_score"]) == (1, 1, 0.5)
+
+    run(["cat", "dog"], expect_exact="cat", expect_rubric="Is a word.", resume=True, **settings)
+    text = cli("show", "out", "dog").stdout
+    assert "expected: cat\n  got: Dog\n" in text and "check_error" not in text
+    cli("export", "out", "--format", "messages", "--to", "train.jsonl")
+    said = [[m["content"] for m in line["messages"]] for line in read_lines("train.jsonl")]
+    assert said == [["cat", "Cat."], ["dog", "Dog."]]
