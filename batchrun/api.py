@@ -56,6 +56,25 @@ class Run:
             raise KeyError(id)
         return list(stored.events(trace))
 
+    def score(self, *, progress: Progress | None = None, **rules: Any) -> "Run":
+        """Like `batchrun score`: replace the rules, and score the answers again in place."""
+        import anyio.from_thread
+
+        from batchrun.core.stopping import Stop
+        from batchrun.runner.invocation import Invocation, Source
+        from batchrun.runner.rescoring import score_run
+        from batchrun.settings import sources
+        from batchrun.settings.declarations import OPTIONS, SCORE_SETTINGS
+
+        scorers, observer = _scorers(rules), _observer(progress)
+        if wrong := [name for name in rules if name in OPTIONS and name not in SCORE_SETTINGS]:
+            raise UsageError(f"score does not take {wrong[0]}, since it asks nothing again.")
+        config = sources.resolve(rules, dict(os.environ), None)
+        invocation = Invocation(Source.of_path(self.path), config, observer, Stop(), (), scorers)
+        with _naming_shortages(), anyio.from_thread.start_blocking_portal() as portal:
+            portal.call(score_run, invocation)
+        return self
+
 
 def load(path: str | os.PathLike[str]) -> Run:
     """Open a run folder."""
@@ -134,14 +153,12 @@ def _invocation(
     from batchrun.runner.invocation import Invocation, Source
     from batchrun.settings import sources
 
-    if not (progress is None or callable(progress)):
-        raise UsageError("progress takes a function that is given lines of text, such as print.")
     functions = []
     if isinstance(tools := given.get("tools"), list | tuple):
         functions = [item for item in tools if callable(item)]
         given["tools"] = [getattr(item, "__name__", item) for item in tools]
     scorers = _scorers(given)
-    observer = _Lines(progress) if progress else Observer()
+    observer = _observer(progress)
     if isinstance(jobs, str | os.PathLike):
         resolved = sources.resolve(given, dict(os.environ), Path(jobs))
         yield Invocation(Source.of_path(Path(jobs)), resolved, observer, Stop(), functions, scorers)
@@ -153,6 +170,12 @@ def _invocation(
         yield Invocation(
             Source("jobs", "jobs", lambda: file), resolved, observer, Stop(), functions, scorers
         )
+
+
+def _observer(progress: Progress | None) -> Observer:
+    if not (progress is None or callable(progress)):
+        raise UsageError("progress takes a function that is given lines of text, such as print.")
+    return _Lines(progress) if progress else Observer()
 
 
 def _scorers(given: dict[str, Any]) -> list[Callable[..., Any]]:

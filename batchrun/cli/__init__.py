@@ -15,7 +15,18 @@ from batchrun.core.errors import BatchrunError
 from batchrun.core.exhaustion import shortage
 from batchrun.version import __version__
 
-COMMANDS = ("run", "check", "summary", "show", "report", "diff", "compare", "export", "merge")
+COMMANDS = (
+    "run",
+    "check",
+    "score",
+    "summary",
+    "show",
+    "report",
+    "diff",
+    "compare",
+    "export",
+    "merge",
+)
 
 
 def _print_version(is_asked: bool) -> None:

@@ -18,12 +18,15 @@ from batchrun.settings import sources
 T = TypeVar("T")
 
 
-def make_invocation(jobs: str, given: dict[str, Any]) -> tuple[Invocation, display.SilentDisplay]:
-    path = None if jobs == "-" else Path(jobs)
+def make_invocation(
+    jobs: str, given: dict[str, Any], is_run: bool = False
+) -> tuple[Invocation, display.SilentDisplay]:
+    """With *is_run*, *jobs* is a run folder, beside which no config file is looked for."""
+    path = None if jobs == "-" and not is_run else Path(jobs)
     if path is None and os.isatty(0):
         raise UsageError("- reads standard input, which is a terminal. Pipe the jobs in.")
     given = {name: value for name, value in given.items() if value not in ([], ())}
-    resolved = sources.resolve(given, dict(os.environ), path)
+    resolved = sources.resolve(given, dict(os.environ), None if is_run else path)
     if resolved.settings.env_file:
         os.environ.update(resolved.environ)  # for the user's own tools
     stdin = Source("stdin", "stdin", lambda: open(0, "rb", closefd=False))  # noqa: SIM115

@@ -1,7 +1,7 @@
 """Arguments that commands share, and a flag for each setting."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -18,12 +18,14 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 
 
-def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+def with_settings(
+    command: Callable[..., None], names: Iterable[str] = OPTIONS
+) -> Callable[..., None]:
     """Show typer an option for each setting, in place of the command's `**settings`."""
     signature = inspect.signature(command)
     *own, _ = signature.parameters.values()
     command.__signature__ = signature.replace(  # type: ignore[attr-defined]
-        parameters=[*own, *map(_parameter, OPTIONS)]
+        parameters=[*own, *map(_parameter, names)]
     )
     return command
 

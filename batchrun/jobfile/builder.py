@@ -103,7 +103,7 @@ class JobBuilder:
         try:
             self._defaults["tools"] = self._tools(self._defaults["tools"])
             if settings.expect_regex and not self._templates:
-                _parse("expect_regex", settings.expect_regex)
+                parse_field("expect_regex", settings.expect_regex)
             _check_schema(settings.schema)
         except ValueError as exc:
             raise UsageError(f"The run's setting {exc}") from exc
@@ -148,7 +148,7 @@ class JobBuilder:
             else:
                 values.pop("system", None)
 
-        own = {name: _parse(name, value) for name, value in given.items()}
+        own = {name: parse_field(name, value) for name, value in given.items()}
         if self.variant and not self._templates:
             self._overrule(self.variant, own, is_batch_line=batch_line is not None)
         if "tools" in own:
@@ -299,7 +299,7 @@ class JobBuilder:
             self.warnings.append(f"{name!r} is not a job field, so it goes to metadata. {advice}")
 
 
-def _parse(name: str, value: Any) -> Any:
+def parse_field(name: str, value: Any) -> Any:
     try:
         return _PARSERS[name](value)
     except ValueError as exc:

@@ -14,12 +14,12 @@ class RunRules:
         self, config: Config, endpoints: Collection[str], scorers: Mapping[str, str]
     ) -> None:
         """*scorers* has a digest of each one's code."""
-        model, self._judge = config.settings.model, config.settings.judge_model
+        model, self.judge = config.settings.model, config.settings.judge_model
         self._scorers = dict(scorers)
-        if self._judge:
+        if self.judge:
             provider = modelname.split(model)[0] if model else None
             try:
-                self._judge = modelname.qualify(self._judge, endpoints, provider)
+                self.judge = modelname.qualify(self.judge, endpoints, provider)
             except ValueError as exc:
                 raise UsageError(f"{config.where('judge_model')} {exc}") from exc
 
@@ -28,9 +28,9 @@ class RunRules:
         if self._scorers:
             fields["scorers"] = self._scorers
         if "expect_rubric" in fields:
-            if not self._judge:
+            if not self.judge:
                 raise UsageError("expect_rubric needs a judge. Name one with --judge-model.")
-            fields["judge_model"] = self._judge
+            fields["judge_model"] = self.judge
         if (value := fields.get("expect_number")) is not None and numbers.last(value) is None:
             raise ValueError(
                 f"expect_number has no number in it: {jsontext.shorten(value, 60)!r}. "

@@ -27,6 +27,7 @@ from batchrun.traffic.servers import Servers
 from batchrun.workspace.context import Engine
 from batchrun.workspace.host import Host, HostSettings, command_variables
 
+UNCONFINED = "Commands run unconfined, with all of your rights (--sandbox none)."
 _SPARE_DESCRIPTORS = 40
 
 
@@ -54,21 +55,28 @@ class Prepared(msgspec.Struct, kw_only=True):
 
 @contextlib.asynccontextmanager
 async def prepare(invocation: Invocation) -> AsyncIterator[Prepared]:
-    """Read the jobs, and check servers and sandbox. The deadline runs for as long as the block."""
+    """Read the jobs, and check servers and sandbox."""
+    async with in_time(invocation) as stack:
+        prepared = None
+        with invocation.stop.cancelling():
+            prepared = await _check_all(invocation, stack)
+        if prepared is None:
+            invocation.stop.check()
+        assert prepared
+        for warning in prepared.warnings:
+            invocation.observer.warn(warning)
+        yield prepared
+
+
+@contextlib.asynccontextmanager
+async def in_time(invocation: Invocation) -> AsyncIterator[contextlib.AsyncExitStack]:
+    """The deadline runs for as long as the block, which gets a stack for what it must close."""
     failure = None
     async with anyio.create_task_group() as tasks, contextlib.AsyncExitStack() as stack:
         if invocation.config.settings.deadline is not None:
             tasks.start_soon(invocation.stop.after, invocation.config.settings.deadline)
         try:
-            prepared = None
-            with invocation.stop.cancelling():
-                prepared = await _check_all(invocation, stack)
-            if prepared is None:
-                invocation.stop.check()
-            assert prepared
-            for warning in prepared.warnings:
-                invocation.observer.warn(warning)
-            yield prepared
+            yield stack
         except Exception as exc:  # noqa: BLE001
             failure = exc  # raised below, or the task group would wrap it
         await stack.aclose()
@@ -117,7 +125,7 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
     elif jobs.runs_commands:
         prepared.sandbox = await host.enable_commands(variables, config.environ.get("PATH", ""))
     if prepared.sandbox and settings.sandbox == "none":
-        warnings.append("Commands run unconfined, with all of your rights (--sandbox none).")
+        warnings.append(UNCONFINED)
     return prepared
 
 

@@ -28,10 +28,12 @@ _READ_ONLY = ("read_file", "list_files", "get_current_time")
 class _Kept(msgspec.Struct, frozen=True):
     """A kept workspace, as the inputs of another."""
 
-    folder: Path
+    folder: Path | None
     event: Json  # empty in a run of version 0.1
 
     def inputs(self) -> Iterator[tuple[str, bool, BinaryIO]]:
+        if self.folder is None:
+            return
         added = set(self.event.get("added_by_check", ()))
         executable = set(self.event.get("executable", ()))
         for parent, _, names in os.walk(self.folder):
@@ -42,6 +44,9 @@ class _Kept(msgspec.Struct, frozen=True):
 
     def keep(self, area: str, name: str, file: BinaryIO) -> str:
         raise AssertionError("a check that is repeated keeps nothing")
+
+
+NO_INPUTS = _Kept(None, {})
 
 
 class _NoModel:
@@ -60,14 +65,15 @@ class Past:
         reads = sum(e["kind"] == "tool" and e["name"] in _READ_ONLY for e in events)
         self.is_untouched = reads == row.tool_calls
         event = next((e for e in events if e["kind"] == "workspace"), {})
-        self._kept = _Kept(run.path / Place.of(row.trace or "").kept[1], event)
+        folder = run.path / Place.of(row.trace or "").kept[1]
+        self._kept = _Kept(folder if folder.is_dir() else None, event)
 
     def is_kept_for(self, job: Job) -> bool:
         event = self._kept.event
         if not event and self.events and "request_key" in self.events[0]:
             return False  # killed while its files were being kept
         spoiled = set(event.get("changed_by_check", ())) - job.check_files.keys()
-        return event.get("is_whole", True) and not spoiled and self._kept.folder.is_dir()
+        return event.get("is_whole", True) and not spoiled and self._kept.folder is not None
 
     async def check(
         self, job: Job, engine: Engine, start: Transfer | None, record: Recorder

@@ -2,30 +2,25 @@
 
 import operator
 import time
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import anyio
 import anyio.from_thread
 import anyio.to_thread
-import msgspec
 
-from batchrun.core import jsontext
 from batchrun.core.errors import RunStopped, UsageError
 from batchrun.core.job import Job
-from batchrun.core.messages import Usage
-from batchrun.core.result import Result, Status, StopReason, Tally
+from batchrun.core.result import Result, StopReason, Tally
 from batchrun.core.stopping import cannot_write, interruption, is_disk_full
 from batchrun.core.threads import run_abandonable
 from batchrun.runner import edits
+from batchrun.runner.ending import Counts, Ending
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.job_runner import JobRunner, pending_error, pending_row
 from batchrun.runner.opening import checking, claim_for, make_plan, open_folder
 from batchrun.runner.preflight import Prepared, prepare
 from batchrun.runner.workers import Workers
-from batchrun.scoring.rules import LOOSE_NUMBER
 from batchrun.store.claim import FolderClaim
 from batchrun.store.folder import ANSWERS
 from batchrun.store.reader import StoredRun, row_at
@@ -34,17 +29,6 @@ from batchrun.store.writer import RunWriter
 
 _PROGRESS_INTERVAL_S = 0.2
 _SLOW_TO_CLOSE = 200_000  # jobs
-
-
-class Ending(msgspec.Struct, frozen=True):
-    """How an invocation ended. The counts are of selected jobs, kept rows included."""
-
-    path: Path
-    tally: Tally
-    stopped_by: RunStopped | None
-    commonest_failure: tuple[Result, int] | None
-    duration_s: float
-    judged: Usage  # by the judge, which is in no row
 
 
 async def run_jobs(invocation: Invocation) -> Ending:
@@ -72,9 +56,8 @@ class _Session:
         self._invocation, self._prepared, self._claim = invocation, prepared, claim
         self._settings = invocation.config.settings
         self._started = time.monotonic()
-        self._selected, self._all = Tally(), Tally()
-        self._first_failures: dict[str | None, Result] = {}
-        self._failures: Counter[str | None] = Counter()
+        self._counts = Counts(invocation.observer)
+        self._selected, self._all = self._counts.tally, Tally()
         folder, found = claim.acquire(checking(invocation.stop))
         earlier = StoredRun(folder.path) if found else None
         self._folder, self._earlier = folder, earlier
@@ -84,9 +67,10 @@ class _Session:
         self._manifest, self._index, self._waiting = open_folder(
             invocation, prepared, folder, earlier, self._plan, self._count
         )
-        self._writer = RunWriter(folder, self._index, self._manifest.spent, self._count_new)
+        self._writer = RunWriter(
+            folder, self._index, self._manifest.spent, partial(self._count, is_new=True)
+        )
         self._answers = (folder.path / ANSWERS).open("rb")
-        self._has_told_of_expect = False
 
     async def run(self) -> Ending:
         stop, prepared = self._invocation.stop, self._prepared
@@ -146,19 +130,10 @@ class _Session:
     def _cannot_write(self, error: OSError) -> None:
         self._invocation.stop.request(cannot_write(error, self._folder.path))
 
-    def _count_new(self, row: Result) -> None:
-        self._count(row)
-        if row.warnings and not self._has_told_of_expect and LOOSE_NUMBER in row.warnings:
-            self._has_told_of_expect = True
-            self._invocation.observer.warn(f"Job {jsontext.shorten(row.id, 60)}: {LOOSE_NUMBER}")
-
-    def _count(self, row: Result) -> None:
+    def _count(self, row: Result, is_new: bool = False) -> None:
         self._all.add(row)
         if self._prepared.jobs.selected[row.index]:
-            self._selected.add(row)
-            if row.status is Status.FAILED:
-                self._failures[row.reason] += 1
-                self._first_failures.setdefault(row.reason, row)
+            self._counts.add(row, is_new)
 
     def _finish(self) -> Ending:
         cause = self._close()
@@ -166,12 +141,11 @@ class _Session:
             self._claim.point_latest(self._folder.path)
         except OSError as exc:
             self._invocation.observer.warn(f"The `latest` link was not moved: {exc.strerror}.")
-        commonest = [(self._first_failures[r], n) for r, n in self._failures.most_common(1)]
         return Ending(
             self._folder.path,
             self._selected,
             cause,
-            commonest[0] if commonest else None,
+            self._counts.commonest_failure,
             time.monotonic() - self._started,
             self._prepared.judged,
         )

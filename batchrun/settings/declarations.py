@@ -284,6 +284,15 @@ def job_fields(**declared: object) -> tuple[str, ...]:
     )
 
 
+_NOT_FOR_SCORE = ("tools_from", "keep_workspace")
+SCORE_SETTINGS = (
+    *job_fields(shapes=SCORE),
+    *("fill", "judge_model", "scorers_from", "model", "config", "deadline", "quiet"),
+    *("budget_usd", "budget_tokens", "max_failed", "fail_under"),
+    *(n for n, o in OPTIONS.items() if o.group in (SERVER, SANDBOX) and n not in _NOT_FOR_SCORE),
+)
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 

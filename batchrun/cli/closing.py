@@ -1,0 +1,90 @@
+"""Carrying out `run` or `score`, and its last lines and exit code."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from batchrun import api
+from batchrun.analysis import wording
+from batchrun.cli import terminal
+from batchrun.cli.display import SilentDisplay
+from batchrun.cli.exits import Exit, exit_for
+from batchrun.cli.invoke import carry_out
+from batchrun.cli.streams import OutputError
+from batchrun.core import jsontext
+from batchrun.core.result import Tally
+from batchrun.runner.invocation import Invocation
+from batchrun.settings.declarations import Settings
+from batchrun.store.folder import RESULTS
+
+if TYPE_CHECKING:
+    from batchrun.runner.ending import Ending
+
+
+def conclude(
+    work: Callable[[Invocation], Awaitable["Ending"]],
+    invocation: Invocation,
+    display: SilentDisplay,
+    as_json: bool,
+    how_to_go_on: Callable[[Path], list[str]] = lambda path: [],
+) -> None:
+    settings = invocation.config.settings
+    code: int = Exit.BUG
+    try:
+        ending = carry_out(work, invocation)
+        complaint = _outside_limits(ending.tally, settings)
+        code = Exit.OUTSIDE_LIMITS if complaint else Exit.OK
+        code = exit_for(ending.stopped_by) if ending.stopped_by else code
+    finally:
+        display.close(is_success=code == Exit.OK)
+    if code != Exit.OK or not settings.quiet:
+        lines = _closing_lines(ending)
+        if ending.stopped_by:
+            lines.append(f"Stopped ({ending.stopped_by.reason}): {ending.stopped_by}")
+            lines += how_to_go_on(ending.path)
+        elif complaint:
+            lines.append(complaint)
+        terminal.say("\n".join(lines))
+        try:
+            if as_json:
+                terminal.out_json(api.load(ending.path).summary)
+            else:
+                terminal.out_path(ending.path / RESULTS)
+        except OutputError as exc:  # the exit code is about the run
+            terminal.say(str(exc))
+    raise typer.Exit(code)
+
+
+def _outside_limits(tally: Tally, settings: Settings) -> str | None:
+    if tally.failed and tally.failed / tally.jobs > settings.max_failed:
+        share = wording.percent(tally.failed / tally.jobs)
+        return f"{share} of the jobs failed; --max-failed allows {settings.max_failed * 100:g}%."
+    if settings.fail_under and tally.jobs and not tally.checked:
+        return "--fail-under has nothing to judge: no job has a rule, such as expect or check."
+    if settings.fail_under and tally.checked and tally.passed / tally.checked < settings.fail_under:
+        share = wording.percent(tally.passed / tally.checked)
+        return (
+            f"{share} of the checked jobs passed; --fail-under asks {settings.fail_under * 100:g}%."
+        )
+    return None
+
+
+def _closing_lines(ending: "Ending") -> list[str]:
+    tally = ending.tally
+    facts = [f"{tally.ok:,} ok", f"{tally.failed:,} failed"]
+    facts += [f"{tally.pending:,} pending"] if tally.pending else []
+    facts += [f"{tally.passed:,} of {tally.checked:,} passed"] if tally.checked else []
+    facts += [f"{tally.warned:,} with warnings"] if tally.warned else []
+    facts += [f"{tally.tokens:,} tokens"] if tally.tokens else []
+    facts += [wording.dollars(tally.cost_usd)] if tally.cost_usd else []
+    lines = [f"{', '.join(facts)} in {wording.seconds(ending.duration_s)}"]
+    if ending.judged.tokens:
+        cost = f" and {wording.dollars(usd)}" if (usd := ending.judged.cost_usd) else ""
+        lines.append(f"The judge used another {ending.judged.tokens:,} tokens{cost}.")
+    if ending.commonest_failure:
+        row, count = ending.commonest_failure
+        example = f"{jsontext.shorten(row.id, 60)}: {jsontext.shorten(row.error or '', 500)}"
+        lines.append(f"Commonest failure: {row.reason} ({count:,}), as in job {example}")
+    return lines

@@ -1,0 +1,26 @@
+"""batchrun score"""
+
+from typing import Annotated, Any
+
+import typer
+
+from batchrun.cli.closing import conclude
+from batchrun.cli.invoke import make_invocation
+from batchrun.cli.options import RunArgument, with_settings
+from batchrun.settings.declarations import SCORE_SETTINGS
+
+
+def _command(
+    run: RunArgument,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the summary, not the path.")
+    ] = False,
+    **given: Any,
+) -> None:
+    """Score a run's answers again, by these rules in place of its own. Its model is not asked."""
+    from batchrun.runner.rescoring import score_run
+
+    conclude(score_run, *make_invocation(str(run), given, is_run=True), as_json)
+
+
+command = with_settings(_command, SCORE_SETTINGS)

@@ -1,0 +1,48 @@
+"""What an invocation has to tell at its end."""
+
+from collections import Counter
+from pathlib import Path
+
+import msgspec
+
+from batchrun.core import jsontext
+from batchrun.core.errors import RunStopped
+from batchrun.core.messages import Usage
+from batchrun.core.result import Result, Status, Tally
+from batchrun.runner.observer import Observer
+from batchrun.scoring.rules import LOOSE_NUMBER
+
+
+class Ending(msgspec.Struct, frozen=True):
+    """How an invocation ended. The counts are of selected jobs, kept rows included."""
+
+    path: Path
+    tally: Tally
+    stopped_by: RunStopped | None
+    commonest_failure: tuple[Result, int] | None
+    duration_s: float
+    judged: Usage  # by the judge, which is in no row
+
+
+class Counts:
+    def __init__(self, observer: Observer) -> None:
+        self.tally = Tally()
+        self._observer = observer
+        self._first_failures: dict[str | None, Result] = {}
+        self._failures: Counter[str | None] = Counter()
+        self._has_told_of_expect = False
+
+    def add(self, row: Result, is_new: bool = True) -> None:
+        self.tally.add(row)
+        if row.status is Status.FAILED:
+            self._failures[row.reason] += 1
+            self._first_failures.setdefault(row.reason, row)
+        if is_new and not self._has_told_of_expect and LOOSE_NUMBER in row.warnings:
+            self._has_told_of_expect = True
+            self._observer.warn(f"Job {jsontext.shorten(row.id, 60)}: {LOOSE_NUMBER}")
+
+    @property
+    def commonest_failure(self) -> tuple[Result, int] | None:
+        for reason, count in self._failures.most_common(1):
+            return self._first_failures[reason], count
+        return None
