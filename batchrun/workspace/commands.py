@@ -26,11 +26,16 @@ class Commands:
         self, backend: Backend, policy: Policy, workspaces: Workspaces, concurrency: int | None
     ) -> None:
         self._sandbox = backend, policy
+        self.keeps_path = backend.keeps_path
         self._workspaces = workspaces
         self._slots = anyio.Semaphore(concurrency or 4 * (os.cpu_count() or 1))
 
     def close(self) -> None:
         self._sandbox[0].close()
+
+    async def end(self, workspace: Workspace) -> None:
+        """End every process of *workspace*. A later command starts afresh on the same files."""
+        # No process outlives its command yet.
 
     async def run(
         self,

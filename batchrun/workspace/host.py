@@ -16,7 +16,7 @@ from batchrun.settings.declarations import Settings
 from batchrun.workspace.room import Room
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.policy import Policy
-from batchrun_sandbox.workspace import Workspaces
+from batchrun_sandbox.workspace import Workspace, Workspaces
 
 if TYPE_CHECKING:
     from batchrun.workspace.commands import Commands
@@ -80,6 +80,10 @@ class Host:
             if os.geteuid() == 0:
                 gaps.append("as root, the process limit is polled rather than held by the kernel")
         return {"backend": backend.name, "not_enforced": gaps}
+
+    async def lay_out(self, workspace: Workspace, base: str | os.PathLike[str]) -> None:
+        """Make the unused *workspace* a writable view of *base*, which nobody may change."""
+        await self.disk.run(workspace.copy_from, os.fspath(base))
 
     def close(self) -> None:
         if self._commands:

@@ -27,6 +27,7 @@ _ISOLATION = """
 
 class Bubblewrap:
     name = "bwrap"
+    keeps_path = True
 
     def __init__(self, policy: Policy, search_path: str) -> None:
         # A relative entry would let the working folder choose what confines commands.

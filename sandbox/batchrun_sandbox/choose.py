@@ -17,6 +17,7 @@ _PROBE_TIMEOUT_S = 20.0
 
 class Unconfined:
     name = "none"
+    keeps_path = False
     gaps = ("nothing is confined: commands have every right of the user",)
 
     def __init__(self, policy: Policy) -> None:

@@ -25,6 +25,7 @@ _START = (
 
 class Landlock:
     name = "landlock"
+    keeps_path = False
 
     def __init__(self, policy: Policy, max_abi: int | None = None) -> None:
         if os.uname().machine not in syscalls.MACHINES:

@@ -52,6 +52,7 @@ class Process(Protocol):
 
 class Backend(Protocol):
     name: str
+    keeps_path: bool  # whether commands find every workspace at the same path
 
     @property
     def gaps(self) -> Sequence[str]:

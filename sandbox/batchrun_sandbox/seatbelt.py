@@ -37,6 +37,7 @@ _NETWORK = """
 
 class Seatbelt:
     name = "seatbelt"
+    keeps_path = False
     gaps = (
         "this back end is untested",
         "a child that calls setsid can outlive its command, still confined",

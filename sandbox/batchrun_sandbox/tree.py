@@ -6,6 +6,7 @@ folder. A walk that races with a rename may end early.
 
 import contextlib
 import os
+import shutil
 import stat
 from collections.abc import Callable, Iterator
 
@@ -76,6 +77,43 @@ def remove(top: str) -> None:
             with contextlib.suppress(OSError):
                 (os.rmdir if stat.S_ISDIR(info.st_mode) else os.unlink)(name, dir_fd=parent)
         os.rmdir(top)
+
+
+def copy(source: str, target: str) -> None:
+    """Fill the empty *target* from *source*, which nobody changes, as `cp -a` would."""
+    linked: dict[int, str] = {}
+    folders = [""]
+    for folder in folders:
+        with os.scandir(source + folder) as entries:
+            for entry in entries:
+                info, new = entry.stat(follow_symlinks=False), f"{target}{folder}/{entry.name}"
+                if stat.S_ISDIR(info.st_mode):
+                    os.mkdir(new, 0o700)
+                    folders.append(f"{folder}/{entry.name}")
+                elif info.st_nlink > 1 and linked.setdefault(info.st_ino, new) != new:
+                    os.link(linked[info.st_ino], new, follow_symlinks=False)
+                else:
+                    _copy_file(entry.path, new, info)
+    for folder in reversed(folders[1:]):
+        _copy_status(target + folder, os.lstat(source + folder))
+
+
+def _copy_file(old: str, new: str, info: os.stat_result) -> None:
+    if stat.S_ISREG(info.st_mode):
+        shutil.copyfile(old, new)
+    elif stat.S_ISLNK(info.st_mode):
+        os.symlink(os.readlink(old), new)
+    elif stat.S_ISFIFO(info.st_mode):
+        os.mkfifo(new)
+    else:
+        return  # a socket that nothing listens on
+    _copy_status(new, info)
+
+
+def _copy_status(path: str, info: os.stat_result) -> None:
+    if not stat.S_ISLNK(info.st_mode):
+        os.chmod(path, stat.S_IMODE(info.st_mode))
+    os.utime(path, ns=(info.st_atime_ns, info.st_mtime_ns), follow_symlinks=False)
 
 
 def on_disk(info: os.stat_result) -> int:

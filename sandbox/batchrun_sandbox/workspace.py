@@ -113,6 +113,18 @@ class Workspace:
         return self.folders[0]
 
     @property
+    def root(self) -> str:
+        """Where this process sees the files as commands do. It may itself be a link."""
+        return self.path
+
+    def copy_from(self, base: str) -> None:
+        tree.copy(base, self.path)
+
+    def changed(self) -> Iterator[str] | None:
+        """The paths that may differ from the base, or None if only a walk can tell."""
+        return None
+
+    @property
     def scratch(self) -> str:
         """The HOME and TMPDIR of commands, apart from the job's files."""
         return self.add_folder("tmp")
@@ -142,10 +154,10 @@ class Workspace:
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
             descriptor = os.open(name, flags, dir_fd=parent)
         info = os.fstat(descriptor)
-        if stat.S_ISREG(info.st_mode) and info.st_nlink <= 1:
+        if stat.S_ISREG(info.st_mode):
             return open(descriptor, "rb")
         os.close(descriptor)
-        kind = "a folder" if stat.S_ISDIR(info.st_mode) else "a special file or a hard link"
+        kind = "a folder" if stat.S_ISDIR(info.st_mode) else "a special file"
         raise SandboxError(f"{path} is {kind}, not a regular file.")
 
     def write(self, path: str, chunks: Iterable[bytes], executable: bool = False) -> None:

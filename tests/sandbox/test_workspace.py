@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import subprocess
 import threading
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def workspace(workspaces, outside):
     return made
 
 
-@pytest.mark.parametrize("path", ["link", "door/canary", "hard", "fifo"])
+@pytest.mark.parametrize("path", ["link", "door/canary", "fifo"])
 def test_only_regular_files_inside_are_read(workspace, path):
     with pytest.raises(SandboxError):
         workspace.open(path)
@@ -81,3 +82,26 @@ def test_a_sweep_takes_a_dead_runs_folder_and_no_other(workspaces):
     Path(workspaces.tmpdir, "unrelated").mkdir()
     Workspaces(workspaces.tmpdir, 1).sweep()
     assert set(os.listdir(workspaces.tmpdir)) == {Path(live).parent.name, "unrelated"}
+
+
+def test_a_hard_linked_file_is_read(workspaces):
+    workspace = workspaces.new()
+    workspace.write("built", [b"program"])
+    os.link(f"{workspace.path}/built", f"{workspace.path}/installed")
+    with workspace.open("installed") as file:
+        assert file.read() == b"program"
+
+
+def test_a_copy_keeps_modes_links_and_times(workspaces):
+    script = """mkdir -p base/a/b; cd base; echo x >a/f; ln a/f g; ln -s nowhere l; mkfifo p
+        chmod 751 g; touch -d 2001-01-01 g a; chmod 500 a"""
+    subprocess.run(["bash", "-ec", script], check=True)
+    workspace = workspaces.new()
+    workspace.copy_from("base")
+
+    def listing(top):
+        found = ((name, os.lstat(f"{top}/{name}")) for name in ("a", "a/b", "a/f", "g", "l", "p"))
+        return {name: (info.st_mode, info.st_mtime_ns, info.st_nlink) for name, info in found}
+
+    assert listing(workspace.root) == listing("base")
+    assert not os.path.samefile(f"{workspace.root}/g", "base/g")
