@@ -4,6 +4,9 @@ The evidence is whether other jobs get through. A job fails only once a request 
 its failure has been answered, or when too few jobs are left to tell. A run stops only once
 several jobs have failed alike, among them *witnesses*: jobs from elsewhere in the file, which are
 started early for the purpose. So no job, and no block of jobs, can keep the rest from running.
+
+Where the jobs cannot tell, or before they stop a run, a *control* does: a request with a harmless
+prompt. If it is answered, the fault is the jobs'.
 """
 
 import math
@@ -17,6 +20,8 @@ LAST_JOB_PATIENCE_S = 20.0
 QUORUM = 4
 REFUSALS_QUORUM = 10  # bad requests are common, and usually the job's own
 WITNESSES = 3
+# Where no job has worked and this many are to come, failing them all is worse than a stop.
+_TOO_MANY_TO_FAIL = 100
 _LONGEST_PROBE_GAP_S = 5.0
 _LEAST_STARVATION_S = 60.0
 
@@ -40,6 +45,7 @@ class Ruling(Enum):
     AGAIN = auto()  # at no cost
     FAIL = auto()
     STOP = auto()
+    CONTROL = auto()  # send one, and go on waiting
 
 
 @dataclass(eq=False, slots=True)
@@ -66,7 +72,8 @@ class Blame:
 
     def __init__(self, retries: int, outage_timeout_s: float) -> None:
         self.jobs = 0  # that are running on this server
-        self.has_served = False  # a job of this run folder
+        self.has_served = False  # a job of this run folder, to its end
+        self._has_answered = False  # any request of a job
         self.is_down = False
         self.has_spoken = False
         self.wake_at = math.inf  # when `decide` is due, if nothing happens before
@@ -84,6 +91,9 @@ class Blame:
         self._witnesses = self._probes = 0
         self._next_probe = 0.0
         self.has_stopped = False
+        self._asker: Case | None = None  # that is sending a control
+        self._failed_control = 0
+        self._is_outage_proven = False
 
     def sent(self, case: Case) -> None:
         self._sent = case.number = self._sent + 1
@@ -92,10 +102,33 @@ class Blame:
         self._in_flight.add(case)
 
     def answered(self, case: Case, now: float, ends_turn: bool) -> None:
+        self._has_answered = True
+        self.has_served |= ends_turn
+        self._got_through(case, now, ends_turn)
+
+    def controlled(
+        self, control: Case, now: float, fault: Fault | None, likeness: str = ""
+    ) -> None:
+        """A control was answered, or met *fault*."""
+        asker, self._asker = self._asker, None
+        # A refusal in other words is about the control, so the server does tell requests apart.
+        if fault is None or (fault is Fault.REFUSED and asker and likeness != asker.likeness):
+            self._witnesses = 0
+            return self._got_through(control, now, ends_turn=False)
+        self._in_flight.discard(control)
+        self._failed_control = control.number
+        if self.is_down:
+            self._is_outage_proven = True
+            self._plan_probe(now)
+        elif fault is not Fault.LIMITED:
+            self.has_stopped = True
+        return None
+
+    def _got_through(self, case: Case, now: float, ends_turn: bool) -> None:
         self._answered, self._answered_at = max(self._answered, case.number), now
         if ends_turn or case.is_later_step:
             self._answered_deep, self._witnesses = max(self._answered_deep, case.number), 0
-        self.has_served = self.has_spoken = True
+        self.has_spoken = True
         self._in_flight.discard(case)
         if self._trouble_since is not None:
             self._failing.clear()
@@ -123,6 +156,8 @@ class Blame:
     def withdrawn(self, case: Case) -> None:
         """The request is given up, and has shown nothing."""
         self._held.pop(case, None)
+        if case is self._asker:
+            self._asker = None
         for cases in (self._in_flight, self._failing, self._excused):
             cases.discard(case)
 
@@ -130,31 +165,65 @@ class Blame:
         """The rulings that can be made, and whether a witness is to be started."""
         self.wake_at = math.inf
         self.is_down = self.is_down and bool(self._failing)
-        if not self._held:
+        if not self._held or self._asker:
             return [], False
         if not self.is_down and self._looks_down(unstarted):
-            self.is_down, self._probes = True, 0
+            self.is_down, self._probes, self._is_outage_proven = True, 0, False
             self._plan_probe(now)
         if self.is_down:
-            for case in self._failing:
-                case.charged = 0
-            self._excused |= self._failing
+            self._excuse(unstarted)
         rulings = dict(self._rule_each(now, unstarted))
         if not rulings and len(self._held) >= self.jobs:
-            rulings = dict(self._rule_all(now, unstarted))
+            rulings = self._after_control(dict(self._rule_all(now, unstarted)), unstarted)
         if self.has_stopped or Ruling.STOP in rulings.values():
             self.has_stopped, rulings = True, dict.fromkeys(self._held, Ruling.STOP)
         calls_witness = bool(unstarted) and self._needs_witness(now, rulings)
         self._witnesses += calls_witness
         if self.is_down and not self._in_flight and not self.has_stopped:
-            rulings |= self._probe(now, rulings)
+            rulings |= self._probe(now, rulings, unstarted)
         for case, ruling in rulings.items():
+            if ruling is Ruling.CONTROL:
+                self._asker = case
+                continue
             del self._held[case]
             self._excused.discard(case)
             case.charged += ruling is Ruling.RETRY
             if ruling is Ruling.FAIL:
                 self._failing.discard(case)
         return list(rulings.items()), calls_witness
+
+    def _excuse(self, unstarted: int) -> None:
+        """An outage uses no retry. Errors that prompts can cause are one if a control fails too."""
+        is_sure = self._is_outage_proven or not self._probes_by_control(unstarted)
+        for case in self._failing:
+            if is_sure or case.fault is not Fault.BROKEN:
+                case.charged = 0
+                self._excused.add(case)
+
+    def _after_control(self, rulings: dict[Case, Ruling], unstarted: int) -> dict[Case, Ruling]:
+        """Put off the rulings that a control could overturn, until one has been sent."""
+        stops = [case for case, ruling in rulings.items() if ruling is Ruling.STOP]
+        if self.is_down:
+            doubtful = stops if self._probes_by_control(unstarted) else []
+        elif any(case.fault is Fault.NAMED for case in stops):
+            doubtful = []
+        elif self.has_served:
+            doubtful = stops or [case for case in rulings if case.fault in _LASTING]
+        else:
+            doubtful = stops if unstarted < _TOO_MANY_TO_FAIL else []
+        if not doubtful or self._failed_control > max(case.horizon for case in doubtful):
+            return rulings
+        return {max(doubtful, key=lambda case: case.is_later_step): Ruling.CONTROL}
+
+    def _probes_by_control(self, unstarted: int) -> bool:
+        if len(self._failing) < 2 or self._is_gone() or self._are_last_few(unstarted):
+            return False
+        return self.has_served or unstarted < _TOO_MANY_TO_FAIL
+
+    def _are_last_few(self, unstarted: int) -> bool:
+        """Of a run that went well. Resume repeats them, if it is wrong to fail them."""
+        clean = sum(not self._is_suspect(case) for case in self._failing)
+        return self._has_worked and not unstarted and clean < QUORUM
 
     def _looks_down(self, unstarted: int) -> bool:
         if not self._failing or not self._in_flight <= self._failing:
@@ -184,6 +253,8 @@ class Blame:
                 # All its tries may have met an outage that a slow, earlier reply kept hidden.
                 is_unproven = fault in (Fault.UNAVAILABLE, Fault.DROPPED) and not case.was_suspect
                 yield case, Ruling.AGAIN if is_unproven else Ruling.FAIL
+            elif fault in _LASTING and self.has_served:
+                continue  # a resume would skip it, so it waits for an answer or a control
             elif self.jobs + unstarted < _quorum(case) and not self._speaks_for_all(case):
                 yield case, Ruling.FAIL
 
@@ -193,7 +264,7 @@ class Blame:
             return Ruling.FAIL
         if self._waited_s(now) < self._outage_timeout_s:
             return Ruling.AGAIN
-        return Ruling.FAIL if self.has_served and self.jobs + unstarted == 1 else Ruling.STOP
+        return Ruling.FAIL if self._has_worked and self.jobs + unstarted == 1 else Ruling.STOP
 
     def _rule_all(self, now: float, unstarted: int) -> Iterator[tuple[Case, Ruling]]:
         """Every running job waits for a ruling, so only a witness could tell more."""
@@ -206,7 +277,7 @@ class Blame:
             if not self._is_suspect(case):
                 alike[case.likeness].add(case.task)
         for case in self._held:
-            is_plain = case.fault is Fault.NAMED and not self.has_served
+            is_plain = case.fault is Fault.NAMED and not self._has_worked
             if len(alike[case.likeness]) >= _quorum(case) and (has_heard_witnesses or is_plain):
                 yield case, Ruling.STOP
         if not unstarted or self._witnesses >= 2 * REFUSALS_QUORUM:
@@ -220,9 +291,8 @@ class Blame:
     ) -> Iterator[tuple[Case, Ruling]]:
         waited_s, is_gone = self._waited_s(now), self._is_gone()
         is_over = waited_s >= self.patience_s
-        clean = sum(not self._is_suspect(case) for case in self._failing)
-        if self.has_served and not unstarted and clean < QUORUM and not is_gone:
-            # The last few jobs of a run that went well. Resume repeats them if this is wrong.
+        if self._are_last_few(unstarted) and not is_gone:
+            clean = sum(not self._is_suspect(case) for case in self._failing)
             is_alone = clean <= 1 and waited_s >= LAST_JOB_PATIENCE_S
             for case in self._held:
                 may_fail = case.fault is not Fault.UNAVAILABLE or is_alone
@@ -240,8 +310,10 @@ class Blame:
             return False
         return not self.is_down or (self._witnesses < WITNESSES and not self._is_gone())
 
-    def _probe(self, now: float, rulings: dict[Case, Ruling]) -> dict[Case, Ruling]:
-        """Let the request that has waited longest try the server, when that is due."""
+    def _probe(self, now: float, rulings: dict[Case, Ruling], unstarted: int) -> dict[Case, Ruling]:
+        """Let a control, or the request that has waited longest, try the server when it is due."""
+        if Ruling.CONTROL in rulings.values():
+            return {}
         waiting = (case for case in self._held if case in self._failing and case not in rulings)
         case = next(waiting, None)
         is_due = now >= self._next_probe
@@ -249,7 +321,8 @@ class Blame:
             self._next_probe = now + _LONGEST_PROBE_GAP_S
             self._probes += 1
         self.wake_at = self._next_probe if case else math.inf
-        return {case: Ruling.AGAIN} if case and is_due else {}
+        ruling = Ruling.CONTROL if self._probes_by_control(unstarted) else Ruling.AGAIN
+        return {case: ruling} if case and is_due else {}
 
     def _plan_probe(self, now: float) -> None:
         # A probe that breaks off may be paid for, so they grow rarer as the outage lasts.
@@ -261,9 +334,13 @@ class Blame:
     @property
     def patience_s(self) -> float:
         """How long an outage may last. A server that has never worked is likely the wrong one."""
-        is_broken = not self.has_served and {c.fault for c in self._failing} == {Fault.BROKEN}
+        is_broken = not self._has_worked and {c.fault for c in self._failing} == {Fault.BROKEN}
         is_wrong = is_broken or not self.has_spoken
         return min(self._outage_timeout_s, FIRST_CONTACT_S if is_wrong else math.inf)
+
+    @property
+    def _has_worked(self) -> bool:
+        return self.has_served or self._has_answered
 
     def _waited_s(self, now: float) -> float:
         return 0.0 if self._trouble_since is None else now - self._trouble_since
@@ -283,7 +360,7 @@ class Blame:
         """Whether this one failure is more likely the server's, with nothing else to go by."""
         if case.fault is Fault.UNAVAILABLE:
             return not self._is_suspect(case) and case in self._failing
-        return case.fault in (Fault.DENIED, Fault.NAMED) and not self.has_served
+        return case.fault in (Fault.DENIED, Fault.NAMED) and not self._has_worked
 
 
 def _quorum(case: Case) -> int:

@@ -4,7 +4,7 @@ import asyncio
 import math
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 import anyio
@@ -121,7 +121,17 @@ class Gate:
         now = time.monotonic()
         self._pace.answered(now)
         self.blame.answered(ticket.case, now, ends_turn)
-        if self._is_reported_down:
+        self._tell_if_back()
+
+    def controlled(self, ticket: Ticket, error: Failure | None) -> None:
+        now, fault = time.monotonic(), _fault_of(error) if error else None
+        if fault and isinstance(error, TransientModelError):
+            self._slow_down(now, fault, min(error.retry_after_s or 0.0, self._outage_timeout_s))
+        self.blame.controlled(ticket.case, now, fault, _likeness(error) if error else "")
+        self._tell_if_back()
+
+    def _tell_if_back(self) -> None:
+        if self._is_reported_down and not self.blame.is_down:
             self._is_reported_down = False
             self._say(f"{self._place} is answering again.")
 
@@ -131,20 +141,27 @@ class Gate:
         self.blame.withdrawn(ticket.case)
         self._decide()
 
-    async def judge(self, ticket: Ticket, error: Failure) -> Ruling:
+    async def judge(
+        self, ticket: Ticket, error: Failure, send_control: Callable[[], Awaitable[None]]
+    ) -> Ruling:
         """Wait until it is known whose fault *error* is. Raises RunStopped if it is the run's."""
         now, fault = time.monotonic(), _fault_of(error)
         pause_s = 0.0 if isinstance(error, Refused) else error.retry_after_s or 0.0
         if fault is not Fault.BROKEN:
             self._slow_down(now, fault, pause_s)
         self._latest_failure = error
-        hearing = self._hearings[ticket.case] = asyncio.Future[Ruling]()
         self.blame.failed(ticket.case, now, fault, _likeness(error), pause_s)
-        self._decide()
-        if (ruling := await hearing) is Ruling.STOP:
+        while (ruling := await self._hear(ticket.case)) is Ruling.CONTROL:
+            await send_control()
+        if ruling is Ruling.STOP:
             self._check_is_open()
             raise self._stop_for(error, pause_s)
         return ruling
+
+    def _hear(self, case: Case) -> asyncio.Future[Ruling]:
+        hearing = self._hearings[case] = asyncio.Future[Ruling]()
+        self._decide()
+        return hearing
 
     def _slow_down(self, now: float, fault: Fault, pause_s: float) -> None:
         is_news = now >= self._pace.paused_until

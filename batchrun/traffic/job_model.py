@@ -5,19 +5,23 @@ from functools import partial
 
 from batchrun.core import modelname
 from batchrun.core.clock import Clock
-from batchrun.core.errors import Refused
+from batchrun.core.errors import JobFailed, Refused, TransientModelError
 from batchrun.core.job import Job
 from batchrun.core.messages import Conversation, Recorder, Reply, Usage
+from batchrun.core.result import Reason
 from batchrun.providers.protocols.registry import under_its_line
 from batchrun.providers.request import Request
 from batchrun.traffic.bargaining import Bargain
 from batchrun.traffic.blame import Case
 from batchrun.traffic.exchange import Exchange, Sender
+from batchrun.traffic.gate import Failure
 from batchrun.traffic.metering import Budget, Metered
 from batchrun.traffic.replicas import Routed
 from batchrun.traffic.sending import Contained, Direct, Paced, Retried, Timed
 from batchrun.traffic.servers import Servers
 from batchrun.traffic.tracing import Traced
+
+_CONTROL_S = 60.0
 
 
 class JobModel:
@@ -29,14 +33,12 @@ class JobModel:
         self._has_failed_before = has_failed_before
         self._server = server = servers.by_model[job.model]
         self._bargain = Bargain(server.agreed, record)
-        sender: Sender = Traced(Direct(), record)
-        sender = Timed(Metered(sender, budget, servers.prices[job.model], self.usage))
-        if len(server.replicas.all) > 1:
-            sender = Routed(sender, server.replicas, record)
-        # The gate comes first, since which replica has room is known only after the wait.
-        sender = Paced(sender, server.gate)
+        self._budget, self._record, self._price = budget, record, servers.prices[job.model]
+        sender = self._one_try(Traced(Direct(), record), record)
         longest_wait_s = server.rules.outage_timeout_s
-        self._retried = Retried(sender, server.gate, budget.stop, record, longest_wait_s)
+        self._retried = Retried(
+            sender, server.gate, budget.stop, record, longest_wait_s, self._send_control
+        )
         self._sender = Contained(self._retried, server.gate, budget.stop)
 
     @property
@@ -56,4 +58,34 @@ class JobModel:
         case = Case(self._job.source_id, is_later_step, self._has_failed_before)
         exchange = Exchange(request, clock, case, self._server.replicas.all[0].connection)
         exchange.has_fallback = has_fallback
-        return await self._sender.send(exchange)
+        reply = await self._sender.send(exchange)
+        if not reply.tool_calls:
+            self._server.controls.note_worked(request)
+        return reply
+
+    def _one_try(self, sender: Sender, record: Recorder) -> Sender:
+        server = self._server
+        sender = Timed(Metered(sender, self._budget, self._price, self.usage))
+        if len(server.replicas.all) > 1:
+            sender = Routed(sender, server.replicas, record)
+        # The gate comes first, since which replica has room is known only after the wait.
+        return Paced(sender, server.gate)
+
+    async def _send_control(self, failed: Exchange) -> None:
+        """The job pays for it, but it is no part of the job's conversation or time."""
+        gate = self._server.gate
+        request = self._server.controls.beside(failed.request, gate.blame.has_served)
+        case = Case("", failed.ticket.case.is_later_step)
+        control = Exchange(request, Clock(_CONTROL_S), case, failed.connection)
+        error: Failure | None = None
+        try:
+            await self._one_try(Direct(), lambda kind, fields: None).send(control)
+        except (TransientModelError, Refused) as exc:
+            error = exc
+        except JobFailed as exc:
+            if exc.reason is Reason.TIMEOUT and not control.reader.written:
+                error = TransientModelError(f"There was no reply within {_CONTROL_S:g} s.")
+        finally:
+            gate.blame.withdrawn(case)
+        self._record("control", {"error": error and str(error)})
+        gate.controlled(control.ticket, error)

@@ -1,5 +1,8 @@
 """The senders that wait: for a turn at the gate, for the server, and before another try."""
 
+from collections.abc import Awaitable, Callable
+from functools import partial
+
 import anyio
 import msgspec
 
@@ -81,6 +84,7 @@ class Retried(msgspec.Struct, gc=False):
     stop: Stop
     record: Recorder
     longest_wait_s: float
+    send_control: Callable[[Exchange], Awaitable[None]]
     retries: int = 0
 
     async def send(self, exchange: Exchange) -> Reply:
@@ -110,7 +114,9 @@ class Retried(msgspec.Struct, gc=False):
         case, text = exchange.ticket.case, exchange.reader.text
         exchange.begin_try()
         try:
-            ruling = await self.gate.judge(exchange.ticket, error)
+            ruling = await self.gate.judge(
+                exchange.ticket, error, partial(self.send_control, exchange)
+            )
             # Jobs that leave a stopping run are no evidence against the ones that remain.
             self.stop.check()
         except BaseException:

@@ -12,6 +12,7 @@ from batchrun.providers.profiles import PROFILES
 from batchrun.providers.request import Connection
 from batchrun.settings.sources import Config
 from batchrun.traffic.bargaining import Agreed
+from batchrun.traffic.control import Controls
 from batchrun.traffic.gate import Gate
 from batchrun.traffic.prices import Price, find_price
 from batchrun.traffic.replicas import Replica, Replicas
@@ -43,6 +44,10 @@ class Server:
         replicas = [Replica(each, _connection(model, each, config, say)) for each in endpoints]
         self.replicas = Replicas(replicas, say)
         self.agreed = Agreed()
+        is_runs_own = is_main and name != "local"
+        self.controls = Controls(
+            settings, row.get("params", {}), settings.model if is_runs_own else None
+        )
 
 
 class Servers:

@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.support.helpers import column, numbered
-from tests.support.server import RESET, Raw, steps
+from batchrun.traffic.control import PROMPT
+from tests.support.helpers import column, manifest_of, numbered
+from tests.support.server import RESET, Raw, Unfinished, steps
 from tests.support.wire import Say, call
 
 NO = Raw(400, {"error": {"message": "unknown field"}})
@@ -96,3 +97,61 @@ def test_so_does_a_refusal_that_hides(run, server, later):
     options = {} if later else {"schema": {"type": "object"}, "tools": "none"}
     summary = run(numbered(200), concurrency=4, **options).summary
     assert (summary["stop_reason"], summary["failed"]) == ("unsupported", 0)
+
+
+@pytest.mark.parametrize("concurrency", [1, 16])
+@pytest.mark.parametrize("good", [0, 6])
+@pytest.mark.parametrize(("name", "bad"), [("500", 4), ("503", 4), ("400", 12), ("403", 5)])
+def test_bad_prompts_at_the_end_never_stop_the_run(run, server, name, bad, good, concurrency):
+    fault, reason = FAULTS[name]
+    server.script = only_for_bad(fault)
+    jobs = numbered(good) + [f"bad{number}" for number in range(bad)]
+    options = {"out": "out", "retries": 1, "concurrency": concurrency, "deadline": 60}
+    if good:
+        run(jobs, limit=good, **options)
+    for _ in range(2):
+        rows = run(jobs, resume=True, retry_failed=True, **options).results()
+        assert column(rows, "reason") == [None] * good + [reason] * bad
+
+
+@pytest.mark.parametrize("left", [1, 3, 8])
+@pytest.mark.parametrize("name", ["400", "403", "404"])
+def test_a_refusal_of_everything_near_the_end_leaves_the_jobs_to_resume(run, server, name, left):
+    server.script = lambda r: Say("fine") if r in server.requests[:10] else FAULTS[name][0]
+    for _ in range(2):
+        summary = run(numbered(10 + left), out="out", resume=True, concurrency=1).summary
+        assert (summary["ok"], summary["pending"]) == (10, left)
+    server.script = steps(Say("fine"))
+    assert run(numbered(10 + left), out="out", resume=True).summary["ok"] == 10 + left
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+@pytest.mark.parametrize("own", [{"model": "typo"}, {"params": {"typo": 1}}])
+def test_a_control_has_none_of_the_failed_jobs_own_settings(run, server, own, is_resumed):
+    server.script = lambda r: NO if b"typo" in r.data else Say("fine")
+    jobs = ["a", {"id": "b", "prompt": "b", **own}]
+    if is_resumed:
+        run(jobs, out="out", limit=1)
+    done = run(jobs, out="out", resume=True, concurrency=1)
+    assert column(done.results(), "reason") == [None, "bad_request"]
+    assert server.prompts == ["a", "b", PROMPT]
+    assert [e["error"] for e in done.trace("b") if e["kind"] == "control"] == [None]
+    assert manifest_of()["spent"]["tokens"] == sum(
+        row["input_tokens"] + row["output_tokens"] for row in done.results()
+    )
+
+
+@pytest.mark.parametrize("model", ["openai:m", "openai-responses:m", "anthropic:m", "ollama:m"])
+def test_a_server_that_refuses_every_tool_result_is_found_out_by_a_control(run, server, model):
+    server.script = steps(call("list_files"), NO)
+    summary = run(numbered(12), model=model).summary
+    assert (summary["stop_reason"], summary["failed"]) == ("unsupported", 0)
+    assert server.requests[-1].results == ["Done."]
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_errors_in_streams_are_tried_no_more_than_retries_allows(run, server, is_shared):
+    broken = Unfinished(Say("half"), {"error": {"message": "upstream broke"}})
+    server.script = steps(broken) if is_shared else only_for_bad(broken)
+    run([f"bad{number}" for number in range(6)], retries=1, outage_timeout=2)
+    assert max(r.tries for r in server.requests if r.prompt != PROMPT) <= 2

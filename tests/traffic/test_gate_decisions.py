@@ -1,5 +1,6 @@
 """The gate's decisions, under generated replies and clock ticks, with no waiting."""
 
+import itertools
 import math
 
 from hypothesis import given, settings
@@ -14,7 +15,10 @@ LASTING = [Fault.REFUSED, Fault.DENIED, Fault.NAMED]
 
 
 def simulate(count, width, reply, dice):
-    """Run one-request jobs to the end. `reply(job, now)` is a Fault, or None for an answer."""
+    """Run one-request jobs to the end. `reply(job, now)` is a Fault, or None for an answer.
+
+    A control is the job None.
+    """
     blame, now = Blame(RETRIES, OUTAGE_S), 0.0
     unstarted, flying, jobs, ends = list(range(count)), [], {}, {}
 
@@ -40,7 +44,11 @@ def simulate(count, width, reply, dice):
         if any(ruling is Ruling.STOP for _, ruling in rulings):
             return ends, True
         for case, ruling in rulings:
-            end(case, "failed") if ruling is Ruling.FAIL else send(case)
+            if ruling is Ruling.CONTROL:
+                jobs[control := Case("")] = None
+                send(control)
+            else:
+                end(case, "failed") if ruling is Ruling.FAIL else send(case)
         if calls_witness:
             start(unstarted[int(len(unstarted) * (len(jobs) * 0.618 % 1))])
         if rulings and not flying:
@@ -48,8 +56,12 @@ def simulate(count, width, reply, dice):
         if flying:
             now += dice.choice([0.01, 0.1, 0.5])
             case = flying.pop(dice.randrange(len(flying)))
-            if fault := reply(jobs[case], now):
-                blame.failed(case, now, fault, fault.name if fault in LASTING else "passing")
+            fault = reply(jobs[case], now)
+            likeness = fault.name if fault in LASTING else "passing"
+            if jobs[case] is None:
+                blame.controlled(case, now, fault, likeness)
+            elif fault:
+                blame.failed(case, now, fault, likeness)
             else:
                 blame.answered(case, now, ends_turn=True)
                 end(case, "ok")
@@ -82,6 +94,29 @@ def test_a_few_bad_prompts_fail_and_no_other_job_does(count, width, bad, dice):
     ends, is_stopped = simulate(count, width, lambda job, now: bad.get(job), dice)
     assert not is_stopped
     assert ends == {job: "failed" if job in bad else "ok" for job in range(count)}
+
+
+@settings(max_examples=200)
+@given(st.integers(0, 20), st.integers(2, 40), widths, st.sampled_from(PROMPTS_FAULTS), dice)
+def test_bad_prompts_at_the_end_fail_however_many(good, bad, width, fault, dice):
+    def reply(job, now):
+        return fault if job is not None and job >= good else None
+
+    expected = {job: "ok" if job < good else "failed" for job in range(good + bad)}
+    assert simulate(good + bad, width, reply, dice) == (expected, False)
+
+
+@settings(max_examples=200)
+@given(st.integers(1, 20), st.integers(1, 15), widths, st.sampled_from(LASTING), dice)
+def test_a_refusal_that_begins_near_the_end_fails_no_job(good, left, width, fault, dice):
+    replies = itertools.count()
+
+    def reply(job, now):
+        return None if next(replies) < good else fault
+
+    ends, is_stopped = simulate(good + left, width, reply, dice)
+    assert is_stopped
+    assert "failed" not in ends.values()
 
 
 @settings(max_examples=200)
