@@ -4,6 +4,7 @@ from typing import Any
 
 from batchrun.providers.endpoints import Endpoint
 
+ANY_NAME = "*"
 _PATHS = {"ollama": "/api/tags", "openai": "/models", "anthropic": "/v1/models?limit=1000"}
 
 
@@ -14,7 +15,7 @@ def path_for(endpoint: Endpoint) -> str:
 def names_in(listing: Any) -> list[str] | None:
     match listing:
         case {"data": [{"owned_by": "llamacpp"}]}:
-            return None  # with one model loaded, it answers to any name
+            return [ANY_NAME]  # it has one model loaded
         case {"data": list(models)} | {"models": list(models)}:
             return [str(m.get("id") or m.get("name")) for m in models if isinstance(m, dict)]
     return None

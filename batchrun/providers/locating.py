@@ -62,7 +62,7 @@ def locate(name: str, config: Config, is_main: bool) -> list[Endpoint]:
                 parts.geturl(),
                 parts.hostname,
                 key,
-                key_variable or f"{where}.api_key_env",
+                key_variable or f"api_key_env for the endpoint {name}",
                 profile=profile,
                 speaks=forced or ("responses" if is_modern else "chat"),
                 headers=tuple(headers.items()),

@@ -113,7 +113,11 @@ class Reader(ABC):
         if not self.error:
             self._frame = data
             try:
-                if not isinstance(frame, dict) or frame.get("error"):
+                if (
+                    not isinstance(frame, dict)
+                    or frame.get("error")
+                    or frame.get("object") == "error"
+                ):
                     raise ServerSaidError(frame)
                 self.fold(frame)
             except ServerSaidError as exc:
@@ -235,6 +239,8 @@ class Reader(ABC):
         if finish is Finish.CALLS and not self.calls:
             raise TransientModelError("The reply ended for a tool call, yet held none.")
         text, inline = self._split(self.text_parts[0])
+        if self.thinking_parts[0]:
+            text = text.lstrip("\r\n")  # the gap after a closing tag that the server took out
         thought, made = "\n".join(filter(None, (self.thinking_parts[0], inline))), self.calls
         if finish not in _USABLE and self.held > MAX_FAILED_CHARS:
             text, thought, made, echo = _start_of([text]), _start_of([thought]), [], []

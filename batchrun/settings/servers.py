@@ -76,6 +76,10 @@ def endpoints(value: Any) -> dict[str, dict[str, Any]]:
         tables = p.mapping(value)
     except ValueError:
         raise ValueError("must hold a table for each name, as [endpoints.lab] does") from None
+    if isinstance(value, Mapping):  # as JSON, a nan or an inf has become null
+        for name, table in value.items():
+            if isinstance(table, Mapping) and name in tables:
+                tables[name] |= {k: v for k, v in table.items() if isinstance(v, float)}
     return {name.lower(): _row(name, table) for name, table in tables.items()}
 
 

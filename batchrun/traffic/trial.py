@@ -16,6 +16,7 @@ from batchrun.core.errors import (
 )
 from batchrun.core.result import StopReason
 from batchrun.providers.endpoints import Endpoint
+from batchrun.providers.listing import ANY_NAME
 from batchrun.traffic.blame import FIRST_CONTACT_S
 from batchrun.traffic.replicas import Replica
 from batchrun.traffic.servers import Servers
@@ -77,6 +78,8 @@ async def _listing(replica: Replica) -> _Listing:
 def _look_for(name: str, endpoint: Endpoint, listed: _Listing) -> str | RunStopped:
     if not isinstance(listed, list):
         return listed
+    if listed == [ANY_NAME]:
+        return f"{endpoint.address} serves one model, under any name"
     # Lists give Ollama's tag, Gemini's prefix and Anthropic's date, which a request may omit.
     exact = {entry.lower().removeprefix("models/") for entry in listed}
     names = {entry.removesuffix(":latest") for entry in exact}

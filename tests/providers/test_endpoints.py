@@ -154,6 +154,7 @@ def test_a_redirect_is_not_followed(one, server, other):
         ('base_url = "URL"\nheaders = {a = "canary\\r\\nb: c"}', "endpoints.lab.headers: a holds"),
         ('base_url = "URL"\nheaders = "canary"', "endpoints.lab.headers must be written"),
         ('base_url = "URL"\nconcurrency = 0', "endpoints.lab.concurrency must be"),
+        ('base_url = "URL"\nrpm = nan', "endpoints.lab.rpm must be a number above 0, not nan"),
     ],
 )
 def test_a_bad_endpoint_is_named_before_any_request(run, server, row, words):
@@ -228,3 +229,15 @@ def test_the_command_that_resumes_gives_each_secret_a_variable_of_its_own(server
     assert [sent[name].headers["x-token"][-1] for name in ("a", "b", "openai")] == list("abc")
     assert sent["a"].path.endswith("?key=canary-q")
     assert sent["openai"].headers["authorization"].startswith("Basic ")
+
+
+def test_an_endpoint_with_no_key_is_told_how_to_get_one(one, server):
+    server.script = steps(Raw(401))
+    row = one({"model": "lab:m", "endpoints": {"lab": {"base_url": server.url}}})
+    assert "Set api_key_env for the endpoint lab." in row["error"]
+
+
+def test_check_knows_that_llama_cpp_takes_any_name(server):
+    server.listing = Raw(body={"data": [{"id": "small.gguf", "owned_by": "llamacpp"}]})
+    found = cli_json("check", write_jobs(["a"]))["models"]
+    assert found["openai:m"] == f"{server.url} serves one model, under any name"

@@ -150,3 +150,17 @@ def test_responses_stores_nothing_and_a_reply_at_the_cap_is_cut(one, server):
     server.script = steps(Say("so far", tokens=(10, 5)))
     assert one(model="openai-responses:m", max_tokens=5)["reason"] == "truncated"
     assert server.requests[0].body["store"] is False
+
+
+def test_an_older_vllms_error_frame_keeps_its_message(one, server):
+    frame = {"object": "error", "message": "top_k is too high", "code": 400}
+    server.script = steps(Raw(body=f"data: {json.dumps(frame)}\n\ndata: [DONE]\n\n".encode()))
+    row = one()
+    assert row["reason"] == "bad_request"
+    assert "top_k is too high" in row["error"]
+
+
+@pytest.mark.parametrize(("thinking", "output"), [("hm", "  x = 1"), ("", "\n\n  x = 1")])
+def test_the_gap_after_thinking_is_not_part_of_the_answer(one, server, thinking, output):
+    server.script = steps(Say("\n\n  x = 1", thinking=thinking))
+    assert one()["output"] == output
