@@ -1,6 +1,7 @@
 """The manual's tables, links and recipes, held against the product."""
 
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import batchrun
 from batchrun.core.result import Reason, Result, StopReason
 from batchrun.settings.declarations import JOB_FIELDS
 from tests.support import settings_page
-from tests.support.helpers import ROOT, cli, column, rows_of, write_jobs
+from tests.support.helpers import ROOT, cli, column, missing, rows_of, write_jobs
 from tests.support.server import Raw, steps
 from tests.support.wire import Say, call
 
@@ -89,6 +90,28 @@ def test_the_python_example(server, capsys):
     server.script = lambda r: steps(call("word_count", text="to be"), Say("".join(r.results)))(r)
     names_after(*blocks("python.md", "python"))
     assert capsys.readouterr().out == "finished 1\ncount 2 7\n"
+
+
+def test_the_example_of_a_scorer(one):
+    Path("mine.py").write_text(*blocks("evaluating.md", "python"))
+    (verdict,) = one({"scorers_from": "mine.py"}, most_words=1)["scores"]
+    assert (verdict["name"], verdict["passed"], verdict["note"]) == ("is_brief", False, "2 words")
+
+
+def test_the_recipe_for_code(server):
+    if not Path("/usr/bin/python3").exists():
+        missing("/usr/bin/python3")
+    answers = ["    return 1", "def one():\n    return 1", "    return 2", ""]
+    test = "def check(candidate):\n    assert candidate() == 1"
+    tasks = [
+        {"task_id": n, "prompt": f'def one():\n    """{n}"""\n', "test": test, "entry_point": "one"}
+        for n in range(len(answers))
+    ]
+    write_jobs(tasks, "HumanEval.jsonl")
+    server.script = lambda r: Say(f"```python\n{answers[int(r.prompt[-5])]}\n```")
+    words = shlex.split(blocks("evaluating.md", "sh")[1].replace("\\\n", ""))
+    cli(*words[1:], "-o", "out")
+    assert column(rows_of(), "passed") == [True, True, False, False]
 
 
 def test_the_example_of_a_tool(server, one):

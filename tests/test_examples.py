@@ -28,6 +28,10 @@ def able_model(request):
     def pick(table):
         return next((value for key, value in table.items() if key in request.prompt), None)
 
+    if "Rubric: " in request.prompt:
+        return Say(json.dumps({"reason": "", "passed": "Sorry." in request.prompt}))
+    if "customer" in request.prompt and "two sentences" in request.prompt:
+        return Say("Sorry.")
     if team := pick(TEAMS):
         return Say(json.dumps({"team": team, "urgent": False}))
     if "price of the ticket" in request.prompt:
@@ -36,6 +40,7 @@ def able_model(request):
 
 
 def run_example(command):
+    command += " --judge-model openai:m"
     if "fix.jsonl" in command and not os.path.exists("/usr/bin/python3"):
         missing("/usr/bin/python3")
     Path("jobs").symlink_to(ROOT / "jobs")
@@ -55,6 +60,7 @@ def test_an_able_model_passes(server, command):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_model_that_does_nothing_does_not(server, command):
-    server.script = lambda request: Say('{"team": "billing", "urgent": true}')
+    idle = Say('{"team": "billing", "urgent": true}')
+    server.script = lambda request: able_model(request) if "Rubric: " in request.prompt else idle
     passed = [row["id"] for row in run_example(command) if row["passed"]]
     assert passed == (["001", "004"] if "tickets" in command else [])

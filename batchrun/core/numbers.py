@@ -25,9 +25,9 @@ _NUMBER = re.compile(
         (?:\{{(?P<top>-?{_PLAIN})\}}|(?P<short_top>\d))
         (?:\{{(?P<bottom>-?{_PLAIN})\}}|(?P<short_bottom>\d))
     |
-        (?P<plain>{_PLAIN})
+        (?P<in_a_date>(?<=/))?(?P<plain>{_PLAIN})
         (?:
-            /(?P<over>\d+)(?![/\d]|[.,]\d)
+            (?(in_a_date)(?!))/(?P<over>\d+)(?![/\d]|[.,]\d)
         |
             (?:[eE]|\s?(?:\\times|\\cdot|[x*×·])\s?10\^)(?P<power>\{{[-+]?\d+\}}|[-+]?\d+)
         )?

@@ -39,7 +39,7 @@ def merge(runs: Sequence[StoredRun], out: Path) -> Tally:
         return totals
     check_is_free(out)
     with contextlib.closing(sqlite3.connect("")) as db, contextlib.ExitStack() as stack:
-        files = [stack.enter_context(run.open_results()) for run in runs]
+        files = [stack.enter_context(run.open_rows(layout.RESULTS)) for run in runs]
         _index(db, files)
         missing = _count_missing(runs, db)
         with changing(folder) as change:

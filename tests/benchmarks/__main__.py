@@ -8,7 +8,7 @@ from tests.benchmarks import alone, endpoints, race
 from tests.benchmarks.harness import HERE
 
 CASES = alone.sandbox, alone.pacing, endpoints.replicas, endpoints.waiting, alone.growth
-ALONE = {case.__name__: case for case in (*CASES, alone.million)}
+ALONE = {case.__name__: case for case in (*CASES, alone.scoring, alone.million)}
 
 parser = argparse.ArgumentParser(description="Time batchrun, alone and beside its peers.")
 parser.add_argument("names", nargs="*", help=f"of: {', '.join([*race.RACES, *ALONE])}")

@@ -38,6 +38,25 @@ def growth(repeats):
             print(f"  {name:20}{cost}", flush=True)
 
 
+def scoring(repeats):
+    print("scoring again by text rules (targets: 3 x the CSV export, flat memory)")
+    for count in (10_000, 100_000):
+        with harness.Server() as server, harness.scratch() as folder:
+            _run_plain(count, server, folder)
+            export = [*BATCHRUN, "export", "out", "--format", "csv", "--to", "csv"]
+            usual = harness.median(harness.measure(export, folder) for _ in range(repeats))
+            print(f"  {count:7,} rows, export        {usual}")
+            for rule, value in (
+                ("number", "{{ id }}"),
+                ("exact", "done {{ id }}"),
+                ("regex", "j.*"),
+            ):
+                command = [*BATCHRUN, "score", "out", f"--expect-{rule}", value, "--fail-under", 1]
+                cost = harness.median(harness.measure(command, folder) for _ in range(repeats))
+                times = cost.wall_s / usual.wall_s
+                print(f"  {count:7,} rows, expect_{rule:7}{cost}  {times:.1f} x", flush=True)
+
+
 def million(repeats):
     """Run once, whatever *repeats*: it takes minutes, and 5 GB of disk."""
     with harness.Server() as server, harness.scratch() as folder:
