@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from batchrun.analysis.idle_tools import IdleTools
 from batchrun.analysis.confusion import Confusion
 from batchrun.analysis.statistics import Group, pass_at_k, standard_error
 from batchrun.core import jsontext
@@ -89,7 +90,7 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
     models: dict[str, Group] = defaultdict(Group)
     groups: dict[str, Group] = defaultdict(Group)
     variants: dict[str, Group] = defaultdict(Group)
-    passes, confusion = _Passes(), Confusion()
+    passes, confusion, idle = _Passes(), Confusion(), IdleTools()
     counts = dict.fromkeys(("steps", "tool_calls", "retries", "attempts", "unpriced"), 0)
     slowest: list[tuple[float, str]] = []
     dearest: list[tuple[float, int, str]] = []
@@ -107,6 +108,7 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
         if row.variant is not None:
             variants[row.variant].add(row)
         passes.add(row)
+        idle.add(row)
         for verdict in row.scores:
             confusion.add(verdict, row.variant)
         counts["steps"] += row.steps
@@ -144,6 +146,7 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
         "warnings": warnings.top("warning"),
         "run_warnings": manifest.warnings,
         "tools": _tool_use(run, traces[:MAX_TRACES_READ]),
+        "idle_tools": idle.figures(run),
         "tools_are_sampled": len(traces) > MAX_TRACES_READ,
         "slowest": [{"id": job, "duration_s": s} for s, job in sorted(slowest, reverse=True)],
         "dearest": [

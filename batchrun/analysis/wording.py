@@ -37,3 +37,8 @@ def seconds(value: float | None) -> str:
         return f"{value:.1f} s"
     minutes, rest = divmod(round(value), 60)
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def savings(reused: int, tokens: int, usd: float | None) -> str:
+    money = f" and {dollars(usd)}" if usd else ""
+    return f"{reused:,} answer(s), which saved {tokens:,} tokens{money}"

@@ -22,9 +22,11 @@ def command(jobs: JobsArgument, as_json: JsonFlag = False, **given: Any) -> None
     if invocation.config.settings.quiet:
         return
     why = {reason.name.lower(): count for reason, count in forecast.to_run.items()}
+    reused = why.pop("reused", 0)
     to_run = sum(why.values())
     if as_json:
         counts = {"jobs": forecast.jobs, "selected": forecast.selected, "to_run": to_run}
+        counts["reused"] = reused
         place = {"path": jsontext.repair_text(str(forecast.path)), "resumes": forecast.resumes}
         found = {"models": forecast.models, "sandbox": forecast.sandbox}
         edits = {
@@ -38,8 +40,12 @@ def command(jobs: JobsArgument, as_json: JsonFlag = False, **given: Any) -> None
     terminal.out(
         f"{to_run:,} of {forecast.jobs:,} jobs would run" + (f": {reasons}" if why else "")
     )
+    if reused:
+        terminal.out(f"{reused:,} answers would be reused")
     if forecast.resumes:
-        terminal.out(f"resumes {forecast.path}, keeping {forecast.selected - to_run:,} rows")
+        terminal.out(
+            f"resumes {forecast.path}, keeping {forecast.selected - to_run - reused:,} rows"
+        )
     for model, finding in forecast.models.items():
         terminal.out(f"model {model}: {finding}")
     sandbox = forecast.sandbox or {"backend": "not needed", "not_enforced": ()}

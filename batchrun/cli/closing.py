@@ -80,6 +80,10 @@ def _closing_lines(ending: "Ending") -> list[str]:
     facts += [f"{tally.tokens:,} tokens"] if tally.tokens else []
     facts += [wording.dollars(tally.cost_usd)] if tally.cost_usd else []
     lines = [f"{', '.join(facts)} in {wording.seconds(ending.duration_s)}"]
+    if tally.reused:
+        lines.append(
+            f"Reused: {wording.savings(tally.reused, tally.saved_tokens, tally.saved_usd)}."
+        )
     if ending.judged.tokens:
         cost = f" and {wording.dollars(usd)}" if (usd := ending.judged.cost_usd) else ""
         lines.append(f"The judge used another {ending.judged.tokens:,} tokens{cost}.")

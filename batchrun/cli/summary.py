@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from batchrun.analysis.wording import UNKNOWN, count, dollars, fraction, percent, seconds
+from batchrun.analysis.wording import UNKNOWN, count, dollars, fraction, percent, savings, seconds
 from batchrun.cli import terminal
 from batchrun.cli.options import JsonFlag, RunArgument
 from batchrun.core import jsontext
@@ -61,6 +61,11 @@ def _headlines(s: Json) -> Iterator[tuple[str, str]]:
     if s["cost_usd"] is not None:
         unpriced = f", without {s['unpriced']:,} jobs that have no price" if s["unpriced"] else ""
         yield "cost", dollars(s["cost_usd"]) + unpriced
+    if idle := s["idle_tools"]:
+        share = f", {percent(idle['share_of_input'])} of the input" * bool(idle["share_of_input"])
+        yield "", f"no tool was called: --tools none would save about {idle['tokens']:,}{share}"
+    if s["reused"]:
+        yield "reused", savings(s["reused"], s["saved_tokens"], s["saved_usd"])
     yield "latency", ", ".join(f"{name} {seconds(value)}" for name, value in s["latency_s"].items())
     yield (
         "work",

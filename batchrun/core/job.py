@@ -75,6 +75,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
     num_ctx: int | None = None
     params: dict[str, Any] = {}
     batch_line: BatchLine | None = None
+    shares_system: bool = False  # a long system prompt, with other jobs of the run
 
     @property
     def rules(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import marshal
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -42,3 +43,10 @@ async def call(function: Callable[..., Any], /, *arguments: object, **named: obj
         return await bound()
     value = await run_abandonable(bound)
     return await value if inspect.isawaitable(value) else value
+
+
+def code_of(function: Callable[..., Any]) -> bytes:
+    try:
+        return inspect.getsource(function).encode()
+    except (OSError, TypeError):  # typed at a prompt, or an object
+        return marshal.dumps(getattr(function, "__code__", None))

@@ -98,6 +98,10 @@ class Result(msgspec.Struct, kw_only=True, gc=False):
     variant: str | None = None
     request_key: str | None = None  # None in a row of version 0.1
     score_key: str | None = None
+    reused_from: str | None = None
+    saved_input_tokens: int | None = None
+    saved_output_tokens: int | None = None
+    saved_usd: float | None = None
 
     def is_from(self, job_event: dict[str, Any]) -> bool:
         """Whether a trace's `job` event began this row's work, however it was scored since."""
@@ -115,6 +119,9 @@ class Tally(msgspec.Struct):
     checked: int = 0
     passed: int = 0
     warned: int = 0
+    reused: int = 0
+    saved_tokens: int = 0
+    saved_usd: float | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
@@ -142,6 +149,11 @@ class Tally(msgspec.Struct):
             self.checked += 1
             self.passed += row.passed
         self.warned += bool(row.warnings)
+        if row.reused_from:
+            self.reused += 1
+            self.saved_tokens += (row.saved_input_tokens or 0) + (row.saved_output_tokens or 0)
+            if row.saved_usd is not None:
+                self.saved_usd = (self.saved_usd or 0.0) + row.saved_usd
         if row.input_tokens is not None:
             self.input_tokens = (self.input_tokens or 0) + row.input_tokens
         if row.output_tokens is not None:

@@ -13,6 +13,7 @@ from typing import IO
 import msgspec
 from msgspec.structs import replace
 
+from batchrun.jobfile.sharing import SharedSystems
 from batchrun.core import jsontext
 from batchrun.core.errors import JobFileError, UsageError
 from batchrun.core.job import Job
@@ -63,6 +64,7 @@ class JobFile:
         self._offsets = array("q", [0])
         self._spool = tempfile.TemporaryFile(dir=tmpdir)  # noqa: SIM115
         self._builder = builder
+        self._systems = SharedSystems()
         self._settings = settings
         self._selection = Selection(settings.shard, settings.only, settings.limit)
         self._lines_by_id: dict[bytes, int] = {}
@@ -92,6 +94,8 @@ class JobFile:
 
     def _decode(self, line: bytes) -> Job:
         job = _decode_job(line)
+        if self._systems.shared and not job.problem and self._systems.has(job):
+            job = replace(job, shares_system=True)
         if job.problem and not job.has_id and job.source_id in self._nameless:
             name = f"bad-line-{self._nameless[job.source_id]}"
             job = replace(job, id=job.id.replace(job.source_id, name, 1), source_id=name)
@@ -180,6 +184,7 @@ class JobFile:
         self.count += 1
         self.selected.append(is_selected := self._selection.takes(job))
         if is_selected and not job.problem:
+            self._systems.add(job)
             self.models.update(filter(None, (job.model, job.judge_model)))
             self.runs_commands = self.runs_commands or job.runs_commands
 

@@ -11,7 +11,6 @@ from batchrun.core.errors import (
     UsageError,
 )
 from batchrun.core.messages import Json
-from batchrun.runner import edits
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.opening import claim_for, make_plan
 from batchrun.runner.preflight import prepare
@@ -40,11 +39,11 @@ async def check_jobs(invocation: Invocation) -> Forecast:
         folder, earlier = claim.find()
         run = StoredRun(folder.path) if earlier else None
         try:
-            plan, changed = await anyio.to_thread.run_sync(make_plan, invocation, prepared, run)
+            plan, _, changed = await anyio.to_thread.run_sync(
+                make_plan, invocation, prepared, folder, run
+            )
         except OSError as exc:
             raise UsageError(f"Cannot use {exc.filename}: {exc.strerror}. Check it.") from exc
-        for notice in edits.notices(plan, changed):
-            invocation.observer.warn(notice)
         models = {}
         with invocation.stop.cancelling():
             models = await look_for_models(prepared.servers, invocation.observer.warn)

@@ -116,13 +116,14 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
             name = name_in(row.trace or "")
             await anyio.to_thread.run_sync(self.folder.forget_kept, name, ["workspaces"])
 
-    async def score_again(self, job: Job, row: Result, run: StoredRun) -> None:
-        """Finish a pending row that has its answer."""
+    async def finish(self, job: Job, row: Result, run: StoredRun) -> None:
+        """Write a row that has its answer, once it has its scores."""
         name = name_in(row.trace or "")
         async with self._ending(row, job):
             files = JobFiles(job, name, self.inputs, self.folder)
             record = partial(self.writer.record, name)
-            await score_again(self.scoring, self.engine, run, job, row, files, record)
+            if row.status is Status.PENDING:
+                await score_again(self.scoring, self.engine, run, job, row, files, record)
 
     @contextlib.asynccontextmanager
     async def _ending(self, row: Result, job: Job) -> AsyncIterator[None]:

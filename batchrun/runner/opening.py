@@ -6,6 +6,7 @@ These functions block. A stop breaks them off, and so does the caller's cancella
 import os
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import anyio.from_thread
@@ -22,8 +23,10 @@ from batchrun.runner.history import FolderHistory
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.job_runner import pending_error, pending_row
 from batchrun.runner.preflight import Prepared
+from batchrun.runner.reuse import Reuse
 from batchrun.settings.declarations import Settings
 from batchrun.settings.servers import public_endpoints, public_headers, public_url
+from batchrun.store import answered
 from batchrun.store.carry_over import carry_over
 from batchrun.store.change import changing, finish_change
 from batchrun.store.claim import FolderClaim
@@ -69,16 +72,24 @@ def checking(stop: Stop) -> Callable[[], None]:
 
 
 def make_plan(
-    invocation: Invocation, prepared: Prepared, earlier: StoredRun | None
-) -> tuple[Plan, list[str]]:
-    """What would run, and the fields that have changed. Changes nothing."""
+    invocation: Invocation, prepared: Prepared, folder: RunFolder, earlier: StoredRun | None
+) -> tuple[Plan, Reuse, list[str]]:
+    """What would run, what is reused, and the fields that have changed. Says so, and no more."""
     settings, jobs, check = invocation.config.settings, prepared.jobs, checking(invocation.stop)
-    plan = Plan(jobs.selected, check)
-    if earlier is None:
-        return plan, []
-    history = FolderHistory(earlier, invocation.config, prepared.host.own_tools, check)
-    plan.compare(earlier, jobs, settings.retry_failed, history)
-    return plan, edits.changed_fields(plan, earlier, _without_secrets(settings))
+    plan, changed = Plan(jobs.selected, check), []
+
+    def warn(message: str) -> None:
+        anyio.from_thread.run_sync(invocation.observer.warn, message)
+
+    if earlier:
+        history = FolderHistory(earlier, invocation.config, prepared.host.own_tools, check)
+        plan.compare(earlier, jobs, settings.retry_failed, history)
+        changed = edits.changed_fields(plan, earlier, _without_secrets(settings))
+    reuse = Reuse(invocation.config, jobs, prepared.tool_digests)
+    reuse.find(plan, folder.path, warn)
+    for notice in edits.notices(plan, changed):
+        warn(notice)
+    return plan, reuse, changed
 
 
 def open_folder(
@@ -94,6 +105,7 @@ def open_folder(
     waiting = RowIndex(jobs.count if Why.SCORING in plan.why else 0)
     manifest = _new_manifest(invocation, prepared, folder, earlier.manifest if earlier else None)
     manifest.jobs = plan.counts().total()
+    answered.forget(folder)
     with changing(folder) as change:
         with change.draft.synced(JOBS) as copy:
             jobs.copy.seek(0)
@@ -152,6 +164,7 @@ def _new_manifest(
         jobs_folder=jsontext.repair_text(str(invocation.config.base)),
         jobs_dropped=dropped,
         settings=settings | {"concurrency": prepared.concurrency},
+        own_tools=prepared.tool_digests,
         sandbox=prepared.sandbox,
         times=times,
         spent=read_spent(folder, earlier),

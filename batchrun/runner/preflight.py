@@ -11,11 +11,14 @@ import msgspec
 
 from batchrun.agent.own_tools import own_tools
 from batchrun.attempt import run_attempt
+from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json, Usage
+from batchrun.core.own_code import code_of
 from batchrun.core.result import Spent
 from batchrun.core.stopping import Stop, cannot_write, is_disk_full
 from batchrun.core.threads import run_abandonable
+from batchrun.jobfile import fingerprint
 from batchrun.jobfile.builder import JobBuilder
 from batchrun.jobfile.reader import JobFile
 from batchrun.runner.invocation import Invocation, Source
@@ -41,6 +44,13 @@ class Prepared(msgspec.Struct, kw_only=True):
     sandbox: Json | None = None
     scorers: dict[str, Scorer] = {}
     judged: Usage = msgspec.field(default_factory=Usage)
+
+    @property
+    def tool_digests(self) -> dict[str, str]:
+        return {
+            name: fingerprint.of_bytes(jsontext.encode(tool.spec) + code_of(tool.function))
+            for name, tool in self.host.own_tools.items()
+        }
 
     def scoring(self, settings: Settings, spent: Spent, stop: Stop) -> Scoring:
         return Scoring(

@@ -2,6 +2,7 @@
 
 import operator
 import time
+from array import array
 from collections.abc import Iterator
 from functools import partial
 
@@ -14,13 +15,14 @@ from batchrun.core.job import Job
 from batchrun.core.result import Result, StopReason, Tally
 from batchrun.core.stopping import cannot_write, interruption, is_disk_full
 from batchrun.core.threads import run_abandonable
-from batchrun.runner import edits
+from batchrun.core.verdicts import has_answer
 from batchrun.runner.ending import Counts, Ending
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.job_runner import JobRunner, pending_error, pending_row
 from batchrun.runner.opening import checking, claim_for, make_plan, open_folder
 from batchrun.runner.preflight import Prepared, prepare
 from batchrun.runner.workers import Workers
+from batchrun.store import answered
 from batchrun.store.claim import FolderClaim
 from batchrun.store.folder import ANSWERS
 from batchrun.store.reader import StoredRun, row_at
@@ -60,16 +62,16 @@ class _Session:
         self._selected, self._all = self._counts.tally, Tally()
         folder, found = claim.acquire(checking(invocation.stop))
         earlier = StoredRun(folder.path) if found else None
-        self._folder, self._earlier = folder, earlier
-        self._plan, changed = make_plan(invocation, prepared, earlier)
-        for notice in edits.notices(self._plan, changed):
-            anyio.from_thread.run_sync(invocation.observer.warn, notice)
+        self._folder = folder
+        self._plan, self._reuse, _ = make_plan(invocation, prepared, folder, earlier)
+        self._answered: array[int] | None = array("q")
         self._manifest, self._index, self._waiting = open_folder(
             invocation, prepared, folder, earlier, self._plan, self._count
         )
         self._writer = RunWriter(
             folder, self._index, self._manifest.spent, partial(self._count, is_new=True)
         )
+        self._stored = StoredRun(folder.path)
         self._answers = (folder.path / ANSWERS).open("rb")
 
     async def run(self) -> Ending:
@@ -110,10 +112,22 @@ class _Session:
 
     async def _work(self, runner: JobRunner, job: Job) -> None:
         if (why := self._plan.why[job.index]) == Why.SCORING:
-            assert self._earlier
-            await runner.score_again(job, self._answer_of(job), self._earlier)
+            await runner.finish(job, self._answer_of(job), self._stored)
+        elif why == Why.REUSED and (row := await self._bring(job)):
+            await runner.finish(job, row, self._stored)
         else:
             await runner.run(job, self._plan.name_of(job), why == Why.FAILED)
+
+    async def _bring(self, job: Job) -> Result | None:
+        row, name = pending_row(job, self._manifest.run_id), self._plan.name_of(job)
+        try:
+            return await self._prepared.host.disk.run(
+                self._reuse.bring, job, row, self._folder, name
+            )
+        except OSError as exc:
+            self._cannot_write(exc)
+            await anyio.sleep_forever()
+            raise
 
     def _answer_of(self, job: Job) -> Result:
         return row_at(self._answers, self._waiting.offsets[job.index])
@@ -132,6 +146,11 @@ class _Session:
 
     def _count(self, row: Result, is_new: bool = False) -> None:
         self._all.add(row)
+        if self._answered is not None and has_answer(row):
+            if row.request_key:
+                self._answered.append(answered.number_of(row.request_key))
+            else:
+                self._answered = None
         if self._prepared.jobs.selected[row.index]:
             self._counts.add(row, is_new)
 
@@ -178,6 +197,8 @@ class _Session:
         else:
             manifest.end()
         manifest.totals = self._all
+        if self._answered and not writer.error:
+            answered.save(self._folder, self._answered)
         duration_s = manifest.times.duration_s + time.monotonic() - self._started
         manifest.times.duration_s = round(duration_s, 3)
         try:

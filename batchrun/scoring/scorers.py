@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import inspect
-import marshal
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -63,18 +62,14 @@ def own_scorers(files: Iterable[str], functions: Iterable[Function]) -> dict[str
         for function in dict.fromkeys(own_code.load(path, "scorer"))
     ]
     scorers: dict[str, Scorer] = {}
-    for scorer in (*found, *(Scorer(function, _code_of(function)) for function in functions)):
+    for scorer in (
+        *found,
+        *(Scorer(function, own_code.code_of(function)) for function in functions),
+    ):
         if scorer.name in scorers or scorer.name in RULE_FIELDS:
             raise UsageError(f"The scorer name {scorer.name} is taken. Rename the function.")
         scorers[scorer.name] = scorer
     return scorers
-
-
-def _code_of(function: Function) -> bytes:
-    try:
-        return inspect.getsource(function).encode()
-    except (OSError, TypeError):  # typed at a prompt, or an object
-        return marshal.dumps(getattr(function, "__code__", None))
 
 
 def _place(error: BaseException) -> str:

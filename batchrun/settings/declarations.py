@@ -207,6 +207,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         RUN, p.boolean, "", "Continue a run: only new, edited and pending jobs run.")] = False
     retry_failed: Annotated[bool, Option(
         RUN, p.boolean, "", "Resume, and run every failed job again.")] = False
+    reuse: Annotated[tuple[str, ...], Option(
+        RUN, p.texts, "RUN", "Take answers to the same requests from this run, or folder of runs.",
+        is_path=True, repeats=True)] = ()
     attempts: Annotated[int, Option(
         RUN, COUNT, "N", "Tries of a job after timeout, server_error or invalid_output.")] = 1
     deadline: Annotated[float | None, Option(

@@ -119,6 +119,14 @@ class RunFolder:
             shutil.copyfileobj(source, target)
         return relative
 
+    def keep_all(self, source: Path, relative: str) -> None:
+        """Copy a folder of kept files from another run."""
+        for parent, _, names in os.walk(source):
+            for path in (Path(parent, name) for name in names):
+                if path.is_file() and not path.is_symlink():
+                    with path.open("rb") as file:
+                        self.keep(f"{relative}/{path.relative_to(source)}", file)
+
     def forget_kept(self, name: str, areas: Sequence[str] = KEPT_AREAS) -> None:
         """Remove an earlier attempt's files, so that they do not pass for this one's."""
         for area in areas:

@@ -36,6 +36,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     jobs_dropped: int = 0  # how many fewer the jobs file has than the run once had
     settings: dict[str, Any] = {}
     scored_with: dict[str, Any] | None = None  # what `score` put in place of the rules in these
+    own_tools: dict[str, str] = {}  # a digest of each
     sandbox: dict[str, Any] | None = None
     times: Times
     totals: Tally | None = None

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import math
-import os
 import sqlite3
 from collections import defaultdict
 from collections.abc import Sequence
@@ -186,15 +185,11 @@ def _bring_files(row: Result, run: StoredRun, folder: RunFolder, new: Place) -> 
         return
     old = Place.of(row.trace)
     new.assign(row)
-    copies = {run.path / old.trace: new.trace}
     for source, target in zip(old.kept, new.kept, strict=True):
-        for parent, _, names in os.walk(run.path / source):
-            for path in (Path(parent, name) for name in names):
-                copies[path] = f"{target}/{path.relative_to(run.path / source)}"
-    for path, relative in copies.items():
-        if path.is_file() and not path.is_symlink():
-            with path.open("rb") as file:
-                folder.keep(relative, file)
+        folder.keep_all(run.path / source, target)
+    if (trace := run.path / old.trace).is_file() and not trace.is_symlink():
+        with trace.open("rb") as file:
+            folder.keep(new.trace, file)
 
 
 def _describe(runs: Sequence[StoredRun], totals: Tally) -> Manifest:

@@ -40,6 +40,7 @@ class Why(IntEnum):
     FAILED = 4
     LIMIT_RAISED = 5
     SCORING = 6  # it has its answer, and only the rules are applied
+    REUSED = 16  # another run has its answer
 
 
 class Fate(IntEnum):
@@ -93,6 +94,11 @@ class Plan:
         while (at := bisect.bisect(taken, hash(name))) and taken[at - 1] == hash(name):
             name = name_for(job.id, salt=name)
         return name
+
+    def reuse(self, position: int) -> None:
+        if (why := Why(self.why[position])) in self.again:
+            self.again -= Counter([why])
+        self.why[position] = Why.REUSED
 
     def checked(self, items: Iterable[T]) -> Iterator[T]:
         for number, item in enumerate(items):

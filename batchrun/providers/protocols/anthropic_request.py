@@ -33,7 +33,7 @@ def build(request: Request) -> Json:
     body = {
         "model": request.model,
         "max_tokens": job.limits.max_tokens,
-        "system": system or None,
+        "system": _system(request, system),
         "messages": messages,
         "tools": tools or None,
         # Each step of a tool loop sends the one before again. A cache write costs extra, so a
@@ -45,6 +45,13 @@ def build(request: Request) -> Json:
         "thinking": thinking,
     }
     return request.finish(body)
+
+
+def _system(request: Request, text: str) -> str | list[Json] | None:
+    """The mark at the top caches a job's whole request, which no other job begins with."""
+    if text and request.job.shares_system and "cache_control" not in request.terms.without:
+        return [{"type": "text", "text": text, "cache_control": {"type": "ephemeral"}}]
+    return text or None
 
 
 def _thinking(request: Request) -> Json | None:

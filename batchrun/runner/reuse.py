@@ -1,0 +1,264 @@
+"""--reuse: finding other runs' answers to this run's requests, and copying them over.
+
+The search is made in a temporary database, so memory hardly grows with the number of rows.
+"""
+
+import contextlib
+import errno
+import os
+import shutil
+import sqlite3
+import zlib
+from array import array
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+
+from batchrun.core.messages import Json
+from batchrun.core.errors import UsageError
+from batchrun.core.job import Job
+from batchrun.core.result import Result, Status, timestamp
+from batchrun.core.verdicts import await_scores, settle
+from batchrun.jobfile.reader import JobFile
+from batchrun.runner.history import recalled
+from batchrun.runner.recheck import can_score
+from batchrun.settings.sources import Config
+from batchrun.store import answered
+from batchrun.store.folder import MANIFEST, Place, RunFolder, trim
+from batchrun.store.reader import StoredRun, decode_row, read_lines
+from batchrun.store.resume import Plan, Why, has_other_rules
+
+_WOULD_ASK = (Why.NEW, Why.EDITED, Why.PENDING, Why.FAILED, Why.LIMIT_RAISED)
+_FOR_COMMANDS = ("venv", "allow_network", "allow_read")
+
+_TABLES = """
+PRAGMA journal_mode = OFF;
+CREATE TABLE wanted (position INTEGER PRIMARY KEY, request TEXT, sample INT, id TEXT, whole TEXT);
+CREATE TABLE known (whole TEXT PRIMARY KEY, request TEXT) WITHOUT ROWID;
+CREATE TABLE offered (offset INTEGER PRIMARY KEY, request TEXT, sample INT, id TEXT, whole TEXT);
+CREATE TABLE found (position INTEGER PRIMARY KEY);
+"""
+_FROM_FINGERPRINTS = """
+UPDATE offered SET request = (SELECT request FROM known WHERE known.whole = offered.whole)
+WHERE request IS NULL
+"""
+# Lines that ask the same keep their own answers. Any others take turns with those that there are.
+_PAIR = """
+DROP TABLE IF EXISTS turns;
+CREATE TABLE turns AS SELECT offset, request, sample, id,
+    row_number() OVER same - 1 AS turn, count(*) OVER (PARTITION BY request, sample) AS among
+FROM offered WHERE request IS NOT NULL
+WINDOW same AS (PARTITION BY request, sample ORDER BY offset);
+CREATE INDEX by_turn ON turns (request, sample, turn);
+CREATE INDEX by_id ON turns (id) WHERE among > 1;
+"""
+_PAIRS = """
+SELECT position, CASE WHEN first.among = 1 THEN first.offset ELSE coalesce(
+    (SELECT offset FROM turns INDEXED BY by_id WHERE among > 1
+        AND (id, request, sample) = (job.id, job.request, job.sample)),
+    (SELECT offset FROM turns
+        WHERE (request, sample, turn) = (job.request, job.sample, job.turn % first.among))
+) END
+FROM (
+    SELECT *, row_number() OVER (PARTITION BY request, sample ORDER BY position) - 1 AS turn
+    FROM wanted
+) AS job CROSS JOIN turns AS first
+ON (first.request, first.sample, first.turn) = (job.request, job.sample, 0)
+ORDER BY position
+"""
+
+
+class _Head(msgspec.Struct, gc=False):
+    """As much of a row as the search needs."""
+
+    id: str
+    status: str
+    fingerprint: str
+    sample: int = 1
+    passed: bool | None = None
+    request_key: str | None = None
+
+
+_decode_head = msgspec.json.Decoder(_Head).decode
+
+
+class Reuse:
+    """Its methods block."""
+
+    def __init__(self, config: Config, jobs: JobFile, own_tools: Mapping[str, str]) -> None:
+        """*own_tools* has a digest of each."""
+        self._config, self._jobs, self._own_tools = config, jobs, own_tools
+        self._runs: list[StoredRun] = []
+        count = jobs.count if config.settings.reuse else 0
+        self._run_of, self._sums = array("I", [0]) * count, array("I", [0]) * count
+        self._offsets = array("q", [0]) * count
+
+    def find(self, plan: Plan, own: Path, warn: Callable[[str], None]) -> None:
+        """Mark in *plan* the jobs that need not be asked. The newest answer is taken."""
+        self._runs = _runs_in(self._config.settings.reuse, own, warn)
+        if not self._runs:
+            return
+        with contextlib.closing(sqlite3.connect("")) as db:
+            try:
+                self._search(db, plan, warn)
+            except sqlite3.OperationalError as exc:
+                raise OSError(errno.ENOSPC, str(exc), "the temporary folder") from exc
+
+    def _search(self, db: sqlite3.Connection, plan: Plan, warn: Callable[[str], None]) -> None:
+        db.executescript(_TABLES)
+        jobs = self._jobs.where(bytes(why in _WOULD_ASK for why in plan.why))
+        db.executemany(
+            "INSERT INTO wanted VALUES (?, ?, ?, ?, ?)",
+            ((j.index, j.request_key, j.sample, j.id, j.fingerprint) for j in plan.checked(jobs)),
+        )
+        wanted: set[int] | None = None
+        for number, run in enumerate(self._runs):
+            if wanted is None:
+                wanted = {
+                    answered.number_of(key) for (key,) in db.execute("SELECT request FROM wanted")
+                }
+            if not (wanted and answered.may_have_any(run, wanted)):
+                continue
+            try:
+                self._offer(db, run, wanted, plan)
+                if (
+                    db.executemany(
+                        "INSERT INTO found VALUES (?)", self._take(db, number, plan)
+                    ).rowcount
+                    > 0
+                ):
+                    db.executescript(
+                        "DELETE FROM wanted WHERE position IN found; DELETE FROM found"
+                    )
+                    wanted = None
+            except (UsageError, OSError) as exc:
+                warn(f"--reuse passes over {run.path}: {exc}")
+
+    def _offer(self, db: sqlite3.Connection, run: StoredRun, wanted: set[int], plan: Plan) -> None:
+        def offers() -> Iterator[tuple[object, ...]]:
+            with run.open_results() as file:
+                for offset, row in plan.checked(read_lines(file, _decode_head)):
+                    key = row.request_key or (row.fingerprint if row.passed is None else None)
+                    if row.status == "ok" and (not key or answered.number_of(key) in wanted):
+                        yield offset, key, row.sample, row.id, row.fingerprint
+
+        db.execute("DELETE FROM offered")
+        db.executemany("INSERT INTO offered VALUES (?, ?, ?, ?, ?)", offers())
+        # A scored row of version 0.1 has no request key, but a job with its fingerprint has.
+        unknown = "SELECT 1 FROM offered WHERE request IS NULL LIMIT 1"
+        if db.execute(unknown).fetchone():
+            db.execute("INSERT OR IGNORE INTO known SELECT whole, request FROM wanted")
+            db.execute(_FROM_FINGERPRINTS)
+        if db.execute(unknown).fetchone():
+            with recalled(run, self._config, self._own_tools) as jobs:
+                keys = ((job.fingerprint, job.request_key) for job in plan.checked(jobs or ()))
+                db.executemany("INSERT OR IGNORE INTO known VALUES (?, ?)", keys)
+            db.execute(_FROM_FINGERPRINTS)
+        db.executescript(_PAIR)
+
+    def _take(self, db: sqlite3.Connection, number: int, plan: Plan) -> Iterator[tuple[int]]:
+        run = self._runs[number]
+        changed = self._changed_tools(run)
+        with run.open_results() as file:
+            for position, offset in plan.checked(db.execute(_PAIRS)):
+                file.seek(offset)
+                job, line = self._jobs.at(position), file.readline()
+                if changed.isdisjoint(job.tools) and _serves(decode_row(line), job, run):
+                    plan.reuse(position)
+                    self._run_of[position], self._offsets[position] = number, offset
+                    self._sums[position] = zlib.crc32(line)
+                    yield (position,)
+
+    def _changed_tools(self, run: StoredRun) -> set[str]:
+        then, settings = run.manifest, self._config.settings
+        changed = {
+            name for name, code in then.own_tools.items() if self._own_tools.get(name) != code
+        }
+        now = msgspec.json.decode(
+            msgspec.json.encode([getattr(settings, n) for n in _FOR_COMMANDS])
+        )
+        return changed | ({"bash"} if now != list(map(then.settings.get, _FOR_COMMANDS)) else set())
+
+    def bring(self, job: Job, row: Result, folder: RunFolder, name: str) -> Result | None:
+        """The job's pending *row* with its answer, or None if the other run has changed since."""
+        run = self._runs[self._run_of[job.index]]
+        try:
+            with run.open_results() as file:
+                file.seek(self._offsets[job.index])
+                if zlib.crc32(line := file.readline()) != self._sums[job.index]:
+                    return None
+            old = decode_row(line)
+            _copy_files(run, Place.of(old.trace or ""), folder, Place(name))
+        except FileNotFoundError:
+            return None
+        if has_other_rules(job, old):
+            await_scores(old, job.rules) if job.is_scored else settle(old, [])
+        Place(name).assign(old)
+        kept = ("status", "output", "data", "passed", "score", "scores", "steps", "tool_calls")
+        return msgspec.structs.replace(
+            row,
+            **{column: getattr(old, column) for column in (*kept, "trace", "artifacts")},
+            warnings=list(dict.fromkeys([*row.warnings, *old.warnings])),
+            started_at=timestamp(),
+            input_tokens=0,
+            output_tokens=0,
+            cost_usd=0.0,
+            reused_from=run.manifest.run_id,
+            **_saved(old),
+        )
+
+
+def _saved(row: Result) -> Json:
+    """What the answer took when it was asked for, however often it has been reused since."""
+    names = ("saved_input_tokens", "saved_output_tokens", "saved_usd")
+    sources = names if row.reused_from else ("input_tokens", "output_tokens", "cost_usd")
+    return {name: getattr(row, source) for name, source in zip(names, sources, strict=True)}
+
+
+def _serves(row: Result, job: Job, run: StoredRun) -> bool:
+    """Whether the answer is whole, is within the job's limits, and can be scored by its rules."""
+    limits, tries = job.limits, max(row.attempts, 1) + row.retries
+    written = _saved(row)["saved_output_tokens"] or 0
+    return (
+        row.status is Status.OK
+        and row.steps <= limits.max_steps * (1 + len(getattr(job, "follow_ups", ())))
+        and row.tool_calls <= limits.max_tool_calls
+        and written <= limits.max_tokens * row.steps * tries
+        and run.trace_file(row.trace or "").is_file()
+        and all((run.path / artifact).is_file() for artifact in row.artifacts)
+        and (not has_other_rules(job, row) or can_score(run, job, row))
+    )
+
+
+def _copy_files(run: StoredRun, old: Place, folder: RunFolder, new: Place) -> None:
+    for source, target in zip(old.kept, new.kept, strict=True):
+        if os.path.exists(stale := f"{folder.path}/{target}"):
+            shutil.rmtree(stale)
+        if os.path.exists(f"{run.path}/{source}"):
+            folder.keep_all(run.path / source, target)
+    # Added to what a stopped attempt may have left there.
+    with (
+        open(f"{run.path}/{old.trace}", "rb") as events,
+        open(folder.descriptor(new.trace, os.O_RDWR | os.O_APPEND), "ab") as trace,
+    ):
+        trim(trace.fileno())
+        shutil.copyfileobj(events, trace)
+
+
+def _runs_in(paths: tuple[str, ...], own: Path, warn: Callable[[str], None]) -> list[StoredRun]:
+    folders: set[Path] = set()
+    for path in map(Path, paths):
+        found = [path] if path.is_file() else []
+        for depth in range(3):
+            found = found or [each.parent for each in path.glob("*/" * depth + MANIFEST)]
+        if not found:
+            warn(f"--reuse {path} holds no run yet, so nothing comes from it.")
+        folders.update(each.resolve() for each in found)
+    runs = []
+    for folder in sorted(folders - {own.resolve()}):
+        try:
+            runs.append(StoredRun(folder))
+        except UsageError as exc:
+            warn(f"--reuse passes over a run: {exc}")
+    return sorted(runs, key=lambda run: run.manifest.times.started_at, reverse=True)
