@@ -94,7 +94,8 @@ def write_parquet(run: StoredRun, target: BinaryIO) -> int:
         **dict.fromkeys(("cost_usd", "duration_s"), pa.float64()),
         **dict.fromkeys(("artifacts", "warnings"), pa.list_(pa.string())),
         "passed": pa.bool_(),
-        "score": pa.float64(),
+        **dict.fromkeys(("score", "saved_usd"), pa.float64()),
+        **dict.fromkeys(("saved_input_tokens", "saved_output_tokens"), pa.int64()),
         "started_at": pa.timestamp("ms", tz="UTC"),
     }
     verdict = [(name, types.get(name, pa.string())) for name in Verdict.__struct_fields__]

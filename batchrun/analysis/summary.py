@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from batchrun.analysis.idle_tools import IdleTools
 from batchrun.analysis.confusion import Confusion
+from batchrun.analysis.idle_tools import IdleTools
 from batchrun.analysis.statistics import Group, pass_at_k, standard_error
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError

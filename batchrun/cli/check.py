@@ -1,7 +1,11 @@
 """batchrun check"""
 
-from typing import Any
+from functools import partial
+from typing import Annotated, Any
 
+import typer
+
+from batchrun.analysis.wording import dollars
 from batchrun.cli import terminal
 from batchrun.cli.invoke import carry_out, make_invocation
 from batchrun.cli.options import JobsArgument, JsonFlag, with_settings
@@ -9,16 +13,26 @@ from batchrun.core import jsontext
 
 
 @with_settings
-def command(jobs: JobsArgument, as_json: JsonFlag = False, **given: Any) -> None:
-    """Check the jobs, the server and the sandbox, and say what would run. Generates nothing."""
-    from batchrun.runner.dryrun import check_jobs
+def command(
+    jobs: JobsArgument,
+    show: Annotated[
+        str | None, typer.Option(metavar="ID", help="Print this job's first request, and no more.")
+    ] = None,
+    as_json: JsonFlag = False,
+    **given: Any,
+) -> None:
+    """Check the jobs, server and sandbox, and say what would run and cost. Generates nothing."""
+    from batchrun.runner.dryrun import check_jobs, show_request
 
     invocation, display = make_invocation(jobs, given)
     forecast = None
     try:
+        if show is not None:
+            terminal.out_json(carry_out(partial(show_request, show), invocation))
+            return
         forecast = carry_out(check_jobs, invocation)
     finally:
-        display.close(is_success=forecast is not None)
+        display.close(is_success=forecast is not None or show is not None)
     if invocation.config.settings.quiet:
         return
     why = {reason.name.lower(): count for reason, count in forecast.to_run.items()}
@@ -34,7 +48,9 @@ def command(jobs: JobsArgument, as_json: JsonFlag = False, **given: Any) -> None
             "changed": forecast.changed,
             "restored": forecast.restored,
         }
-        terminal.out_json({**counts, "why": why, **edits, **place, **found})
+        terminal.out_json(
+            {**counts, "why": why, **edits, **place, **found, "estimate": forecast.estimate}
+        )
         return
     reasons = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in why.items())
     terminal.out(
@@ -46,9 +62,18 @@ def command(jobs: JobsArgument, as_json: JsonFlag = False, **given: Any) -> None
         terminal.out(
             f"resumes {forecast.path}, keeping {forecast.selected - to_run - reused:,} rows"
         )
+    if to_run:
+        terminal.out(f"estimate: {_in_words(**forecast.estimate)}")
     for model, finding in forecast.models.items():
         terminal.out(f"model {model}: {finding}")
     sandbox = forecast.sandbox or {"backend": "not needed", "not_enforced": ()}
     terminal.out(f"sandbox: {sandbox['backend']}")
     for gap in sandbox["not_enforced"]:
         terminal.out(f"  note: {gap}")
+
+
+def _in_words(input_tokens: int, min_usd: float | None, max_usd: float | None) -> str:
+    cost = "no price is known (--price gives one)"
+    if min_usd is not None:
+        cost = f"from {dollars(min_usd)} to {dollars(max_usd)}, if every job met its limits"
+    return f"about {input_tokens:,} tokens in the first requests; {cost}"

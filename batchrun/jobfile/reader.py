@@ -13,13 +13,13 @@ from typing import IO
 import msgspec
 from msgspec.structs import replace
 
-from batchrun.jobfile.sharing import SharedSystems
 from batchrun.core import jsontext
 from batchrun.core.errors import JobFileError, UsageError
 from batchrun.core.job import Job
 from batchrun.core.messages import Json
 from batchrun.jobfile import fingerprint, lines
 from batchrun.jobfile.builder import JobBuilder
+from batchrun.jobfile.sharing import SharedSystems
 from batchrun.settings.declarations import Settings
 
 MAX_PROBLEMS = 20

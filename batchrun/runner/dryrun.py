@@ -11,6 +11,7 @@ from batchrun.core.errors import (
     UsageError,
 )
 from batchrun.core.messages import Json
+from batchrun.runner.estimate import estimate, request_of
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.opening import claim_for, make_plan
 from batchrun.runner.preflight import prepare
@@ -30,6 +31,7 @@ class Forecast(msgspec.Struct, frozen=True):
     again: int  # finished jobs that would run again
     changed: list[str]
     restored: int
+    estimate: Json
 
 
 async def check_jobs(invocation: Invocation) -> Forecast:
@@ -44,9 +46,14 @@ async def check_jobs(invocation: Invocation) -> Forecast:
             )
         except OSError as exc:
             raise UsageError(f"Cannot use {exc.filename}: {exc.strerror}. Check it.") from exc
-        models = {}
+        models, cost = {}, {}
+        asking = bytes(why not in (Why.NOT, Why.SCORING, Why.REUSED) for why in plan.why)
+        jobs = plan.checked(prepared.jobs.where(asking))
         with invocation.stop.cancelling():
             models = await look_for_models(prepared.servers, invocation.observer.warn)
+            cost = await anyio.to_thread.run_sync(
+                estimate, jobs, prepared, invocation.config.settings
+            )
         invocation.stop.check()
         return Forecast(
             jobs=prepared.jobs.count,
@@ -59,4 +66,10 @@ async def check_jobs(invocation: Invocation) -> Forecast:
             again=plan.again.total(),
             changed=changed,
             restored=plan.restored,
+            estimate=cost,
         )
+
+
+async def show_request(job_id: str, invocation: Invocation) -> Json:
+    async with prepare(invocation) as prepared:
+        return await anyio.to_thread.run_sync(request_of, job_id, prepared)

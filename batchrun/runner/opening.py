@@ -6,7 +6,6 @@ These functions block. A stop breaks them off, and so does the caller's cancella
 import os
 import shutil
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import anyio.from_thread

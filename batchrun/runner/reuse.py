@@ -15,9 +15,9 @@ from pathlib import Path
 
 import msgspec
 
-from batchrun.core.messages import Json
 from batchrun.core.errors import UsageError
 from batchrun.core.job import Job
+from batchrun.core.messages import Json
 from batchrun.core.result import Result, Status, timestamp
 from batchrun.core.verdicts import await_scores, settle
 from batchrun.jobfile.reader import JobFile

@@ -81,7 +81,7 @@ class Scoring(msgspec.Struct, frozen=True, kw_only=True):
         model, usual = job.judge_model or "", Settings()
         endpoint = (self.settings.endpoints or {}).get(modelname.endpoint_of(model), {})
         timeout = max(self.settings.timeout, usual.timeout)
-        max_tokens = max(self.settings.max_tokens, usual.max_tokens)
+        max_tokens = max(self.settings.max_tokens, judge.MAX_TOKENS)
         return Job(
             id=job.id,
             index=job.index,

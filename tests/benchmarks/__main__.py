@@ -4,11 +4,14 @@ import argparse
 import compileall
 import resource
 
-from tests.benchmarks import alone, endpoints, race
+from tests.benchmarks import alone, endpoints, race, reusing
 from tests.benchmarks.harness import HERE
 
 CASES = alone.sandbox, alone.pacing, endpoints.replicas, endpoints.waiting, alone.growth
-ALONE = {case.__name__: case for case in (*CASES, alone.scoring, alone.million)}
+ALONE = {
+    case.__name__: case
+    for case in (*CASES, alone.scoring, reusing.reuse, reusing.reuse_million, alone.million)
+}
 
 parser = argparse.ArgumentParser(description="Time batchrun, alone and beside its peers.")
 parser.add_argument("names", nargs="*", help=f"of: {', '.join([*race.RACES, *ALONE])}")

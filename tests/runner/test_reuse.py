@@ -22,7 +22,9 @@ def test_a_second_night_asks_only_for_its_new_rows(server):
         return cli("run", write_jobs(prompts(numbers)), *flags).stderr
 
     assert "holds no run yet" in night("a", range(300))
-    assert "Reused: 300 answer(s), which saved 4,500 tokens and $6.00" in night("b", range(302, -1, -1))
+    assert "Reused: 300 answer(s), which saved 4,500 tokens and $6.00" in night(
+        "b", range(302, -1, -1)
+    )
     assert sorted(server.prompts) == ["row 300", "row 301", "row 302"]
     first = cli_json("summary", "runs/a")["run_id"]
     shutil.rmtree("runs/a")
@@ -123,7 +125,9 @@ def test_a_released_folder_counts(run, server, expect):
 
 
 @settings(max_examples=20)
-@given(st.lists(st.tuples(st.permutations(range(5)), st.integers(1, 5), st.integers(0, 1)), max_size=5))
+@given(
+    st.lists(st.tuples(st.permutations(range(5)), st.integers(1, 5), st.integers(0, 1)), max_size=5)
+)
 def test_no_mix_of_nights_and_resumes_asks_twice(server, nights):
     shutil.rmtree("runs", ignore_errors=True)
     server.requests.clear()
@@ -139,7 +143,10 @@ def test_a_long_shared_system_prompt_is_cached_on_anthropic(run, server):
     systems = {"a": "x" * 5000, "b": "x" * 5000, "alone": "y" * 5000, "c": "brief", "d": "brief"}
     run([{"prompt": p, "system": text} for p, text in systems.items()], model="anthropic:m")
     marked = [{"type": "text", "text": systems["a"], "cache_control": {"type": "ephemeral"}}]
-    assert {r.prompt: r.body["system"] for r in server.requests} == systems | {"a": marked, "b": marked}
+    assert {r.prompt: r.body["system"] for r in server.requests} == systems | {
+        "a": marked,
+        "b": marked,
+    }
 
 
 def test_the_summary_tells_of_tools_that_no_job_called(run, server):

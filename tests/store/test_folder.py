@@ -25,7 +25,8 @@ from tests.support.wire import Say, call
 COLUMNS = """id index run_id source_id sample status reason error output data passed model steps
 tool_calls attempts retries input_tokens output_tokens cached_tokens cost_usd started_at duration_s
 trace artifacts warnings fingerprint metadata
-score scores variant request_key score_key"""
+score scores variant request_key score_key
+reused_from saved_input_tokens saved_output_tokens saved_usd"""
 
 
 def test_a_run_leaves_rows_in_order_traces_and_a_manifest(server):

@@ -1,0 +1,100 @@
+"""What jobs would cost, by the size of their requests and by their limits. Nothing is sent."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from batchrun.agent import answers
+from batchrun.agent.builtin import builtin_tool
+from batchrun.agent.turn import MAX_CORRECTIONS
+from batchrun.core import jsontext, modelname
+from batchrun.core.errors import JobFailed, UsageError
+from batchrun.core.job import CAP_FIELDS, Job
+from batchrun.core.messages import Conversation, Json, Usage
+from batchrun.providers.protocols.registry import build_body, under_its_line
+from batchrun.providers.request import Request
+from batchrun.runner.preflight import Prepared
+from batchrun.scoring import judge
+from batchrun.settings.declarations import Settings
+
+_BYTES_PER_TOKEN = 4
+_CORRECTION_TOKENS = 150
+
+# Requests by model, input tokens and output tokens. A price can depend on a request's size.
+_Requests = Counter[tuple[str, int, int]]
+
+
+def first_request(job: Job, prepared: Prepared) -> Json:
+    server, own = prepared.servers.by_model[job.model], prepared.host.own_tools
+    tools = [(own.get(name) or builtin_tool(name)).spec for name in job.tools]
+    conversation = Conversation(answers.system_prompt(job), job.messages, tools, job.schema)
+    name, job = modelname.split(job.model)[1], under_its_line(job)
+    request = Request(job, conversation, name, server.endpoint, server.rules.stream)
+    return build_body(server.endpoint.protocol(job), request)
+
+
+def request_of(job_id: str, prepared: Prepared) -> Json:
+    for job in prepared.jobs.where(prepared.jobs.selected):
+        if job_id in (job.id, job.source_id):
+            try:
+                if job.problem:
+                    raise UsageError(job.problem)
+                return first_request(job, prepared)
+            except JobFailed as exc:
+                raise UsageError(f"Job {job_id}: {exc}") from exc
+    raise UsageError(f"--show: no selected job has the id {job_id!r}. Check it.")
+
+
+def estimate(jobs: Iterable[Job], prepared: Prepared, settings: Settings) -> Json:
+    least, most, input_tokens = _Requests(), _Requests(), 0
+    for job in jobs:
+        try:
+            body = {} if job.problem else first_request(job, prepared)
+        except JobFailed:  # as it will in the run, at no cost
+            continue
+        if body:
+            read, cap = _tokens(body), _cap(job, body)
+            input_tokens += read
+            least[job.model, read, 1] += 1
+            for size in _largest_requests(job, read, cap, settings):
+                most[job.model, size, cap] += settings.attempts
+            if job.judge_model:
+                read = _tokens([judge.SYSTEM, job.messages, job.expect_rubric])
+                least[job.judge_model, read, 1] += 1
+                most[job.judge_model, read + cap, max(settings.max_tokens, judge.MAX_TOKENS)] += 1
+    prices = {"min_usd": _cost(least, prepared), "max_usd": _cost(most, prepared)}
+    return {"input_tokens": input_tokens, **prices}
+
+
+def _tokens(value: object) -> int:
+    return len(jsontext.encode(value)) // _BYTES_PER_TOKEN
+
+
+def _cap(job: Job, body: Json) -> int:
+    caps = (body[name] for name in CAP_FIELDS if isinstance(body.get(name), int))
+    choices = body["n"] if isinstance(body.get("n"), int) else 1
+    return int(next(caps, job.limits.max_tokens) * choices)
+
+
+def _largest_requests(job: Job, read: int, cap: int, settings: Settings) -> Iterable[int]:
+    """The input of each request of the dearest attempt that the limits allow."""
+    limits, steps, growth = job.limits, 1, cap
+    if job.tools:
+        steps, growth = limits.max_steps, cap + settings.max_tool_output // _BYTES_PER_TOKEN
+    elif job.schema is not None and not job.batch_line:
+        steps, growth = min(limits.max_steps, 1 + MAX_CORRECTIONS), cap + _CORRECTION_TOKENS
+    left = limits.max_total_tokens or math.inf
+    for size in range(read, read + steps * growth, growth):
+        # Later sizes are rounded up, so that a large file has few of them to price.
+        yield size if size == read else size + -size % 256
+        if (left := left - size - cap) <= 0:
+            return
+
+
+def _cost(requests: _Requests, prepared: Prepared) -> float | None:
+    total = 0.0
+    for (model, read, written), count in requests.items():
+        if (price := prepared.servers.prices[model]) is None:
+            return None
+        total += count * price(Usage(read, written))
+    return round(total, 10)
