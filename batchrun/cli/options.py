@@ -12,7 +12,11 @@ from batchrun.settings import parsers
 from batchrun.settings.declarations import OPTIONS, Settings, flag
 
 JobsArgument = Annotated[
-    str, typer.Argument(metavar="JOBS.jsonl", help="The jobs file, or - for standard input.")
+    str,
+    typer.Argument(
+        metavar="JOBS",
+        help="A JSONL, CSV, TSV, xlsx, Parquet or JSON file, or - for standard input.",
+    ),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]

@@ -7,23 +7,15 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from batchrun.core import jsontext
+from batchrun.jobfile.readers.rows import Unreadable
 
 MAX_LINE_BYTES = 32 * 2**20
 ONE_A_LINE = "Put one JSON object on each line"
 
-_OTHER_FORMATS = {
-    b"\x1f\x8b": "compressed with gzip. Pipe it in: gunzip -c FILE | batchrun run -",
-    b"PK\x03\x04": "a spreadsheet or zip archive. Export it as JSONL.",
-    b"PAR1": "Parquet. Export it as JSONL.",
-}
-_ARRAY = f"this is a JSON array. {ONE_A_LINE}; `jq -c '.[]'` converts it."
+_ARRAY = "this is a JSON array. Name the file .json, or convert it with `jq -c '.[]'`."
 _PRETTY = f"this is pretty-printed JSON. {ONE_A_LINE}; `jq -c .` converts it."
 _SPREAD_OVER_LINES = {b"[": _ARRAY, b"{": _PRETTY}
 _needs_repair = re.compile(r"\\u[dD][89a-fA-F]").search
-
-
-class WrongFormat(ValueError):
-    """No line of the file can be read, so skipping lines would not help."""
 
 
 def split(source: IO[bytes]) -> Iterator[tuple[int, bytes]]:
@@ -43,13 +35,10 @@ def split(source: IO[bytes]) -> Iterator[tuple[int, bytes]]:
 
 
 def _check_format(start: bytes) -> None:
-    for magic, advice in _OTHER_FORMATS.items():
-        if start.startswith(magic):
-            raise WrongFormat(f"the file is {advice}")
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in start[:4]:
-        raise WrongFormat("the file is UTF-16 or UTF-32. Save it again as UTF-8.")
+        raise Unreadable("the file is UTF-16 or UTF-32. Save it again as UTF-8.", 1)
     if (opening := start.removeprefix(codecs.BOM_UTF8).strip()) in _SPREAD_OVER_LINES:
-        raise WrongFormat(_SPREAD_OVER_LINES[opening])
+        raise Unreadable(_SPREAD_OVER_LINES[opening], 1)
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -120,6 +109,8 @@ def _explain(text: str, error: json.JSONDecodeError) -> str:
         return f"{rest[:20]!r} follows the object. {ONE_A_LINE}, with nothing after it."
     if text.startswith(("#", "//", "/*")):
         return "JSONL has no comments. Remove the line."
+    if not text.startswith("{") and re.fullmatch(r'[\w "]+([,;\t][\w "]+)+', text[:200]):
+        return f"{text[:30]!r} is not JSON. If this is a table, name the file .csv or .tsv."
     if not text.startswith("{"):
         return f'{text[:30]!r} is not JSON. {ONE_A_LINE}, such as {{"prompt": "..."}}.'
     if rest.startswith(("'", "\u201c", "\u2018")):

@@ -7,7 +7,7 @@ import hashlib
 import os
 import tempfile
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO
 
 import msgspec
@@ -19,10 +19,13 @@ from batchrun.core.job import Job
 from batchrun.core.messages import Json
 from batchrun.jobfile import fingerprint, lines
 from batchrun.jobfile.builder import JobBuilder
+from batchrun.jobfile.readers import formats
+from batchrun.jobfile.readers.rows import Reading, Row, Unreadable
 from batchrun.jobfile.sharing import SharedSystems
 from batchrun.settings.declarations import Settings
 
 MAX_PROBLEMS = 20
+_UNITS = {"jsonl": "line", "json": "item"}
 _REPLACED = "A lone surrogate in the job's line was replaced with U+FFFD."
 _decode_job = msgspec.json.Decoder(Job).decode
 
@@ -50,8 +53,18 @@ class Selection:
 class JobFile:
     """The checked jobs of one file, which can be iterated one pass at a time."""
 
-    def __init__(self, name: str, builder: JobBuilder, settings: Settings, tmpdir: str) -> None:
+    def __init__(
+        self,
+        name: str,
+        builder: JobBuilder,
+        settings: Settings,
+        tmpdir: str,
+        row_name: Callable[[int], str] | None = None,
+    ) -> None:
+        """*row_name* is for lines that the user knows by something other than their number."""
         self.name = name
+        self.format = "jsonl"
+        self.warnings: dict[str, None] = {}
         self.inputs = builder.inputs
         self.copy = tempfile.TemporaryFile(dir=tmpdir)  # noqa: SIM115
         self.count = 0
@@ -65,6 +78,8 @@ class JobFile:
         self._spool = tempfile.TemporaryFile(dir=tmpdir)  # noqa: SIM115
         self._builder = builder
         self._systems = SharedSystems()
+        self._tmpdir = tmpdir
+        self._row_name = row_name
         self._settings = settings
         self._selection = Selection(settings.shard, settings.only, settings.limit)
         self._lines_by_id: dict[bytes, int] = {}
@@ -103,20 +118,13 @@ class JobFile:
 
     def read(self, source: IO[bytes]) -> None:
         """Take in every line, or raise JobFileError with the first problems."""
-        problems: list[str] = []
+        reading = Reading(self._settings, self._tmpdir, self._warn)
         try:
-            for position, (number, line) in enumerate(lines.split(source), 1):
-                problem = self._add_line(line, number, str(position))
-                if problem and not self._settings.skip_invalid:
-                    problems.append(problem)
-                    if len(problems) == MAX_PROBLEMS or len(line) > lines.MAX_LINE_BYTES:
-                        problems.append("The rest of the file was not checked.")
-                        break
-                self.copy.write(
-                    (line.decode(errors="replace").encode() if problem else line) + b"\n"
-                )
-        except lines.WrongFormat as exc:
-            raise JobFileError(f"{self.name}:1: {exc}") from exc
+            with formats.opened(source, self.name, reading) as (self.format, rows):
+                problems = self._add_rows(rows)
+        except Unreadable as exc:
+            where = f"{self.name}:{exc.number}" if exc.number else self.name
+            raise JobFileError(jsontext.repair_text(f"{where}: {exc}")) from exc
         if problems:
             raise JobFileError("\n".join(problems))
         if not self.count and not self._settings.allow_empty:
@@ -129,14 +137,41 @@ class JobFile:
         self.copy.flush()
         self._spool.flush()
 
-    def _add_line(self, line: bytes, number: int, position: str) -> str | None:
+    def _warn(self, warning: str) -> None:
+        if len(self.warnings) < MAX_PROBLEMS:
+            self.warnings[f"{self.name}: {warning}"] = None
+
+    def _add_rows(self, rows: Iterator[Row]) -> list[str]:
+        problems: list[str] = []
+        for position, (number, line, fault) in enumerate(rows, 1):
+            problem = self._add_line(line, number, str(position), fault)
+            if problem and not self._settings.skip_invalid:
+                problems.append(problem)
+                if len(problems) == MAX_PROBLEMS or len(line) > lines.MAX_LINE_BYTES:
+                    problems.append("The rest of the file was not checked.")
+                    break
+            self.copy.write((line.decode(errors="replace").encode() if problem else line) + b"\n")
+        # How the table was understood may be the cause.
+        return problems and [*self.warnings, *problems]
+
+    def _called(self, number: int) -> str:
+        if self._row_name:
+            return self._row_name(number)
+        return f"{_UNITS.get(self.format, 'row')} {number}"
+
+    def _where(self, number: int) -> str:
+        if self._row_name or self.format == "json":
+            return f"{self.name}: {self._called(number)}"
+        return f"{self.name}:{number}"
+
+    def _add_line(self, line: bytes, number: int, position: str, fault: str | None) -> str | None:
         """Add the line's jobs, one variant at a time. Return its first problem."""
-        written, fault, problem = None, None, None
+        written, problem = None, None
         try:
             row, was_repaired = lines.decode(line)
             written = self._claim_id(row, number, position)
         except ValueError as exc:
-            fault = str(exc)
+            fault = fault or str(exc)
             self._nameless[position] = number
         job_id, has_id = written or position, written is not None
         for builder in self._builder.variants:
@@ -157,7 +192,7 @@ class JobFile:
                     index=self.count,
                     has_id=has_id,
                     limits=builder.limits,
-                    problem=jsontext.repair_text(f"{self.name}:{number}: {under}{exc}"),
+                    problem=jsontext.repair_text(f"{self._where(number)}: {under}{exc}"),
                     fingerprint=(key := fingerprint.of_bytes(line)),
                     request_key=key,
                 )
@@ -173,7 +208,7 @@ class JobFile:
         if first != number:
             whose = "the id" if written else "this line has no id, and its position"
             raise ValueError(
-                f"{whose} {(written or position)[:60]!r} is taken by line {first}. "
+                f"{whose} {(written or position)[:60]!r} is taken by {self._called(first)}. "
                 "Give each job its own id."
             )
         return written

@@ -8,6 +8,7 @@ import msgspec
 
 from batchrun.core.stopping import Stop
 from batchrun.core.tool import Function
+from batchrun.jobfile.readers.formats import unpacked_name
 from batchrun.runner.observer import Observer
 from batchrun.settings.sources import Config
 
@@ -18,10 +19,12 @@ class Source(msgspec.Struct, frozen=True):
     name: str  # for messages
     stem: str  # for the run folder
     open: Callable[[], IO[bytes]]
+    row_name: Callable[[int], str] | None = None  # for messages, given a line's number
 
     @classmethod
     def of_path(cls, path: Path) -> "Source":
-        return cls(str(path), path.stem.lstrip(".") or "jobs", lambda: path.open("rb"))
+        stem = unpacked_name(str(path)).stem
+        return cls(str(path), stem.lstrip(".") or "jobs", lambda: path.open("rb"))
 
 
 class Invocation(msgspec.Struct, frozen=True):

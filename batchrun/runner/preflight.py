@@ -106,7 +106,9 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
     scorers = own_scorers(settings.scorers_from, invocation.scorers)
     builder = JobBuilder(config, tools, {name: each.digest for name, each in scorers.items()})
     try:
-        jobs = JobFile(invocation.source.name, builder, settings, tmpdir)
+        jobs = JobFile(
+            invocation.source.name, builder, settings, tmpdir, invocation.source.row_name
+        )
     except OSError as exc:
         if is_disk_full(exc):
             raise cannot_write(exc, tmpdir) from exc
@@ -118,7 +120,7 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
     stack.push_async_callback(servers.aclose)
     stack.callback(host.close)
     servers.connect(jobs.models, config, invocation.observer.status)
-    warnings = [*config.warnings, *builder.warnings]
+    warnings = [*config.warnings, *jobs.warnings, *builder.warnings]
     engine = partial(run_attempt, host)
     prepared = Prepared(jobs=jobs, servers=servers, host=host, engine=engine, warnings=warnings)
     prepared.scorers = scorers
@@ -146,7 +148,7 @@ def _read(source: Source, jobs: JobFile, tmpdir: str) -> None:
     except OSError as exc:
         if is_disk_full(exc):
             raise cannot_write(exc, tmpdir) from exc
-        raise UsageError(f"Cannot read {source.name}: {exc.strerror}. Name a JSONL file.") from exc
+        raise UsageError(f"Cannot read {source.name}: {exc.strerror}. Name a jobs file.") from exc
 
 
 def _fit_concurrency(prepared: Prepared, asked: int | None) -> None:

@@ -156,6 +156,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         "Run each job with each value of a job default or template.", repeats=True)] = None
     id_field: Annotated[str, Option(
         INPUT, p.filled_text, "NAME", "Field that holds a job's id.")] = "id"
+    sheet: Annotated[str | None, Option(
+        INPUT, p.filled_text, "NAME", "Sheet to read, of a workbook that has several.")] = None
     samples: Annotated[int, Option(
         INPUT, COUNT, "N", "Run each job N times.")] = 1
     skip_invalid: Annotated[bool, Option(

@@ -32,6 +32,7 @@ def saved(data):
         CLEAN.replace(b"\n", b"\r\n"),
         b"\n \t\n" + CLEAN.replace(b"\n", b"\n\r\n"),
         CLEAN.rstrip(),
+        gzip.compress(CLEAN, mtime=0),
         CLEAN.replace(b'"prompt"', b'"Prompt"').replace(b'"id"', b'"ID"'),
     ],
 )
@@ -51,7 +52,6 @@ def test_a_file_saved_another_way_gives_the_same_rows(run, data):
         (CLEAN.decode().encode("utf-16"), 1, "UTF-16"),
         (CLEAN.decode().encode("utf-16-le"), 1, "UTF-16"),
         (GOOD + '{"prompt": "café"}'.encode("cp1252"), 2, "not UTF-8"),
-        (gzip.compress(GOOD, mtime=0), 1, "gunzip"),
         (GOOD.replace(b"\n", b"\r") * 2, 1, "CR alone"),
         (GOOD + b"\n{'prompt': 'a'}", 3, "double quotes"),
         (GOOD + b'{"prompt": "a"},', 2, "follows the object"),
@@ -67,7 +67,7 @@ def test_a_file_saved_another_way_gives_the_same_rows(run, data):
         (b"[" * 200_000, 1, "100 deep"),
         (b'{"prompt": "a", "x": ' + b"9" * 5000 + b"}", 1, "300 digits"),
     ],
-    ids=range(22),
+    ids=range(21),
 )
 def test_a_bad_file_is_refused_with_its_line_and_cause(run, server, data, line, cause):
     with pytest.raises(ValueError, match=f"(?m)^jobs.jsonl:{line}: .*{cause}"):
