@@ -86,7 +86,7 @@ def _closing_lines(ending: "Ending") -> list[str]:
         )
     if ending.judged.tokens:
         cost = f" and {wording.dollars(usd)}" if (usd := ending.judged.cost_usd) else ""
-        lines.append(f"The judge used another {ending.judged.tokens:,} tokens{cost}.")
+        lines.append(f"The judge used another {ending.judged.tokens:,} tokens{cost} this time.")
     if ending.commonest_failure:
         row, count = ending.commonest_failure
         example = f"{jsontext.shorten(row.id, 60)}: {jsontext.shorten(row.error or '', 500)}"

@@ -18,6 +18,14 @@ _NUMBER = re.compile(
     # Not numbers: what is raised or lowered after a unit or a name, as in m^2 and x_1.
     (?<=[^\W\d_]|[}})])[\^_](?:\{{[-+]?\d+\}}|(?<=\^)-?\d+|\d+(?![\d_]))
     |
+    (?<=[A-Za-z])\d\d?(?![.,]?\d)  # as in CO2
+    |
+    # A value, but not one that digits give.
+    (?P<symbolic>
+        (?:\\sqrt\s?\{{?|√\(?){_PLAIN} | \d+\s?(?:\\pi\b|π)(?:/\d+)? | (?:\\pi|π)/\d+
+        | \\[dt]?frac\{{[^{{}}]*(?:[a-zπ]|\{{[^{{}}]*\}})[^{{}}]*\}}\{{\d+\}}
+    )
+    |
     # A dash after a word or a number is a hyphen or a range.
     (?P<sign>(?<![^\W_])(?<![-)%])-(?:[*_`]{{1,3}}|\\?[$€£¥₹]|\\\(|\s(?=\\[dt]?frac)){{0,3}})?
     (?:
@@ -25,9 +33,10 @@ _NUMBER = re.compile(
         (?:\{{(?P<top>-?{_PLAIN})\}}|(?P<short_top>\d))
         (?:\{{(?P<bottom>-?{_PLAIN})\}}|(?P<short_bottom>\d))
     |
+        (?:(?P<wholes>\d+)\ (?=\d\d?/\d\d?(?![/\d])))?
         (?P<in_a_date>(?<=/))?(?P<plain>{_PLAIN})
         (?:
-            (?(in_a_date)(?!))/(?P<over>\d+)(?![/\d]|[.,]\d)
+            (?(in_a_date)(?!))(?:/|\ /\ )(?P<over>\d+)(?![/\d]|[.,]\d)
         |
             (?:[eE]|\s?(?:\\times|\\cdot|[x*×·])\s?10\^)(?P<power>\{{[-+]?\d+\}}|[-+]?\d+)
         )?
@@ -55,12 +64,12 @@ def last(text: str) -> Number | None:
         start = max(0, end - _WINDOW_CHARS)
         # No number spans lines, and most last lines are short.
         start = max(start, text.rfind("\n", start, end))
-        window = text[start : end + 2]
+        window = text[start : end + 5]
         window = window if window.isascii() else window.translate(_MINUS)
         for found in reversed(list(_NUMBER.finditer(window))):
             if found.lastgroup:
                 is_cut = start and not found.start()
-                return None if is_cut else _read(found)
+                return None if is_cut or found["symbolic"] else _read(found)
         end = start
     return None
 
@@ -84,7 +93,7 @@ def _after_last_digit(text: str, end: int) -> int:
 def _read(found: re.Match[str]) -> Number | None:
     sign = "-" if found["sign"] else ""
     if found["plain"]:
-        top, bottom, units = _digits(found["plain"]), found["over"], None
+        top, bottom, units = _digits(found["plain"]), found["over"], found["wholes"]
     else:
         top = _digits(found["top"] or found["short_top"])
         bottom, units = found["bottom"] or found["short_bottom"], found["units"]

@@ -15,7 +15,8 @@ from batchrun.core.threads import run_abandonable
 
 MAX_SHOWN_CHARS = 2000
 _LONG_CHARS = 100_000
-_FENCE = re.compile(r"^([ \t]*)(`{3,}|~{3,})([^`\n]*)$", re.MULTILINE)
+# On a line of its own, or with a language at the end of a sentence.
+_FENCE = re.compile(r"(^[ \t]*|(?<=[:.] )(?=```\w))(`{3,}|~{3,})([^`\n]*)$", re.MULTILINE)
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-z]) ?")
 _WRAPPED = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
 _BRACE = re.compile(r"\\.|[{}]")

@@ -65,7 +65,7 @@ async def _same_number(answer: Answer) -> Verdict:
     wanted, got = numbers.last(answer.job.expect_number or ""), numbers.last(answer.text)
     assert wanted
     if got is None:
-        return verdict("expect_number", False, wanted.text, None, "The answer has no number.")
+        return verdict("expect_number", False, wanted.text, None, "No plain number was found.")
     passed = wanted.value == got.value
     note = None if passed else "The answer's last number is another."
     return verdict("expect_number", passed, wanted.text, got.text, note)

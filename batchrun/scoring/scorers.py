@@ -1,6 +1,8 @@
 """The user's own scorers, as rules."""
 
+import contextlib
 import copy
+import functools
 import hashlib
 import inspect
 from collections.abc import Iterable
@@ -64,12 +66,25 @@ def own_scorers(files: Iterable[str], functions: Iterable[Function]) -> dict[str
     scorers: dict[str, Scorer] = {}
     for scorer in (
         *found,
-        *(Scorer(function, own_code.code_of(function)) for function in functions),
+        *(Scorer(function, _with_values(function)) for function in functions),
     ):
         if scorer.name in scorers or scorer.name in RULE_FIELDS:
             raise UsageError(f"The scorer name {scorer.name} is taken. Rename the function.")
         scorers[scorer.name] = scorer
     return scorers
+
+
+def _with_values(function: Function) -> bytes:
+    """Its code, and the plain values that it was made with, as by `at_most(9)`."""
+    values: list[object] = []
+    if isinstance(function, functools.partial):
+        values, function = [*function.args, *function.keywords.values()], function.func
+    values += getattr(function, "__defaults__", None) or ()
+    for cell in getattr(function, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # not yet assigned
+            values.append(cell.cell_contents)
+    plain = [value for value in values if isinstance(value, str | int | float)]
+    return own_code.code_of(function) + repr(plain).encode()
 
 
 def _place(error: BaseException) -> str:

@@ -83,6 +83,16 @@ def test_a_broken_scorer_keeps_the_answer_and_its_mending_costs_nothing(server):
         assert (column(rows_of(), "passed"), len(server.requests)) == ([passed], 1)
 
 
+def test_a_scorer_made_with_another_value_is_another_rule(run):
+    def at_most(size):
+        return lambda answer, row: len(answer) <= size
+
+    for size in (1, 9):
+        assert (
+            run(["a"], out="out", resume=True, scorers=at_most(size)).summary["passed"] == size // 9
+        )
+
+
 def test_a_scorer_that_hangs_is_a_check_error(one):
     row = one({"scorers": lambda answer, row: time.sleep(5)}, check_timeout=0.05)
     assert (row["reason"], "--check-timeout" in row["error"]) == ("check_error", True)
@@ -111,6 +121,7 @@ def test_a_judge_is_traced_and_counted_but_not_in_the_row(run, judged):
         (False, "so False"),
     ]
     assert (column(rows, "input_tokens"), manifest_of()["spent"]["tokens"]) == ([10, 10], 270)
+    assert "270 tokens in all; 240 are in no row" in cli("summary", "out").stdout
     kinds = "job request response scoring judge_request judge_response verdict end"
     assert column(done.trace("good"), "kind") == kinds.split()
 
