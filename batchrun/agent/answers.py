@@ -5,7 +5,7 @@ import re
 from batchrun.core import answer_json, jsontext
 from batchrun.core.job import Job
 from batchrun.core.matcher import Matcher
-from batchrun.core.messages import Reply
+from batchrun.core.messages import Json, Reply
 from batchrun.core.outcome import Outcome
 from batchrun.core.result import Reason
 
@@ -20,24 +20,38 @@ _CALL_IN_MARKUP = re.compile(
 
 
 def system_prompt(job: Job) -> str | None:
-    """The job's own, and the schema: constrained output alone does not tell a model its fields."""
-    if job.schema is None or job.batch_line:
-        return job.system
+    return job.system if job.follow_ups or job.batch_line else _with_schema(job.system, job)
+
+
+def follow_ups(job: Job) -> list[str]:
+    """As they are sent. In the system prompt, the schema would shape the earlier answers too."""
+    return [
+        *job.follow_ups[:-1],
+        *(_with_schema(last, job) or last for last in job.follow_ups[-1:]),
+    ]
+
+
+def _with_schema(text: str | None, job: Job) -> str | None:
+    """Constrained output alone does not tell a model its fields."""
+    if job.schema is None:
+        return text
     schema = jsontext.as_text(job.schema)
     # The schema does not come last, or a small model answers with a copy of it.
     rule = (
         f"Your final answer must be valid under this JSON Schema: {schema}\n"
         "Reply with the JSON data alone. Do not repeat the schema."
     )
-    return f"{job.system}\n\n{rule}" if job.system else rule
+    return f"{text}\n\n{rule}" if text else rule
 
 
 def correction(miss: str) -> str:
     return f"That answer does not meet the schema: {miss}. Reply with only the corrected JSON."
 
 
-async def accept(reply: Reply, job: Job, outcome: Outcome, matcher: Matcher) -> str | None:
-    """Settle *outcome* with a final reply, or return how the reply misses the schema."""
+async def accept(
+    reply: Reply, job: Job, schema: Json | None, outcome: Outcome, matcher: Matcher
+) -> str | None:
+    """Settle *outcome* with a turn's last reply, or return how the reply misses *schema*."""
     text = reply.text
     if not text.strip():
         cause = "only thought" if reply.thinking else "said nothing"
@@ -48,13 +62,13 @@ async def accept(reply: Reply, job: Job, outcome: Outcome, matcher: Matcher) -> 
             f"The answer holds a call to {name} written as text, which was not run. "
             "The model or its template may not support tools."
         )
-    if job.schema is None:
+    if schema is None:
         return None
     try:
         data = await answer_json.read(text)
     except ValueError as exc:
         return f"it is not JSON ({exc})"
-    if miss := await matcher.first_miss(job.schema, data, text):
+    if miss := await matcher.first_miss(schema, data, text):
         return miss
     outcome.data = data
     return None

@@ -16,16 +16,25 @@ async def run_turn(
     job: Job, model: Model, tools: Toolbox, clock: Clock, record: Recorder, outcome: Outcome
 ) -> None:
     """Fill in *outcome*. A timeout or a failed request raises JobFailed."""
+    await _converse(job, model, tools, clock, record, outcome)
+    if outcome.reason and job.follow_ups:
+        turn, turns = len(outcome.earlier_answers) + 1, len(job.follow_ups) + 1
+        outcome.error = f"In turn {turn} of {turns}: {outcome.error}"
+
+
+async def _converse(
+    job: Job, model: Model, tools: Toolbox, clock: Clock, record: Recorder, outcome: Outcome
+) -> None:
     limits, system = job.limits, answers.system_prompt(job)
     history: list[Json | Reply] = list(job.messages)
+    unsent = answers.follow_ups(job)
     tokens = corrections = 0
     while outcome.steps < limits.max_steps:
         if limits.max_total_tokens is not None and tokens >= limits.max_total_tokens:
             message = f"No answer within {limits.max_total_tokens} tokens. Raise max_total_tokens."
             return outcome.fail(Reason.TOKEN_LIMIT, message)
-        conversation = Conversation(
-            system, history, tools.specs, job.schema, answer_now=corrections > 0
-        )
+        schema = None if unsent else job.schema
+        conversation = Conversation(system, history, tools.specs, schema, corrections > 0)
         reply = await model.reply(conversation, clock)
         _note(reply, outcome)
         tokens += reply.usage.tokens
@@ -43,8 +52,13 @@ async def run_turn(
             history.append(await tools.run(call))
         if reply.tool_calls or reply.finish is Finish.PAUSE:
             continue
-        if (miss := await answers.accept(reply, job, outcome, tools.matcher)) is None:
-            return None
+        if (miss := await answers.accept(reply, job, schema, outcome, tools.matcher)) is None:
+            if outcome.reason or not unsent:
+                return None
+            outcome.earlier_answers += (reply.text,)
+            record("follow_up", {"text": unsent[0]})
+            history.append({"role": "user", "content": unsent.pop(0)})
+            continue
         if corrections == MAX_CORRECTIONS or outcome.steps == limits.max_steps or job.batch_line:
             message = f"The answer does not meet the schema: {miss}. Simplify it, or the task."
             return outcome.fail(Reason.INVALID_OUTPUT, message)

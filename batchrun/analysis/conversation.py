@@ -54,6 +54,8 @@ def passages(event: Json) -> Iterator[Passage]:
             yield Passage("problem" if event["is_error"] else "result", title, event["output"])
         case "correction":
             yield Passage("user", "correction", event["text"])
+        case "follow_up":
+            yield Passage("user", "user", event["text"])
         case "retry":
             title = "another attempt" if "next_attempt" in event else "retry"
             yield Passage("problem", title, event["error"] or "")
@@ -168,7 +170,7 @@ def training_example(events: Iterable[Json]) -> Json:
             case "tool":
                 result = {"tool_call_id": event["id"], "content": event["output"]}
                 messages.append({"role": "tool", **result})
-            case "correction":
+            case "correction" | "follow_up":
                 messages.append({"role": "user", "content": event["text"]})
     opening = [{"role": "system", "content": system}] if system else []
     offered = {"tools": list(map(_chat_tool, tools))} if tools else {}

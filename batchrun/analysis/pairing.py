@@ -16,7 +16,7 @@ from batchrun.store.folder import JOBS
 from batchrun.store.reader import StoredRun
 
 Key = str | int  # an id, or the number of a task
-_TASK_FIELDS = ("prompt", "messages", "files", "inputs")
+_TASK_FIELDS = ("prompt", "messages", "follow_ups", "attach", "files", "inputs")
 _decode = json.JSONDecoder(parse_constant=lambda _: None).decode
 _canonical = json.JSONEncoder(sort_keys=True).encode
 

@@ -51,6 +51,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
     model: str = ""
     system: str | None = None
     messages: list[dict[str, Any]] = []  # OpenAI's chat shape
+    follow_ups: tuple[str, ...] = ()
+    earlier_answers: tuple[str, ...] = ()  # the one before each follow-up, known once it has run
     tools: tuple[str, ...] = ()
     files: dict[str, str] = {}
     inputs: tuple[str, ...] = ()

@@ -12,6 +12,7 @@ class Outcome(msgspec.Struct, gc=False):
     error: str | None = None
     output: str | None = None
     data: Any = None
+    earlier_answers: tuple[str, ...] = ()  # those that a follow-up came after
     check: Verdict | None = None
     steps: int = 0
     tool_calls: int = 0

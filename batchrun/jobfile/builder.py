@@ -172,6 +172,7 @@ class JobBuilder:
         if params := self._endpoints[modelname.endpoint_of(values["model"])].get("params"):
             values["params"] = params | values.get("params", {})
         self._rules.complete(values)
+        _check_turns(values, limits, is_batch_line=batch_line is not None)
         if extra:
             self._note_odd_names(extra)
             values["metadata"] = (
@@ -311,6 +312,18 @@ def _check_schema(schema: Json | None) -> None:
         from batchrun.jobfile.schemas import check_schema
 
         check_schema(schema)
+
+
+def _check_turns(values: Json, limits: Limits, is_batch_line: bool) -> None:
+    if not (count := len(values.get("follow_ups", ()))):
+        return
+    if is_batch_line:
+        raise ValueError("a vendor's request line gets one reply, so no follow_ups. Use messages.")
+    if count >= limits.max_steps:
+        raise ValueError(
+            f"{count} follow_ups need at least {count + 1} replies, and max_steps is "
+            f"{limits.max_steps} for the whole conversation. Raise max_steps."
+        )
 
 
 def _conversation(prompt: Any, messages: Any, extra: Json) -> list[Json]:

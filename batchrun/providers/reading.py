@@ -260,7 +260,7 @@ class Reader(ABC):
 
     def _job_names(self, tag: str) -> bool:
         job = self.request.job
-        given = (text_of(message.get("content")) for message in job.messages)
+        given = (*(text_of(message.get("content")) for message in job.messages), *job.follow_ups)
         return tag in (job.system or "") or any(tag in text for text in given)
 
 

@@ -23,7 +23,8 @@ def describe(job: Job) -> Json:
     """The job's fields for its trace. Of those that jobs.jsonl or a request holds, a checksum."""
     values = ((name, getattr(job, name)) for name in _SUMMED)
     sums = {name: zlib.crc32(_canonical(value)) for name, value in values if value not in _UNSET}
-    return {name: getattr(job, name) for name in _SHOWN} | {"checksums": sums}
+    more = {"follow_ups": job.follow_ups} if job.follow_ups else {}
+    return {name: getattr(job, name) for name in _SHOWN} | more | {"checksums": sums}
 
 
 def changed_fields(plan: Plan, run: StoredRun, settings: Json) -> list[str]:

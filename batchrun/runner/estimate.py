@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
+from itertools import accumulate
 
 from batchrun.agent import answers
 from batchrun.agent.builtin import builtin_tool
@@ -27,7 +28,8 @@ _Requests = Counter[tuple[str, int, int]]
 def first_request(job: Job, prepared: Prepared) -> Json:
     server, own = prepared.servers.by_model[job.model], prepared.host.own_tools
     tools = [(own.get(name) or builtin_tool(name)).spec for name in job.tools]
-    conversation = Conversation(answers.system_prompt(job), job.messages, tools, job.schema)
+    schema = None if job.follow_ups else job.schema
+    conversation = Conversation(answers.system_prompt(job), job.messages, tools, schema)
     name, job = modelname.split(job.model)[1], under_its_line(job)
     request = Request(job, conversation, name, server.endpoint, server.rules.stream)
     return build_body(server.endpoint.protocol(job), request)
@@ -55,12 +57,14 @@ def estimate(jobs: Iterable[Job], prepared: Prepared, settings: Settings) -> Jso
         if body:
             read, cap = _tokens(body), _cap(job, body)
             input_tokens += read
-            least[job.model, read, 1] += 1
+            for size in accumulate(map(_tokens, answers.follow_ups(job)), initial=read):
+                least[job.model, size, 1] += 1
             for size in _largest_requests(job, read, cap, settings):
                 most[job.model, size, cap] += settings.attempts
             if job.judge_model:
-                read = _tokens([judge.SYSTEM, job.messages, job.expect_rubric])
+                read = _tokens([judge.SYSTEM, job.messages, *job.follow_ups, job.expect_rubric])
                 least[job.judge_model, read, 1] += 1
+                read += cap * len(job.follow_ups)
                 most[job.judge_model, read + cap, max(settings.max_tokens, judge.MAX_TOKENS)] += 1
     prices = {"min_usd": _cost(least, prepared), "max_usd": _cost(most, prepared)}
     return {"input_tokens": input_tokens, **prices}
@@ -83,6 +87,9 @@ def _largest_requests(job: Job, read: int, cap: int, settings: Settings) -> Iter
         steps, growth = limits.max_steps, cap + settings.max_tool_output // _BYTES_PER_TOKEN
     elif job.schema is not None and not job.batch_line:
         steps, growth = min(limits.max_steps, 1 + MAX_CORRECTIONS), cap + _CORRECTION_TOKENS
+    if job.follow_ups:
+        steps = min(limits.max_steps, steps + len(job.follow_ups))
+        growth += max(map(_tokens, answers.follow_ups(job)))
     left = limits.max_total_tokens or math.inf
     for size in range(read, read + steps * growth, growth):
         # Later sizes are rounded up, so that a large file has few of them to price.

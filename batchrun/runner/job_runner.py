@@ -101,7 +101,8 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
             if last.reason:
                 _fail(row, job, last.reason, last.error)
             elif job.is_scored:
-                await self._score(job, row, record, last.check)
+                answered = msgspec.structs.replace(job, earlier_answers=last.earlier_answers)
+                await self._score(answered, row, record, last.check)
             else:
                 row.status = Status.OK
 

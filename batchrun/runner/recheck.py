@@ -1,5 +1,6 @@
 """Scoring an earlier answer again. A check needs the workspace, rebuilt as the turn left it."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -68,6 +69,12 @@ class Past:
         folder = run.path / Place.of(row.trace or "").kept[1]
         self._kept = _Kept(folder if folder.is_dir() else None, event)
 
+    @property
+    def earlier_answers(self) -> tuple[str, ...]:
+        said = (event for event in self.events if event["kind"] in ("response", "follow_up"))
+        pairs = itertools.pairwise(said)
+        return tuple(reply["text"] for reply, then in pairs if then["kind"] == "follow_up")
+
     def is_kept_for(self, job: Job) -> bool:
         event = self._kept.event
         if not event and self.events and "request_key" in self.events[0]:
@@ -102,6 +109,9 @@ def can_score(run: StoredRun, job: Job, row: Result) -> bool:
     """Whether all of the job's rules can be applied to the row's answer, with no new turn."""
     if not has_answer(row):
         return False
+    turns = len(job.follow_ups) if job.judge_model else 0
+    if turns and len(Past(run, row).earlier_answers) < turns:
+        return False
     if job.check is None or not row.tool_calls:
         return True
     past = Past(run, row)
@@ -118,8 +128,9 @@ async def score_again(
     record: Recorder,
 ) -> None:
     known, check = {}, None
-    if job.check or job.judge_model:
+    if job.check or job.judge_model or job.follow_ups:
         past = await anyio.to_thread.run_sync(Past, run, row)
         known = past.known
+        job = msgspec.structs.replace(job, earlier_answers=past.earlier_answers)
         check = await past.check(job, engine, start, record) if job.check else None
     await scoring.score(job, row, record, known, check)

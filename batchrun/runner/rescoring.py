@@ -219,7 +219,12 @@ class _Rescoring:
         past = await anyio.to_thread.run_sync(Past, self._run, row)
         asked = past.events[0] if past.events else {}
         record = partial(writer.record, name_in(row.trace or ""))
-        job = msgspec.structs.replace(job, messages=asked.get("messages", []))
+        job = msgspec.structs.replace(
+            job,
+            messages=asked.get("messages", []),
+            follow_ups=tuple(asked.get("follow_ups", ())),
+            earlier_answers=past.earlier_answers,
+        )
         check = None
         if job.check:
             start: Transfer | None = None

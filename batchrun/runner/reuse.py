@@ -222,7 +222,7 @@ def _serves(row: Result, job: Job, run: StoredRun) -> bool:
     written = _saved(row)["saved_output_tokens"] or 0
     return (
         row.status is Status.OK
-        and row.steps <= limits.max_steps * (1 + len(getattr(job, "follow_ups", ())))
+        and row.steps <= limits.max_steps
         and row.tool_calls <= limits.max_tool_calls
         and written <= limits.max_tokens * row.steps * tries
         and run.trace_file(row.trace or "").is_file()

@@ -1,5 +1,6 @@
 """What rules are given: an answer, or the part of it that `answer_from` picks."""
 
+import itertools
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -31,13 +32,28 @@ class Answer(msgspec.Struct, gc=False):
 
     @property
     def prompt(self) -> str:
-        asked = [message for message in self.job.messages if message["role"] == "user"]
-        return text_of(asked[-1].get("content")) if asked else ""
+        """The message that this answers."""
+        return next((turn["content"] for turn in self.turns[::-1] if turn["role"] == "user"), "")
+
+    @property
+    def turns(self) -> list[Json]:
+        """What user and model said before this answer, as text."""
+        job = self.job
+        turns = [
+            {"role": turn["role"], "content": text_of(turn.get("content"))}
+            for turn in job.messages
+            if turn["role"] in ("user", "assistant")
+        ]
+        for answer, follow_up in itertools.zip_longest(job.earlier_answers, job.follow_ups):
+            turns += [{"role": "assistant", "content": answer}] if answer else []
+            turns.append({"role": "user", "content": follow_up})
+        return turns
 
     def as_row(self) -> Json:
         """For scorers. The row's own columns come first, as they do in a template."""
-        ours = {"id": self.job.id, "prompt": self.prompt, "answer": self.text}
+        ours: Json = {"id": self.job.id, "prompt": self.prompt, "answer": self.text}
         ours |= {"output": self.output, "data": self.data}
+        ours |= {"conversation": self.turns} if self.job.follow_ups else {}
         return ours | self.job.metadata | {"metadata": self.job.metadata}
 
 

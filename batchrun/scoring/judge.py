@@ -3,8 +3,7 @@
 from batchrun.core import answer_json, jsontext
 from batchrun.core.clock import Clock
 from batchrun.core.errors import JobFailed
-from batchrun.core.job import Job
-from batchrun.core.messages import Conversation, Finish, Json, Model, Reply, text_of
+from batchrun.core.messages import Conversation, Finish, Json, Model, Reply
 from batchrun.core.result import Reason, Verdict
 from batchrun.jobfile import fingerprint
 from batchrun.scoring.answer import Answer, verdict
@@ -31,7 +30,7 @@ _TRIES = 2
 
 
 def question(answer: Answer) -> list[Json]:
-    task = "\n\n".join(_turns(answer.job))
+    task = "\n\n".join(_turns(answer))
     # An answer cannot hold its own digest, so it cannot close its tag.
     code = fingerprint.of_value([task, answer.text])[-8:]
     text = (
@@ -42,11 +41,14 @@ def question(answer: Answer) -> list[Json]:
     return [{"role": "user", "content": text}]
 
 
-def _turns(job: Job) -> list[str]:
+def _turns(answer: Answer) -> list[str]:
     """What the user asked. The system prompt is left out: it would tell variants apart."""
-    turns = [turn for turn in job.messages if turn["role"] in ("user", "assistant")]
+    if len(answer.job.earlier_answers) < len(answer.job.follow_ups):
+        message = "The trace has lost earlier answers, which the judge needs. Use --retry-failed."
+        raise JobFailed(Reason.CHECK_ERROR, message)
+    turns = answer.turns
     label = "{}: " if len(turns) > 1 else ""
-    return [label.format(turn["role"]) + text_of(turn.get("content")) for turn in turns]
+    return [label.format(turn["role"]) + turn["content"] for turn in turns]
 
 
 async def ask(model: Model, messages: list[Json], rubric: str, clock: Clock) -> Verdict:

@@ -67,6 +67,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         shapes=REQUEST, untrusted=REFUSED)] = None
     system: Annotated[str | None, Option(
         JOB, p.text, "TEXT", "System prompt.", shapes=REQUEST)] = None
+    follow_ups: Annotated[tuple[str, ...], Option(
+        JOB, p.listed, "TEXT", "Further message, sent after the answer to the one before.",
+        repeats=True, shapes=REQUEST)] = ()
     tools: Annotated[tuple[str, ...] | None, Option(
         JOB, p.tools, "NAMES",
         "Tool names, all or none. By default, the file tools and your own.", repeats=True,

@@ -3,6 +3,7 @@
 Each returns the value or raises ValueError with a phrase that follows the setting's name.
 """
 
+import contextlib
 import math
 import os
 import re
@@ -120,6 +121,14 @@ def one_of(*choices: str) -> Parser:
 
 def texts(value: Any) -> tuple[str, ...]:
     return tuple(map(filled_text, value if isinstance(value, list | tuple) else [value]))
+
+
+def listed(value: Any) -> tuple[str, ...]:
+    """Texts, which a table's cell can hold only as JSON."""
+    if isinstance(value, str) and re.match(r'\s*\[\s*["\]]', value):
+        with contextlib.suppress(ValueError):
+            value = jsontext.parse(value)
+    return tuple(map(jsontext.repair_text, texts(value)))
 
 
 def mapping(value: Any) -> dict[str, Any]:

@@ -36,9 +36,9 @@ def build(request: Request) -> Json:
         "system": _system(request, system),
         "messages": messages,
         "tools": tools or None,
-        # Each step of a tool loop sends the one before again. A cache write costs extra, so a
+        # Each step or turn sends the one before again. A cache write costs extra, so a
         # job of one reply goes without.
-        "cache_control": {"type": "ephemeral"} if tools else None,
+        "cache_control": {"type": "ephemeral"} if tools or job.follow_ups else None,
         "output_config": output or None,
         "temperature": job.temperature,
         "stream": request.stream,

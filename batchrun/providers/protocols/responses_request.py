@@ -13,7 +13,9 @@ HISTORY_FIELD = "input"
 def build(request: Request) -> Json:
     job, form = request.job, schema_form(request)
     tools = [{"type": "function", **t, "strict": False} for t in offered_tools(request, form)]
-    may_go_on = not job.batch_line and (request.conversation.tools or job.schema is not None)
+    may_go_on = not job.batch_line and (
+        request.conversation.tools or job.schema is not None or job.follow_ups
+    )
     body: Json = {
         "model": request.model,
         "input": [wire for item in request.turns() for wire in _items(item)],
