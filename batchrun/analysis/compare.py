@@ -84,13 +84,11 @@ class _Flaky:
 
 def compare(paths: Sequence[str | os.PathLike[str]]) -> Json:
     """What `batchrun compare --json` prints."""
-    runs = [run for path in paths for run in _runs_in(Path(path))]
-    if not runs:
-        raise UsageError("There is nothing to compare. Name a run folder, or a folder of runs.")
+    runs = runs_at(paths)
     pairing, flaky = Pairing(), _Flaky(is_across_runs=len(runs) > 1)
     first: dict[Key, float] = {}
     groups: list[Json] = []
-    for run, run_name in zip(runs, _names(runs), strict=True):
+    for run, run_name in zip(runs, names_of(runs), strict=True):
         keys, (ids, sides) = pairing.keys_of(run), _read(run)
         for variant, side in sides:
             signs: Counter[int] = Counter()
@@ -130,6 +128,12 @@ def _read(run: StoredRun) -> tuple[list[str], list[tuple[str | None, _Side]]]:
     return list(numbers), in_order or [(None, _Side())]
 
 
+def runs_at(paths: Sequence[str | os.PathLike[str]]) -> list[StoredRun]:
+    if not paths:
+        raise UsageError("There is nothing to compare. Name a run folder, or a folder of runs.")
+    return [run for path in paths for run in _runs_in(Path(path))]
+
+
 def _runs_in(path: Path) -> list[StoredRun]:
     """The run at *path*, or else the runs directly inside it, oldest first."""
     if not os.path.exists(path / MANIFEST):
@@ -145,7 +149,7 @@ def _runs_in(path: Path) -> list[StoredRun]:
     return [StoredRun(path)]
 
 
-def _names(runs: Sequence[StoredRun]) -> list[str]:
+def names_of(runs: Sequence[StoredRun]) -> list[str]:
     """As few of each path's last parts as tell the runs apart."""
     paths, depth = {run.path for run in runs}, 1
     while len({path.parts[-depth:] for path in paths}) < len(paths):

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from batchrun.analysis.causes import Causes
 from batchrun.analysis.confusion import Confusion
 from batchrun.analysis.idle_tools import IdleTools
 from batchrun.analysis.statistics import Group, pass_at_k, standard_error
@@ -20,28 +21,6 @@ from batchrun.store.writer import read_spent
 TOP = 5
 MAX_GROUPS = 1000
 MAX_TRACES_READ = 2000
-_MAX_DISTINCT_TEXTS = 5000
-
-
-class _Commonest:
-    """Counts texts, each with the first job that had it."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[tuple[str | None, str]] = Counter()
-        self._examples: dict[tuple[str | None, str], str] = {}
-
-    def add(self, reason: str | None, text: str, job_id: str) -> None:
-        key = reason, text[:500]
-        if key not in self._counts and len(self._counts) >= _MAX_DISTINCT_TEXTS:
-            key = reason, "(other texts)"
-        self._counts[key] += 1
-        self._examples.setdefault(key, job_id)
-
-    def top(self, name: str) -> list[Json]:
-        return [
-            {"reason": key[0], name: key[1], "count": count, "example": self._examples[key]}
-            for key, count in self._counts.most_common(TOP)
-        ]
 
 
 class _Passes:
@@ -86,7 +65,7 @@ class _Passes:
 
 def summarize(run: StoredRun, by: str | None = None) -> Json:
     state = run.state
-    whole, errors, warnings = Group(), _Commonest(), _Commonest()
+    whole, errors, warnings = Group(), Causes(), Causes()
     models: dict[str, Group] = defaultdict(Group)
     groups: dict[str, Group] = defaultdict(Group)
     variants: dict[str, Group] = defaultdict(Group)
@@ -142,8 +121,8 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
         "confusion": confusion.tables(),
         **counts,
         "spent": msgspec.structs.asdict(read_spent(RunFolder(run.path), manifest)),
-        "errors": errors.top("error"),
-        "warnings": warnings.top("warning"),
+        "errors": errors.top("error", TOP),
+        "warnings": warnings.top("warning", TOP),
         "run_warnings": manifest.warnings,
         "tools": _tool_use(run, traces[:MAX_TRACES_READ]),
         "idle_tools": idle.figures(run),

@@ -8,7 +8,9 @@ import typer
 from batchrun.analysis.wording import UNKNOWN, count, dollars, fraction, percent, seconds
 from batchrun.cli import terminal
 from batchrun.cli.options import JsonFlag
+from batchrun.cli.report import announce
 from batchrun.core import jsontext
+from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
 
 _HEADINGS = ("", "jobs", "passed", "95% interval", "score", "failed", "cost", "p50")
@@ -20,10 +22,21 @@ def command(
         list[Path], typer.Argument(metavar="RUN...", help="Run folders, or folders of runs.")
     ],
     as_json: JsonFlag = False,
+    to: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write an HTML page instead. - is standard output."),
+    ] = None,
 ) -> None:
     """Variants, runs or nights side by side, each tested against the first."""
-    from batchrun.analysis.compare import compare
+    from batchrun.analysis.compare import compare, runs_at
 
+    if to is not None:
+        from batchrun.analysis.report import write_page
+
+        if as_json:
+            raise UsageError("--to writes a page and --json prints figures. Give one of them.")
+        announce(to, write_page(runs_at(runs), to))
+        return
     comparison = compare(runs)
     if as_json:
         terminal.out_json(comparison)

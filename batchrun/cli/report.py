@@ -17,13 +17,16 @@ def command(
         typer.Option(metavar="FILE", help="Default: RUN/report.html. - is standard output."),
     ] = None,
 ) -> None:
-    """One self-contained HTML page."""
-    from batchrun.analysis.destination import writing
-    from batchrun.analysis.report import render
+    """A page to open in a browser: the verdict, its causes, and every job."""
+    from batchrun.analysis.report import write_page
 
     stored = StoredRun(run)
     to = to or stored.path / "report.html"
-    with writing(to, stored) as file:
-        file.write(render(stored))
-    if str(to) != "-":
-        terminal.out_path(to)
+    announce(to, write_page([stored], to))
+
+
+def announce(page: Path, side_folder: Path | None) -> None:
+    if side_folder:
+        terminal.say(f"The jobs' text is in {side_folder}. Keep that folder beside the page.")
+    if str(page) != "-":
+        terminal.out_path(page)

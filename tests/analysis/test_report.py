@@ -1,80 +1,252 @@
+"""The page of `report` and `compare --to`, in a real browser."""
+
 import shutil
+import stat
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
 
-from tests.support.helpers import MARKUP, cli, missing
+from tests.support.browser import chromium, settled
+from tests.support.helpers import ESCAPES, MARKUP, cli, cli_json, rows_of, write_jobs
+from tests.support.server import Raw
+from tests.support.wire import Say
+
+SHOWN = MARKUP + ESCAPES.encode("unicode_escape").decode().replace("\\x", "\\u00")
+
+
+class Reader:
+    """Someone at the page, who waits for it after each thing they do."""
+
+    def __init__(self, page):
+        self.page, self.problems = page, []
+
+    def open(self, *command, at=""):
+        self.page.goto(Path(cli(*command).stdout.strip()).absolute().as_uri() + at)
+        settled(self.page)
+
+    def __getattr__(self, action):
+        def act(*arguments, **options):
+            getattr(self.page, action)(*arguments, **options)
+            settled(self.page)
+
+        return act
+
+    def key(self, key):
+        self.page.keyboard.press(key)
+        settled(self.page)
+
+    def texts(self, selector):
+        return self.page.locator(selector).all_text_contents()
+
+    def table(self, selector):
+        rows = self.page.locator(f"{selector} tbody tr").all()
+        return [row.locator("td").all_text_contents() for row in rows]
+
+    @property
+    def ids(self):
+        return self.texts("#jobs td.id")
+
+    @property
+    def tiles(self):
+        return dict(zip(self.texts(".tile dt"), self.texts(".tile b"), strict=True))
 
 
 @pytest.fixture
-def visit(monkeypatch):
-    """Open a run's report. At the end, the page must have had no error and fetched nothing."""
-    program = shutil.which("chromium") or shutil.which("google-chrome") or missing("Chromium")
+def reader(monkeypatch):
+    """At the end, the page must have had no error and asked for nothing but files."""
     monkeypatch.delenv("TMPDIR")  # its path is too long for Chromium's socket
-    problems = []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program)
-        page = browser.new_page(offline=True)
-        page.on("pageerror", problems.append)
-        page.on("console", problems.append)
-        page.on("request", lambda sent: sent.is_navigation_request() or problems.append(sent))
-
-        def open_report(folder):
-            page.goto(Path(cli("report", folder).stdout.strip()).as_uri())
-            return page
-
-        yield open_report
-    assert problems == []
+    with chromium() as browser:
+        reader = Reader(page := browser.new_page(offline=True))
+        page.on("pageerror", reader.problems.append)
+        page.on("console", reader.problems.append)
+        own = ("file:", "data:")
+        page.on("request", lambda sent: sent.url.startswith(own) or reader.problems.append(sent))
+        yield reader
+    assert reader.problems == []
 
 
-def ids(page):
-    return page.locator("#jobs td.id").all_text_contents()
+def test_the_verdict_comes_first_and_the_figures_follow_the_slice(night, reader):
+    reader.open("report", night)
+    assert reader.page.title() == "jobs: 1 of 6 passed, 2 failed, 1 did not pass, 2 not scored"
+    assert reader.tiles.items() >= {"Ran": "6", "Failed": "2", "Pass rate": "50.0%"}.items()
+    assert reader.ids[:4] == ["spin", "refused", "miss", "007"]
+
+    reader.select_option("[data-key=by]", "metadata.team")
+    assert [row[:5] for row in reader.table("#slices")[:2]] == [
+        ["a", "", "2", "0", "50.0%"],
+        ["b", "", "2", "2", "-"],
+    ]
+    reader.click("#slices a:text-is('b')")
+    assert (reader.ids, reader.tiles["Ran"]) == (["spin", "refused"], "2")
+    reader.click("#causes a:has-text('step_limit')")
+    assert (reader.ids, reader.tiles["Failed"]) == (["spin"], "1")
+    reader.click(".chip:has-text('cause')")
+    reader.click(".chip")
+
+    reader.click("#jobs th a:text('Tokens')")
+    assert reader.ids[:2] == ["007", "spin"]
+    reader.click("#jobs th a:text('Tokens')")
+    assert reader.ids[-3:] == ["spin", "007", "refused"]  # the unknown is last either way
+    for query, found in (("SAYS 4711", ["007"]), ('"let me look"', ["007"]), ('"me let"', [])):
+        reader.fill("#search", query)
+        assert reader.ids == found
 
 
-def test_failures_come_first_and_the_table_searches_filters_and_sorts(night, visit):
-    page = visit(night)
-    assert page.title() == "jobs: 4 of 6 ok"
-    assert ids(page)[:4] == ["spin", "refused", "miss", "007"]
-    page.fill("#search", "SAYS 4711")
-    assert ids(page) == ["007"]
-    page.fill("#search", "")
-    page.select_option("#filter", label="failed")
-    assert ids(page) == ["spin", "refused"]
-    page.select_option("#filter", label="All outcomes")
-    page.click("button[data-key=tokens]")
-    assert ids(page)[:2] == ["007", "spin"]
-    page.click("button[data-key=tokens]")
-    assert ids(page)[0] == "refused"
+def test_addresses_history_and_the_keyboard(night, reader):
+    page = reader.page
+    reader.open("report", night)
+    reader.key("/")
+    page.keyboard.type("read_file")
+    assert settled(page).url.endswith("#q=read_file") and reader.ids == ["spin", "007"]
+    reader.press("#jobs td.id a", "Enter")
+    assert page.title().startswith("spin · ") and page.is_hidden("#jobs")
+    reader.key("j")
+    reader.reload()
+    assert reader.texts("h1:focus") == ["007 passed"]
+    assert reader.texts("[data-style=thinking] .block") == ["let me look"]
+    assert reader.texts("[data-style=result] .block") == ["4711"]
+    reader.go_back()
+    assert reader.texts("h1:focus") == ["spin step_limit"]
+    reader.key("Escape")
+    assert reader.texts("a:focus") == ["spin"] and page.input_value("#search") == "read_file"
+    for _ in range(3):
+        reader.go_back()
+    assert len(reader.ids) == 6 and page.input_value("#search") == ""
+
+    page.set_viewport_size({"width": 360, "height": 500})
+    page.locator("#jobs a:text('slow')").scroll_into_view_if_needed()
+    place = page.evaluate("scrollY")
+    assert place > 0 and page.evaluate("document.documentElement.scrollWidth") == 360
+    reader.click("#jobs a:text('slow')")
+    assert page.evaluate("[scrollY, document.documentElement.scrollWidth]") == [0, 360]
+    reader.go_back()
+    assert page.evaluate("scrollY") == place
+
+    reader.open("report", night, at="#job=absent&page.jobs=x&sort=__proto__&is.constructor=%")
+    assert reader.texts("h1:focus") == ["No job here has the id absent"]
 
 
-def test_a_click_opens_the_conversation(night, visit):
-    page = visit(night)
-    page.click("#jobs td.id:text('007')")
-    assert page.inner_text("dialog .thinking div") == "let me look"
-    assert page.inner_text("dialog .result div") == "4711"
-    page.keyboard.press("Escape")
-    assert page.is_hidden("dialog")
+def test_text_stays_text_everywhere(server, run, reader):
+    text = MARKUP + ESCAPES
+    server.script = lambda request: (
+        Raw(400, {"error": {"message": MARKUP}})
+        if request.prompt == "refused"
+        else Say(text + "right" * (request.body["model"] == "m"), thinking=text)
+    )
+    jobs = [{"id": text, "prompt": text, "expect": text + "right", text: text}, "refused"]
+    jobs = write_jobs(jobs, "<b>bold.jsonl")
+    run(jobs, out="<b>one"), run(jobs, out="<img src=x>", model=f"openai:{MARKUP}")
+    reader.open("compare", "<b>one", "<img src=x>", "--to", "page.html")
+    reader.select_option("[data-key=by]", f"metadata.{text}")
+    assert MARKUP in reader.texts("#causes")[0] and MARKUP in reader.texts("header")[0]
+    reader.click("#slices a:has-text('script')")
+    assert reader.texts("#differences .block") == [SHOWN + "right", SHOWN]
+    assert reader.ids == [SHOWN, SHOWN]
+    reader.click("#jobs tbody tr:last-child a")
+    assert reader.texts("#job h1") == [f"{SHOWN} did not pass"]
+    assert reader.texts("#verdict .block")[0] == SHOWN + "right"
+    assert reader.page.locator("img, b:text-is('bold')").count() == 0
+    assert not set(reader.page.inner_text("html") + reader.page.title()) & set("\x1b\x9b\u202e")
 
 
-def test_markup_stays_text(night, visit):
-    page = visit(night)
-    assert MARKUP in page.inner_text(".errors")
-    page.click("#jobs tbody tr:last-child")
-    assert MARKUP in page.inner_text("#job-id")
-    assert MARKUP in page.inner_text("dialog .assistant")
-    assert page.locator("img, b:text('bold')").count() == 0
+def test_a_job_explains_its_verdict_and_undecided_is_no_miss(server, run, reader):
+    jobs = [
+        {"id": "sum", "prompt": "16", "expect_number": "17", "check": "echo too low; exit 1"},
+        {"id": "unsure", "prompt": "p", "check": "no-such-program"},
+        {"id": "fine", "prompt": "p", "expect": "p"},
+    ]
+    reader.open("report", run(jobs).path)
+    assert reader.texts("h1") == ["1 of 3 passed, 1 undecided, 1 did not pass"]
+    expected = {"Failed": "0", "Did not pass": "1", "Undecided": "1", "Pass rate": "50.0%"}
+    assert reader.tiles.items() >= expected.items()
+    reader.click("#rules tr:has-text('check') a")
+    assert reader.ids == ["sum"]
+    reader.click("#jobs td.id a")
+    said = dict(zip(reader.texts("#verdict dt"), reader.texts("#verdict dd"), strict=True))
+    assert said["Output"].strip() == "too low"
+    assert reader.texts(".rule:has-text('expect_number') dd")[:2] == ["17", "16"]
 
 
-def test_a_large_run_keeps_its_failures_and_says_what_is_left_out(grown, visit):
+def test_a_night_of_misses_is_not_called_ok(run):
+    folder = run(["a", "b"], expect="absent").path
+    page = cli("report", folder, "--to", "-").stdout
+    assert "<title>jobs: 0 of 2 passed, 2 did not pass</title>" in page
+    assert '<header class="did-not-pass">' in page
+
+
+def test_a_large_run_is_whole_in_side_files(grown, reader):
     failure = {"status": "failed", "reason": "timeout", "error": "too slow"}
-    folder = grown(12_000, lambda n: failure if n == 11_999 else {"output": "word " * 500})
-    page = visit(folder)
-    assert (folder / "report.html").stat().st_size < 8 * 2**20
-    assert (ids(page)[0], len(ids(page))) == ("j11999", 100)
-    assert "2,000 of 12,000 rows" in page.inner_text("#left-out")
-    page.click("#more")
-    assert len(ids(page)) == 600
-    page.fill("#search", "j9000")
-    page.click("#jobs td.id")
-    assert "left out of the report" in page.inner_text("#conversation")
+    folder = grown(
+        10_500,
+        lambda n: failure if n == 10_499 else {"output": "word " * 500 + f"end{n}.", "steps": n},
+    )
+    cli("report", folder)
+    earlier = set((side := folder / "report.html.files").iterdir())
+    (side / "mine.js").touch()
+    assert str(side) in cli("report", folder).stderr
+    assert (side / "mine.js").exists() and not earlier & set(side.iterdir())
+    assert stat.S_IMODE(side.stat().st_mode) == 0o700
+
+    reader.open("report", folder, "--to", "a #1 page.html")
+    assert (reader.ids[0], len(reader.ids), reader.tiles["Ran"]) == ("j10499", 50, "10,500")
+    reader.select_option("[data-key=sort]", "-steps")
+    reader.click("[data-key='page.jobs Next']")
+    assert reader.ids[0] == "j10448"
+    reader.fill("#search", "end10400.")
+    reader.click("#jobs td.id a")
+    assert reader.texts("h1:focus") == ["j10400 ok"]
+    assert reader.texts("[data-style=user] .block") == ["seed"]
+
+    shutil.rmtree("a #1 page.html.files")
+    reader.goto(reader.page.url.partition("#")[0])
+    assert reader.tiles["Failed"] == "1"
+    assert "Keep the folder a #1 page.html.files beside" in reader.texts("#jobs td.text")[0]
+    reader.problems[:] = [p for p in reader.problems if "ERR_FILE_NOT_FOUND" not in str(p)]
+
+
+def test_nights_side_by_side_agree_with_the_command(server, run, reader):
+    jobs = [{"prompt": f"q{n}", "expect": "right", "half": n // 6} for n in range(12)]
+    for night, good in enumerate((range(1, 12), range(6), range(2))):
+
+        def script(request, good=good, night=night):
+            return Say(f"{'right' if int(request.prompt[1:]) in good else 'wrong'} on {night}")
+
+        server.script = script
+        run(jobs[::-1] if night else jobs, out=f"nights/{night}")
+    reader.open("compare", "nights", "--to", "page.html")
+    assert reader.texts("h1") == ["Last run: 2 of 12 passed, 10 did not pass"]
+    figures = cli_json("compare", "nights")
+    for row, g in zip(reader.table("#sides"), figures["groups"], strict=True):
+        low, high = g["interval"]
+        assert row[:4] == [g["name"], "12", f"{g['pass_rate']:.1%}", f"{low:.1%} to {high:.1%}"]
+        if g["paired"]:
+            assert row[7:9] == [str(g["wins"]), str(g["losses"])]
+            assert row[9].endswith(f"p = {g['p_value']:.3f}")
+    assert reader.texts("#sides .badge") == ["worse"]
+    assert reader.texts("#trend-rate circle") == ["0: 91.7%", "1: 50.0%", "2: 16.7%"]
+    assert reader.texts(".legend .unsteady") == [f"{len(figures['flaky'])} unsteady jobs"]
+    assert reader.texts("#differences .block")[:3] == ["right on 0", "right on 1", "wrong on 2"]
+
+    reader.select_option("[data-key=with]", "1")
+    assert reader.texts("#differences h2") == ["Where the verdicts differ: 7 jobs"]
+    reader.click("#slices a:text-is('1')")
+    assert [row[2] for row in reader.table("#sides")] == ["100%", "0%", "0%"]
+    reader.click("#differences .did-not-pass a")
+    assert reader.texts("[data-style=user] .block") == ["q6"]
+    assert reader.texts("#kin [aria-current] .block") == ["wrong on 1"]
+    assert "one of them" in cli("compare", "nights", "--to", "x", "--json", expect=2).stderr
+
+
+def test_samples_stand_together_and_unsteady_jobs_stand_out(server, run, reader):
+    server.script = lambda r: Say("wrong" if (r.prompt, r.tries) == ("shaky", 2) else "right")
+    folder = run(["firm", "shaky"], expect="right", samples=3, concurrency=1).path
+    reader.open("report", folder)
+    firm, shaky = (
+        [row["id"] for row in rows_of(folder) if row["source_id"] == job]
+        for job in ("firm", "shaky")
+    )
+    assert reader.ids == shaky + firm and reader.texts("#jobs .unsteady") == ["unsteady"]
+    reader.click(".legend .unsteady")
+    assert reader.ids == shaky
+    reader.click("#jobs td.id a")
+    assert reader.texts("#kin .block") == ["right", "wrong", "right"]

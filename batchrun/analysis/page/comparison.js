@@ -1,0 +1,96 @@
+// What changed? Variants and runs side by side, and the answers where their verdicts differ.
+
+const MAX_ABREAST = 4;
+
+/** @param {number[]} rows */
+async function comparisonCards(rows) {
+  const every = sidesOf(rows);
+  const sides = every.filter((side) => side.figures.counts.some(Boolean));
+  if (!sides.length) return null;
+  const pick = (/** @type {string} */ key) => sides.find((side) => groupName(side.group) === asked(key));
+  const base = pick("base") ?? sides[0];
+  const rest = sides.filter((side) => side !== base);
+  const other = rest.find((side) => side === pick("with")) ?? (sides.length > MAX_ABREAST ? rest[rest.length - 1] : null);
+  const names = (/** @type {Side[]} */ some) => some.map((side) => [groupName(side.group)]);
+  const others = [...(sides.length > MAX_ABREAST ? [] : [["", "all the others"]]), ...names(rest)];
+  return [
+    card("sides", "Side by side", h("label", {}, "Against ", menu("Against", "base", names(sides), groupName(base.group))), sidesTable(sides, base)),
+    index.runs.length > 1 && trends(sides),
+    rest.length > 0 && (await differences(rows, [base, ...(other ? [other] : rest)],
+      h("label", {}, `${shorten(groupName(base.group), 40)} and `, menu("Compared with", "with", others, other ? groupName(other.group) : "")))),
+  ];
+}
+
+/** @param {Side[]} sides @param {Side} base */
+function sidesTable(sides, base) {
+  const lines = sides.map((side) => {
+    const { paired, wins, losses, p } = against(side, base);
+    const { counts, cost, durations } = side.figures;
+    const isTested = side !== base && paired > 0;
+    const chance = p < 0.001 ? "p < 0.001" : `p = ${p.toFixed(3)}`;
+    const finding = p < 0.05 ? badge(wins > losses ? PASSED : FAILED, wins > losses ? "better" : "worse") : "no clear difference";
+    const notes = [
+      counts[UNDECIDED] > 0 && `${count(counts[UNDECIDED])} undecided`,
+      counts[PENDING] > 0 && `${count(counts[PENDING])} pending`,
+      side !== base && paired < side.checked && `${count(paired)} paired`,
+    ].filter(Boolean);
+    return [
+      [groupName(side.group), h("small", {}, notes.join(", "))], count(side.checked), percent(side.rate),
+      [whisker(side), side.rate !== null && h("small", {}, side.interval.map(percent).join(" to "))],
+      count(counts[FAILED]), dollars(cost), seconds(percentile(durations, 50)),
+      isTested ? count(wins) : "-", isTested ? count(losses) : "-", isTested && [finding, h("small", {}, chance)],
+    ];
+  });
+  return [
+    table(["Name", "#Scored jobs", "#Passed", "95% interval", "#Failed", "#Cost", "#Median", "#Wins", "#Losses", "Finding"], lines),
+    h("p.soft", {}, "A job counts once, as the share of its samples that passed. p is the chance of so uneven a split if neither were better."),
+  ];
+}
+
+/** @param {Side[]} sides */
+function trends(sides) {
+  return h("div.grid", { id: "trends" },
+    sides.some((side) => side.checked) && card("trend-rate", "Pass rate, run by run", null, trend(sides, (side) => side.rate, percent, 1)),
+    card("trend-failed", "Failed", null, trend(sides, (side) => side.figures.counts[FAILED], count, 1)),
+    sides.some((side) => side.figures.cost) && card("trend-cost", "Cost", null, trend(sides, (side) => side.figures.cost, dollars, 0)));
+}
+
+/** Losses come first.
+ * @param {number[]} rows
+ * @param {Side[]} sides the base, and the others
+ * @param {Child} controls */
+async function differences(rows, sides, controls) {
+  const [base, ...others] = sides;
+  const isLost = (/** @type {number} */ job) => others.some((side) => side.shares[job] < base.shares[job]);
+  const isWon = (/** @type {number} */ job) => others.some((side) => side.shares[job] > base.shares[job]);
+  const jobs = [...base.shares.keys()];
+  const differing = [...jobs.filter(isLost), ...jobs.filter((job) => isWon(job) && !isLost(job))];
+  const { shown, pager } = paged(differing, "page.differences", 3);
+  const items = shown.map(async (job) => {
+    const own = rows.filter((row) => index.job[row] === job);
+    // Of several samples, the one that shows the difference.
+    const mean = sides.reduce((sum, side) => sum + (side.shares[job] || 0), 0) / sides.length;
+    const picked = sides.flatMap((side) => {
+      const samples = own.filter((row) => index.group[row] === side.group);
+      return samples.find((row) => index.verdict[row] === Number(side.shares[job] > mean)) ?? samples.slice(0, 1);
+    });
+    const prompt = (await storyOf(picked[0])).passages.find(([style]) => style === "user")?.[2];
+    const name = (await fieldsOf(picked[0])).source_id;
+    return h("div.difference", {}, h("h3", {}, shorten(name, 80), " ", h("span.soft", {}, shorten(prompt, 240))), await abreast(picked, -1));
+  });
+  const title = `Where the verdicts differ: ${several(differing.length, "job")}`;
+  return card("differences", title, controls, await Promise.all(items), pager);
+}
+
+/** Answers next to each other.
+ * @param {number[]} rows @param {number} current */
+async function abreast(rows, current) {
+  const answers = rows.map(async (row) => {
+    const fields = await fieldsOf(row);
+    const samples = everyRow.filter((other) => index.job[other] === index.job[row] && index.group[other] === index.group[row]);
+    const name = [index.groups.length > 1 && groupName(index.group[row]), samples.length > 1 && `sample ${fields.sample} of ${samples.length}`];
+    return h(`div.answer.${tone(index.outcome[row])}`, { "aria-current": row === current && "true" },
+      h("p", {}, jobLink(row, name.filter(Boolean).join(", "), `answer ${row}`), " ", rowBadge(row)), block(fields.error ?? fields.output));
+  });
+  return h("div.abreast", {}, await Promise.all(answers));
+}

@@ -1,0 +1,84 @@
+// The index is read at once. Everything else is read when it is needed, a chunk at a time.
+
+/** @type {Index} */
+const index = JSON.parse(/** @type {string} */ (byId("part-index").textContent));
+const everyRow = index.id.map((_, row) => row);
+/** @type {Map<string, Promise<any>>} */
+const remembered = new Map();
+
+/** Only so much is kept, since a run may be larger than a tab's memory.
+ * @template T @param {string} key @param {() => Promise<T>} make @returns {Promise<T>} */
+function once(key, make) {
+  const value = remembered.get(key) ?? make();
+  remembered.delete(key);
+  remembered.set(key, value);
+  if (remembered.size > 100) remembered.delete([...remembered.keys()][0]);
+  value.catch(() => remembered.delete(key));
+  return value;
+}
+
+/** A page on disk may load a script beside it, though it may not fetch a file.
+ * @param {string} name @returns {Promise<any>} */
+async function readPart(name) {
+  if (index.side === null) return JSON.parse(/** @type {string} */ (byId(`part-${name}`).textContent));
+  const script = Object.assign(document.createElement("script"), { src: `./${index.side}${name}.js` });
+  await new Promise((resolve) => {
+    script.onload = script.onerror = resolve;
+    document.head.append(script);
+  });
+  script.remove();
+  if ("data" in script) return /** @type {any} */ (script).data;
+  const folder = unescape(index.side.split("/")[0]);
+  throw new Error(`The jobs' text cannot be read. Keep the folder ${folder} beside this page, or make the page again.`);
+}
+
+/** @param {string} kind @param {number} row */
+async function entry(kind, row) {
+  const chunk = index.starts.findIndex((start) => start > row) - 1;
+  const name = `${kind}-${chunk}`;
+  return (await once(name, () => readPart(name)))[row - index.starts[chunk]];
+}
+
+/** @type {(row: number) => Promise<Fields>} */
+const fieldsOf = (row) => entry("rows", row);
+/** @type {(row: number) => Promise<Story>} */
+const storyOf = (row) => entry("stories", row);
+
+/** One value from every row.
+ * @template T
+ * @param {string[]} kinds
+ * @param {(...entries: any[]) => T} pick
+ * @param {() => boolean} isWanted */
+async function scan(kinds, pick, isWanted = () => true) {
+  /** @type {T[]} */
+  const values = new Array(everyRow.length);
+  const chunks = index.starts.length - 1;
+  let next = 0;
+  const work = async () => {
+    while (next < chunks) {
+      if (!isWanted()) throw new Error("A newer search has begun.");
+      const chunk = next++;
+      const [first, second] = await Promise.all(kinds.map((kind) => readPart(`${kind}-${chunk}`)));
+      for (let at = 0; at < first.length; at++) values[index.starts[chunk] + at] = pick(first[at], second?.[at]);
+      if (index.side !== null && isWanted()) say(`Reading every job: ${Math.round((100 * next) / chunks)}%`);
+    }
+  };
+  await Promise.all(Array.from({ length: 8 }, work));
+  return values;
+}
+
+/** @param {number} row */
+function runOf(row) {
+  return index.groups[index.group[row]].run;
+}
+
+/** @template K @param {number[]} rows @param {(row: number) => K} keyOf */
+function grouped(rows, keyOf) {
+  /** @type {Map<K, number[]>} */
+  const groups = new Map();
+  for (const row of rows) {
+    const key = keyOf(row);
+    if (!groups.get(key)?.push(row)) groups.set(key, [row]);
+  }
+  return groups;
+}

@@ -1,0 +1,160 @@
+"""The few numbers for each row that the page's figures need, and the verdict at its head."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from batchrun.analysis import wording
+from batchrun.analysis.causes import Causes
+from batchrun.analysis.compare import names_of
+from batchrun.analysis.pairing import Key, Pairing
+from batchrun.analysis.statistics import score_of
+from batchrun.core.messages import Json
+from batchrun.core.result import Reason, Result, Status
+from batchrun.store.reader import StoredRun
+
+# What needs attention comes first. The script has the same list.
+OUTCOMES = ("failed", "undecided", "did not pass", "pending", "passed", "ok")
+_COLUMNS = ("id", "job", "group", "outcome", "cause", "verdict", "rules", "score")
+_MEASURES = ("cost_usd", "tokens", "duration_s", "ended")
+
+
+def outcome_of(row: Result) -> str:
+    if row.status is Status.OK:
+        return {True: "passed", False: "did not pass", None: "ok"}[row.passed]
+    return "undecided" if row.reason == Reason.CHECK_ERROR else row.status.value
+
+
+class Index:
+    def __init__(self, runs: Sequence[StoredRun]) -> None:
+        self._runs, self._names = runs, names_of(runs)
+        self._states = [run.state for run in runs]
+        pairing = Pairing()
+        self._keys = [pairing.keys_of(run) for run in runs]
+        self._columns: dict[str, list[Any]] = {name: [] for name in (*_COLUMNS, *_MEASURES)}
+        self._jobs: dict[Key, int] = {}
+        self._groups: dict[tuple[int, str | None], int] = {}
+        self._first_index: dict[int, int] = {}
+        self._rules: dict[tuple[tuple[str, bool | None], ...], int] = {}
+        self._causes = Causes()
+        self._counts: dict[int, Counter[str]] = defaultdict(Counter)
+        self._models: dict[str | None, None] = {}
+        self._verdicts: dict[int, bool | None] = {}
+        self._unsteady: set[int] = set()
+
+    def add(self, run: int, row: Result) -> None:
+        key = self._keys[run][row.source_id] if len(self._runs) > 1 else row.source_id
+        job = self._jobs.setdefault(key, len(self._jobs))
+        group = self._groups.setdefault((run, row.variant), len(self._groups))
+        self._first_index[group] = min(row.index, self._first_index.get(group, row.index))
+        self._counts[run][outcome := outcome_of(row)] += 1
+        self._models[row.model] = None
+        if (score := score_of(row)) is not None:
+            # Among its samples, or from run to run while the job stayed the same.
+            for alike in ((job, group), (job, row.variant, row.fingerprint)):
+                if self._verdicts.setdefault(hash(alike), row.passed) != row.passed:
+                    self._unsteady.add(job)
+        has_ended = outcome != "pending"
+        rules = tuple((verdict.name, verdict.passed) for verdict in row.scores if has_ended)
+        duration = row.duration_s if has_ended and row.attempts else None
+        ended = None
+        if duration is not None and row.started_at:
+            began = datetime.fromisoformat(row.started_at)
+            start = datetime.fromisoformat(self._runs[run].manifest.times.started_at)
+            ended = round((began - start).total_seconds() + duration, 3)
+        is_counted = row.input_tokens is not None or row.output_tokens is not None
+        values = (
+            row.id,
+            job,
+            group,
+            OUTCOMES.index(outcome),
+            self._cause(row, outcome),
+            -1 if score is None else int(bool(row.passed)),
+            self._rules.setdefault(rules, len(self._rules)),
+            score,
+            row.cost_usd,
+            (row.input_tokens or 0) + (row.output_tokens or 0) if is_counted else None,
+            duration,
+            ended,
+        )
+        for column, value in zip(self._columns.values(), values, strict=True):
+            column.append(value)
+
+    def _cause(self, row: Result, outcome: str) -> int:
+        if row.status is Status.FAILED:
+            return self._causes.add(row.reason, row.error or "", row.id).number
+        if outcome == "did not pass":
+            # The names are the reason, where a digit does not make two rules one.
+            rules = ", ".join(verdict.name for verdict in row.scores if not verdict.passed)
+            return self._causes.add(rules or "expect or check", "", row.id).number
+        return -1
+
+    def _without_row(self, run: int) -> int:
+        return max(0, self._runs[run].manifest.jobs - self._counts[run].total())
+
+    def finish(self) -> Json:
+        # A live run's rows are in any order, and its variants are to stand as they were given.
+        groups = sorted(self._groups.items(), key=lambda g: (g[0][0], self._first_index[g[1]]))
+        places = {number: place for place, (_, number) in enumerate(groups)}
+        self._columns["group"] = [places[number] for number in self._columns["group"]]
+        return {
+            **self._columns,
+            "jobs": len(self._jobs),
+            "unsteady": sorted(self._unsteady),
+            "groups": [{"run": run, "variant": variant} for (run, variant), _ in groups],
+            "runs": [
+                {"name": name, "without_row": self._without_row(number)}
+                | {"started_at": run.manifest.times.started_at}
+                for number, (run, name) in enumerate(zip(self._runs, self._names, strict=True))
+            ],
+            "causes": [{"reason": c.reason, "text": c.text} for c in self._causes.found.values()],
+            "patterns": list(self._rules),
+        }
+
+    def heading(self) -> Json:
+        """What is said without the script. Of several runs, the verdict is on the last."""
+        last, is_alone = len(self._runs) - 1, len(self._runs) == 1
+        manifest = self._runs[last].manifest
+        counts = self._counts[last] + Counter(pending=self._without_row(last))
+        times = manifest.times
+        facts = [
+            None if is_alone else f"{len(self._runs)} runs; the last is {self._names[last]}",
+            f"{times.started_at[:16].replace('T', ' ')} UTC",
+            f"ran {wording.seconds(times.duration_s)}" if times.finished_at else None,
+            ", ".join(models[:4]) + ", …" * (len(models) > 4)
+            if (models := list(filter(None, self._models)))
+            else None,
+            f"run {manifest.run_id}" if is_alone else None,
+        ]
+        worst = next((outcome for outcome in OUTCOMES if counts[outcome]), "pending")
+        return {
+            "name": manifest.source,
+            "verdict": ("" if is_alone else "Last run: ") + _verdict(counts),
+            "tone": worst.replace(" ", "-"),
+            "facts": list(filter(None, facts)),
+            "notices": [
+                notice if is_alone else f"{name}: {notice}"
+                for run, name, state in zip(self._runs, self._names, self._states, strict=True)
+                for notice in _notices(run, state)
+            ],
+        }
+
+
+def _verdict(counts: Counter[str]) -> str:
+    if not (total := counts.total()):
+        return "No job has ended"
+    good = "passed" if counts["passed"] or counts["did not pass"] else "ok"
+    names = {"ok": "not scored"}
+    rest = [f"{counts[o]:,} {names.get(o, o)}" for o in OUTCOMES if counts[o] and o != good]
+    return ", ".join([f"{counts[good]:,} of {total:,} {good}", *rest])
+
+
+def _notices(run: StoredRun, state: str) -> list[str]:
+    said = {
+        "running": "The run was still going when this page was made.",
+        "killed": "The run was killed before it ended. Continue it with --resume.",
+        "stopped": f"The run stopped early ({run.manifest.stop_reason}). "
+        + (run.manifest.stop_message or "Continue it with --resume."),
+    }
+    return [*filter(None, [said.get(state)]), *run.manifest.warnings]

@@ -1,0 +1,91 @@
+// One job: why it got its verdict, what it changed, and all that was said.
+
+const LONG_TEXT = 20_000;
+
+/** Long text waits for a click, since laying it out takes seconds.
+ * @param {Value} value @param {(text: string) => Child} draw */
+function block(value, draw = (text) => text) {
+  const text = String(value ?? "");
+  const node = h("div.block", {}, draw(text.slice(0, LONG_TEXT)));
+  if (text.length > LONG_TEXT) {
+    const more = node.appendChild(h("button", {}, `Show all ${count(text.length)} characters`));
+    more.addEventListener("click", () => fill(node, draw(text)));
+  }
+  return node;
+}
+
+/** @param {string} patch */
+function diffLines(patch) {
+  let isInHunk = false;
+  return patch.replace(/\n$/, "").split("\n").map((line) => {
+    // Inside a hunk, "--- x" is a removed line and not the name of a file.
+    isInHunk = line.startsWith("@@") || (isInHunk && !line.startsWith("diff "));
+    const outside = line.startsWith("diff ") ? "span.file" : "span.soft";
+    const inside = { "+": "ins", "-": "del", "@": "span.hunk" }[line[0]] ?? "span";
+    return h(isInHunk ? inside : outside, {}, line.replace(/\r$/, ""), "\n");
+  });
+}
+
+/** @param {Kept} file */
+async function fileView({ name, text, note, type, part }) {
+  const source = part && `data:${type};base64,${await readPart(part)}`;
+  const isPatch = /\.(patch|diff)$/.test(name);
+  return h(isPatch ? "div.kept.patch" : "div.kept", {}, h("h3", {}, name), note && h("p.notice", {}, note),
+    text === "" ? h("p.soft", {}, isPatch ? "Nothing was changed." : "It is empty.") : text && block(text, isPatch ? diffLines : undefined),
+    source && (type === "application/pdf" ? h("a", { href: source, download: "document.pdf" }, "Save this PDF") : h("img", { src: source, alt: name })));
+}
+
+/** @param {string} name @param {Child} value */
+function fact(name, value) {
+  return h("div", {}, h("dt", {}, name), h("dd", {}, value));
+}
+
+/** @param {number} row @param {Fields} fields */
+function verdictCard(row, fields) {
+  const rules = index.patterns[index.rules[row]].map(([name, passed]) => {
+    const of = (/** @type {string} */ side) => fields[`scores.${name}.${side}`];
+    const outcome = passed === null ? UNDECIDED : passed ? PASSED : MISSED;
+    const note = { check: "Output", expect_rubric: "The judge's reasons" }[name] ?? "Note";
+    const score = Number(of("score"));
+    return h(`div.rule.${tone(outcome)}`, {},
+      h("h3", {}, name, " ", badge(outcome), score > 0 && score < 1 && ` score ${score.toFixed(3)}`),
+      h("dl.abreast", {}, [["expected", name === "check" ? "Command" : "Expected"], ["got", "Got"], ["note", note]]
+        .map(([side, label]) => of(side) != null && fact(label, block(of(side))))));
+  });
+  const said = (/** @type {string} */ title, /** @type {Value} */ text, colour = "plain") =>
+    text != null && text !== "" && h(`div.rule.${colour}`, {}, h("h3", {}, title), block(text));
+  return card("verdict", "Verdict", null,
+    said(String(fields.reason ?? "Error"), fields.error ?? (fields.reason && "The run stopped before this job ended."), tone(index.outcome[row])),
+    rules, !rules.length && index.outcome[row] === OK && h("p.soft", {}, "It ended with an answer, which no rule has checked."),
+    said("Warnings", fields.warnings, "did-not-pass"),
+    fields.reused_from != null && h("p.soft", {}, `The answer was reused from ${fields.reused_from}, at no cost.`),
+    said(index.outcome[row] === FAILED ? "Text so far" : "Answer", fields.output));
+}
+
+/** @param {number} row
+ * @param {number[]} rows the slice, in order */
+async function jobPage(row, rows) {
+  const back = link({ job: null, run: null }, "← All jobs", "Escape");
+  if (row < 0) return [h("nav.pager", {}, back), h("h1", { tabindex: -1 }, `No job here has the id ${asked("job")}`)];
+  const [fields, { passages, files }] = await Promise.all([fieldsOf(row), storyOf(row)]);
+  const at = rows.indexOf(row);
+  const step = (/** @type {number} */ by, /** @type {string} */ text, /** @type {string} */ key) =>
+    at >= 0 && rows[at + by] !== undefined ? jobLink(rows[at + by], text, key) : h("span.soft", {}, text);
+  const kin = paged(everyRow.filter((other) => index.job[other] === index.job[row]), "page.answers", 12);
+  const facts = [index.runs.length > 1 && index.runs[runOf(row)].name, fields.model, seconds(index.duration_s[row]),
+    several(Number(fields.steps), "step"), `${count(index.tokens[row])} tokens`, dollars(index.cost_usd[row])];
+  const absence = fields.trace ? "Its trace is no longer in the run folder." : "This job never started.";
+  return [
+    h("nav.pager", { "aria-label": "Jobs" }, back, step(-1, "Previous (k)", "k"), at >= 0 && h("span", {}, `${count(at + 1)} of ${count(rows.length)}`), step(1, "Next (j)", "j")),
+    h(`header.${tone(index.outcome[row])}`, {},
+      h("h1", { tabindex: -1 }, index.id[row], " ", rowBadge(row), unsteady.has(index.job[row]) && [" ", h("span.badge.unsteady", {}, "unsteady")]),
+      h("p.soft", {}, facts.filter((text) => text && !String(text).startsWith("-")).join(" · "))),
+    verdictCard(row, fields),
+    files.length > 0 && card("files", "Files", null, await Promise.all(files.map(fileView))),
+    (kin.shown.length > 1 || kin.pager) && card("kin", "Every answer to this job", null, await abreast(kin.shown, row), kin.pager),
+    card("conversation", "Conversation", null, !passages.length && h("p.soft", {}, absence),
+      passages.map(([style, title, text]) => h("div.passage", { "data-style": style }, h("h3", {}, title), text && block(text)))),
+    card("fields", "Columns", null, h("dl.fields", {}, Object.entries(fields)
+      .filter(([name]) => !/^(scores\.|(output|error|warnings)$)/.test(name)).map(([name, value]) => fact(name, block(value))))),
+  ];
+}

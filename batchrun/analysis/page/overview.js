@@ -1,0 +1,105 @@
+// Did it go well, what went wrong, and where? All of it follows the slice.
+
+/** What the rows are sliced on, each with a way out.
+ * @param {number[]} rows */
+function sliceBar(rows) {
+  const terms = filters().map(([name, value]) => [`is.${name}`, `${name}: ${value}`]);
+  if (asked("q")) terms.push(["q", `text: ${asked("q")}`]);
+  const chips = terms.map(([key, text]) =>
+    h("a.chip", { href: address({ [key]: null }), "aria-label": `Remove ${shorten(text, 200)}` }, shorten(text, 60), " ✕"));
+  return terms.length > 0 && [h("b", {}, `${count(rows.length)} of ${count(everyRow.length)}`), chips];
+}
+
+/** @param {number[]} rows @param {Figures} f */
+function headlines(rows, f) {
+  // Jobs with no row yet have no columns, so they are in no slice.
+  const absent = rows === everyRow ? index.runs.reduce((sum, run) => sum + run.without_row, 0) : 0;
+  const counts = f.counts.map((n, outcome) => n + (outcome === PENDING ? absent : 0));
+  const total = rows.length + absent;
+  const tile = (/** @type {string} */ name, /** @type {Child} */ value, /** @type {Child} */ note, colour = "plain") =>
+    h(`div.tile.${colour}`, {}, h("dt", {}, name), h("dd", {}, h("b", {}, value), h("span.soft", {}, note)));
+  const bad = (/** @type {string} */ name, /** @type {number} */ outcome, /** @type {string} */ note) =>
+    tile(name, count(counts[outcome]), note, counts[outcome] ? tone(outcome) : "plain");
+  const shaky = unsteady.size && new Set(rows.map((row) => index.job[row]).filter((job) => unsteady.has(job))).size;
+  const tokens = `${count(f.tokens)} tokens`;
+  return h("section.card", { id: "headlines", "aria-label": "Figures" },
+    index.runs.length > 1 && h("h2", {}, "The runs together"),
+    h("dl.tiles", {},
+      tile("Ran", count(total - counts[PENDING]), `of ${count(total)}`),
+      bad("Failed", FAILED, "no whole answer"),
+      f.checked > 0 && bad("Did not pass", MISSED, "missed a rule"),
+      counts[UNDECIDED] > 0 && bad("Undecided", UNDECIDED, "in no pass rate"),
+      tile("Pass rate", percent(f.rate), f.checked ? `${count(f.passed)} of ${count(f.checked)} scored` : "nothing was scored"),
+      tile("Cost", dollars(f.cost), f.unpriced && f.cost !== null ? `${tokens}; ${count(f.unpriced)} with no price` : tokens),
+      tile("Median time", seconds(percentile(f.durations, 50)), `95% within ${seconds(percentile(f.durations, 95))}`)),
+    outcomeBar(counts),
+    h("p.legend", {},
+      [PASSED, OK, MISSED, UNDECIDED, FAILED, PENDING].map((outcome) => counts[outcome] > 0 &&
+        h(`span.dot.${tone(outcome)}`, {}, link({ "is.outcome": OUTCOMES[outcome] }, `${count(counts[outcome])} ${OUTCOMES[outcome]}`))),
+      shaky > 0 && link({ "is.steadiness": "unsteady" }, h("span.badge.unsteady", {}, several(shaky, "unsteady job"))),
+      absent > 0 && h("span.soft", {}, `Of the pending, ${count(absent)} cannot be listed: they have no row yet.`)));
+}
+
+/** @param {number[]} rows */
+function causesCard(rows) {
+  const causes = [...grouped(rows.filter((row) => index.cause[row] >= 0), (row) => index.cause[row])];
+  const { shown, pager } = paged(causes.sort((a, b) => b[1].length - a[1].length), "page.causes", 6);
+  const items = shown.map(([cause, [first, ...rest]]) => {
+    const { reason, text } = index.causes[cause];
+    const outcome = index.outcome[first];
+    const share = (100 * (rest.length + 1)) / causes[0][1].length;
+    return h(`li.${tone(outcome)}`, { style: `--share: ${share}%` }, h("b.number", {}, count(rest.length + 1)), h("div", {},
+      link({ "is.cause": causeName(cause) }, [badge(outcome, reason), " ", outcome === MISSED ? "did not pass" : text])));
+  });
+  return causes.length > 0 && card("causes", "What went wrong", null, h("ol.causes", {}, items), pager);
+}
+
+/** @param {number[]} rows @param {Figures} whole */
+async function slicesCard(rows, whole) {
+  const by = asked("by") ?? index.suggested?.name ?? "outcome";
+  const values = await labels(by);
+  const groups = [...grouped(rows, (row) => values[row])];
+  const isNumbers = groups.every(([label]) => label === NONE || /^-?\d/.test(label));
+  groups.sort((a, b) => (isNumbers ? parseFloat(a[0]) - parseFloat(b[0]) : b[1].length - a[1].length));
+  const { shown, pager } = paged(groups, "page.slices", 8);
+  const lines = shown.map(([label, own]) => {
+    const f = figuresOf(own);
+    return [link({ [`is.${by}`]: label }, shorten(label, 60) || "(empty)"), outcomeBar(f.counts), count(own.length),
+      count(f.counts[FAILED]), percent(f.rate), whole.cost === null ? count(f.tokens) : dollars(f.cost)];
+  });
+  const headings = ["Value", "Outcomes", "#Rows", "#Failed", "#Passed", whole.cost === null ? "#Tokens" : "#Cost"];
+  return card("slices", "Slice by", menu("Slice by", "by", columnNames().map((name) => [name]), by), table(headings, lines), pager,
+    index.has_more_fields && h("p.soft", {}, "The menus hold only the first 1,000 columns. Search covers all."));
+}
+
+/** @param {number[]} rows */
+function rulesCard(rows) {
+  /** @type {Map<string, number[]>} */
+  const rules = new Map();
+  for (const [pattern, own] of grouped(rows, (row) => index.rules[row])) {
+    for (const [name, passed] of index.patterns[pattern]) {
+      const counts = rules.get(name) ?? OUTCOMES.map(() => 0);
+      counts[passed === null ? UNDECIDED : passed ? PASSED : MISSED] += own.length;
+      rules.set(name, counts);
+    }
+  }
+  const lines = [...rules].map(([name, counts]) => [name, outcomeBar(counts),
+    link({ [`is.scores.${name}.passed`]: "false" }, count(counts[MISSED])), percent(counts[PASSED] + counts[MISSED] ? counts[PASSED] / (counts[PASSED] + counts[MISSED]) : null)]);
+  return rules.size > 0 && card("rules", "Rules", null, table(["Rule", "Answers", "#Missed", "#Passed"], lines));
+}
+
+/** @param {number[]} rows */
+async function overview(rows) {
+  const figures = figuresOf(rows);
+  const comparison = index.groups.length > 1 && (await comparisonCards(rows));
+  const isOneRun = index.runs.length === 1;
+  return [
+    !isOneRun && comparison,
+    headlines(rows, figures),
+    isOneRun && comparison,
+    h("div.wide.grid", {}, causesCard(rows), await slicesCard(rows, figures)),
+    h("div.grid", {}, rulesCard(rows),
+      isOneRun && card("ended", "When jobs ended", null, histogram(rows, index.ended, false)),
+      card("durations", "How long they took", null, histogram(rows, index.duration_s, true))),
+  ];
+}

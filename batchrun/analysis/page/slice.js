@@ -1,0 +1,110 @@
+// Which rows the address asks for, and in what order. Every row counts, and all of its text.
+
+const MAX_NUMBERS = 30;
+// Digests and times would match a search for almost any number.
+const NOT_SEARCHED = /^(run_id|fingerprint|request_key|score_key|started_at|trace)$/;
+const unsteady = new Set(index.unsteady);
+
+/** The columns that need no chunk.
+ * @type {Map<string, (row: number) => Value>} */
+const QUICK = new Map(Object.entries(/** @type {Record<string, (row: number) => Value>} */ ({
+  outcome: (row) => OUTCOMES[index.outcome[row]],
+  cause: (row) => causeName(index.cause[row]),
+  steadiness: (row) => (unsteady.has(index.job[row]) ? "unsteady" : "steady"),
+  run: (row) => index.runs[runOf(row)].name,
+  variant: (row) => index.groups[index.group[row]].variant,
+  id: (row) => index.id[row],
+  tokens: (row) => index.tokens[row],
+  cost_usd: (row) => index.cost_usd[row],
+  duration_s: (row) => index.duration_s[row],
+})));
+if (index.suggested) {
+  const { name, values, codes } = index.suggested;
+  QUICK.set(name, (row) => values[codes[row]]);
+}
+
+/** @param {number} cause */
+function causeName(cause) {
+  const { reason, text } = index.causes[cause] ?? {};
+  return text ? `${reason}: ${text}` : reason;
+}
+
+/** The names for a menu. */
+function columnNames() {
+  const isOwn = (/** @type {string} */ name) => name.startsWith("metadata.");
+  const always = ["outcome", "cause", "steadiness", "tokens", ...(index.runs.length > 1 ? ["run"] : [])];
+  return [...index.fields.filter(isOwn), ...[...always, ...index.fields.filter((name) => !isOwn(name))].sort()];
+}
+
+/** @param {string} name @returns {Promise<Value[]>} */
+function column(name) {
+  const quick = QUICK.get(name);
+  const pick = (/** @type {Fields} */ fields) => (name === "answer" ? fields.error ?? fields.output : fields[name]);
+  return once(`column ${name}`, async () => (quick ? everyRow.map(quick) : scan(["rows"], pick)));
+}
+
+/** A column's values as text. Many different numbers fall into ranges.
+ * @param {string} name */
+function labels(name) {
+  return once(`labels ${name}`, async () => {
+    const values = await column(name);
+    const numbers = /** @type {number[]} */ (values.filter((value) => typeof value === "number"));
+    if (new Set(numbers).size <= MAX_NUMBERS) return values.map((value) => String(value ?? NONE));
+    const sorted = Float64Array.from(numbers).sort();
+    const lows = [...new Set([0, 1, 2, 3, 4, 5, 6, 7].map((n) => sorted[Math.floor((n * sorted.length) / 8)]))];
+    const highs = lows.map((_, at) => sorted[(at + 1 < lows.length ? sorted.indexOf(lows[at + 1]) : sorted.length) - 1]);
+    const ranges = lows.map((low, at) => (low === highs[at] ? `${low}` : `${low} to ${highs[at]}`));
+    return values.map((v) => (typeof v === "number" ? ranges[highs.findIndex((high) => v <= high)] : String(v ?? NONE)));
+  });
+}
+
+/** Whether each row has all the words. Quotes make a phrase.
+ * @param {string} query */
+function matches(query) {
+  const words = [...query.normalize().toLowerCase().matchAll(/"([^"]+)"|\S+/g)].map((found) => found[1] ?? found[0]);
+  const hasWords = (/** @type {Fields} */ fields, /** @type {Story} */ story) => {
+    const texts = story.passages.flatMap(([style, title, text]) => (style === "call" ? [title, text] : [text]));
+    for (const file of story.files) texts.push(file.name, file.text ?? "");
+    for (const name in fields) {
+      const isText = typeof fields[name] === "string" ? !NOT_SEARCHED.test(name) : /^(meta)?data\b/.test(name);
+      if (isText) texts.push(String(fields[name]));
+    }
+    const text = texts.join("\n").normalize().toLowerCase();
+    return words.every((word) => text.includes(word));
+  };
+  return once(`search ${query}`, () => scan(["rows", "stories"], hasWords, () => asked("q") === query));
+}
+
+async function slice() {
+  let rows = everyRow;
+  for (const [name, wanted] of filters()) {
+    const values = await labels(name);
+    rows = rows.filter((row) => values[row] === wanted);
+  }
+  const query = asked("q");
+  const found = query && (await matches(query));
+  return found ? rows.filter((row) => found[row]) : rows;
+}
+
+/** Unless a column is chosen, the worst jobs come first, each with its rows together.
+ * @param {number[]} rows */
+async function ordered(rows) {
+  const sort = asked("sort");
+  if (!sort) {
+    const worst = new Uint8Array(index.jobs).fill(PASSED);
+    for (const row of rows) worst[index.job[row]] = Math.min(worst[index.job[row]], index.outcome[row]);
+    const keys = new Float64Array(rows.length);
+    rows.forEach((row, at) => (keys[at] = (worst[index.job[row]] * index.jobs + index.job[row]) * everyRow.length + row));
+    keys.sort();
+    return rows.map((_, at) => keys[at] % everyRow.length);
+  }
+  const direction = sort.startsWith("-") ? -1 : 1;
+  const name = sort.replace(/^-/, "");
+  const values = name === "outcome" ? index.outcome : await column(name);
+  const byText = new Intl.Collator("en", { numeric: true }).compare;
+  return [...rows].sort((a, b) => {
+    const [x, y] = [values[a], values[b]];
+    if (x == null || y == null) return Number(x == null) - Number(y == null);
+    return direction * (typeof x === "number" && typeof y === "number" ? x - y : byText(String(x), String(y)));
+  });
+}

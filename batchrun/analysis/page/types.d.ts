@@ -1,0 +1,37 @@
+/** What index.py, jobs.py and parts.py write. A row is a position in the first block of lists. */
+interface Index {
+  id: string[];
+  job: number[]; // the same for a job's samples and variants, and in every run
+  group: number[];
+  outcome: number[];
+  cause: number[]; // -1 for none
+  verdict: number[]; // 1 passed, 0 did not, -1 none
+  rules: number[]; // a position in `patterns`
+  score: (number | null)[];
+  cost_usd: (number | null)[];
+  tokens: (number | null)[];
+  duration_s: (number | null)[];
+  ended: (number | null)[]; // seconds from the start of its run
+
+  jobs: number;
+  unsteady: number[];
+  groups: { run: number; variant: string | null }[];
+  runs: { name: string; started_at: string; without_row: number }[];
+  causes: { reason: string; text: string }[];
+  patterns: [string, boolean | null][][];
+  suggested: { name: string; values: Value[]; codes: number[] } | null;
+  starts: number[]; // the first row of each chunk, and then the number of rows
+  fields: string[];
+  has_more_fields: boolean;
+  side: string | null; // how the addresses of side files begin
+}
+
+type Value = string | number | boolean | null | undefined;
+type Fields = Record<string, Value>;
+type Passage = [style: string, title: string, text: string];
+type Kept = { name: string; text?: string; note?: string; type?: string; part?: string };
+type Story = { passages: Passage[]; files: Kept[] };
+type Child = Node | string | number | false | null | undefined | Child[];
+type Changes = Record<string, Value>;
+type Figures = ReturnType<typeof figuresOf>;
+type Side = ReturnType<typeof sidesOf>[number];
