@@ -11,6 +11,7 @@ import typer
 
 from batchrun.cli import terminal
 from batchrun.cli.exits import Exit, exit_for
+from batchrun.cli.help import Command
 from batchrun.core.errors import BatchrunError
 from batchrun.core.exhaustion import shortage
 from batchrun.version import __version__
@@ -50,13 +51,14 @@ def make_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     """Each command is the function `command` in the module of its name."""
     app = typer.Typer(
         add_completion=False,
+        rich_markup_mode=None,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_options)
     for name in names:
-        app.command(name)(importlib.import_module(f"{__name__}.{name}").command)
+        app.command(name, cls=Command)(importlib.import_module(f"{__name__}.{name}").command)
     return app
 
 

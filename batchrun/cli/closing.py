@@ -1,5 +1,7 @@
 """Carrying out `run` or `score`, and its last lines and exit code."""
 
+import contextlib
+import shlex
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +14,7 @@ from batchrun.cli import terminal
 from batchrun.cli.display import SilentDisplay
 from batchrun.cli.exits import Exit, exit_for
 from batchrun.cli.invoke import carry_out
+from batchrun.cli.resuming import program
 from batchrun.cli.streams import OutputError
 from batchrun.core import jsontext
 from batchrun.core.result import Tally
@@ -44,8 +47,8 @@ def conclude(
         if ending.stopped_by:
             lines.append(f"Stopped ({ending.stopped_by.reason}): {ending.stopped_by}")
             lines += how_to_go_on(ending.path)
-        elif complaint:
-            lines.append(complaint)
+        else:
+            lines += [*filter(None, [complaint]), f"Next: {_next_command(ending, settings)}"]
         terminal.say("\n".join(lines))
         try:
             if as_json:
@@ -55,6 +58,21 @@ def conclude(
         except OutputError as exc:  # the exit code is about the run
             terminal.say(str(exc))
     raise typer.Exit(code)
+
+
+def _next_command(ending: "Ending", settings: Settings) -> str:
+    tally, words = ending.tally, ["summary"]
+    if settings.vary:
+        words = ["compare"]
+    elif tally.failed or tally.passed < tally.checked:
+        words = ["report"]
+    elif settings.template and not tally.checked:
+        words = ["export", "--to", "results.csv"]
+    path = ending.path
+    with contextlib.suppress(ValueError, OSError):
+        path = path.relative_to(Path.cwd())
+    where = f"./{path}" if str(path).startswith("-") else str(path)
+    return shlex.join([program(), words[0], where, *words[1:]])
 
 
 def _outside_limits(tally: Tally, settings: Settings) -> str | None:

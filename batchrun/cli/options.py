@@ -9,7 +9,7 @@ import msgspec
 import typer
 
 from batchrun.settings import parsers
-from batchrun.settings.declarations import OPTIONS, Settings, flag
+from batchrun.settings.declarations import OPTIONS, Settings, Shapes, flag
 
 JobsArgument = Annotated[
     str,
@@ -51,13 +51,14 @@ def _parameter(name: str) -> inspect.Parameter:
     is_switch = option.parse is parsers.boolean
     spelling = f"{flag(name)}/--no-{flag(name)[2:]}" if is_switch else flag(name)
     default = default_text(name)
+    is_of_scoring = option.shapes is Shapes.SCORE or name in ("judge_model", "scorers_from")
     declaration = typer.Option(
         None,
         *filter(None, (spelling, option.short)),
         metavar=option.metavar or None,
         help=option.help + (f" Default: {default}." if default else ""),
         show_default=False,
-        rich_help_panel=option.group.value,
+        rich_help_panel="Scoring" if is_of_scoring else option.group.value,
     )
     kind = bool if is_switch else list[str] if option.repeats else str
     return inspect.Parameter(

@@ -18,15 +18,19 @@ from batchrun.store.folder import JOBS
 _WITH_SECRETS = ("--env", "--base-url", "--header", "--endpoints")
 
 
+def program() -> str:
+    """Cron calls it by a path, since it is not on PATH."""
+    is_by_name = sys.argv[0].endswith("__main__.py") or shutil.which("batchrun") == sys.argv[0]
+    return "batchrun" if is_by_name else sys.argv[0]
+
+
 def how_to_resume(jobs: str, folder: Path, config: Config) -> list[str]:
     """The command as typed, aimed at this very folder, after what must be set for it."""
     typed: list[str] = []
     for word in sys.argv[1:]:
         name, equals, value = word.partition("=")
         typed += [name, value] if equals and name in ("--out", *_WITH_SECRETS) else [word]
-    # Cron calls it by a path, since it is not on PATH.
-    is_by_name = sys.argv[0].endswith("__main__.py") or shutil.which("batchrun") == sys.argv[0]
-    words, secrets = ["batchrun" if is_by_name else sys.argv[0]], _Secrets(config)
+    words, secrets = [program()], _Secrets(config)
     for before, word in itertools.pairwise(["", *typed]):
         if before in _WITH_SECRETS:
             words.append(secrets.hide(before, word))

@@ -27,7 +27,7 @@ def test_standard_output_is_one_line(server):
     done = cli("run", write_jobs(["a"]), "-o", "out")
     assert done.stdout == f"{Path.cwd()}/out/results.jsonl\n"
     assert done.stderr.startswith("1 ok, 0 failed, 15 tokens in ")
-    assert done.stderr.count("\n") == 1
+    assert done.stderr.splitlines()[1:] == ["Next: batchrun summary out"]
     assert cli_json("run", "jobs.jsonl")["ok"] == 1
     assert cli("--version").stdout == f"batchrun {batchrun.__version__}\n"
 

@@ -1,0 +1,80 @@
+"""Help in plain text. `run -h` is the short way in, and `--help` has every flag, in groups."""
+
+import sys
+from collections import defaultdict
+from typing import Any
+
+from typer.core import TyperCommand
+
+_SHORT = """\
+Usage: batchrun {command} JOBS [FLAGS]
+
+{purpose}
+JOBS is a JSONL, CSV, TSV, xlsx, Parquet or JSON file, or - for standard input.
+
+Examples:
+  # Prompts, one on each line: {{"prompt": "..."}}
+  batchrun {command} jobs.jsonl -m ollama:qwen3:0.6b
+  # Label a table
+  batchrun {command} tickets.xlsx -m openai:gpt-4o-mini --tools none \\
+    --template 'Label this: {{{{ text }}}}' --schema label.json
+  # Evaluate two models
+  batchrun {command} sums.jsonl --template '{{{{ question }}}}' \\
+    --expect-number '{{{{ answer }}}}' --vary model=openai:A --vary model=openai:B
+"""
+_COMMON = {
+    "model": "ollama:NAME, openai:NAME, anthropic:NAME or local",
+    "base_url": "address of your own server",
+    "template": "the prompt, filled from each row of a table",
+    "system": "system prompt",
+    "schema": "JSON Schema that the answer must meet",
+    "tools": "names, all or none (default: the file tools)",
+    "expect_exact": "pass if the answer is this text",
+    "expect_number": "pass if the answer's last number is this one",
+    "check": "pass if this command exits 0",
+    "vary": "run every job under each value",
+    "limit": "only the first N jobs",
+    "out": "run folder (default: a new one under runs/)",
+    "resume": "continue a run, paying for nothing twice",
+    "reuse": "take answers from earlier runs",
+    "concurrency": "most jobs at once",
+    "budget_usd": "stop at this cost",
+    "deadline": "stop after so long, such as 2h",
+}
+
+
+class Command(TyperCommand):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        if self.name in ("run", "check") and "--help" not in sys.argv:
+            self._format_short(formatter)
+            return
+        arguments = [str(p.metavar) for p in self.params if p.param_type_name == "argument"]
+        formatter.write_usage(ctx.command_path, " ".join([*arguments, "[FLAGS]"]))
+        formatter.write_paragraph()
+        formatter.write_text(self.help or "")
+        groups: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        for each in self.get_params(ctx):
+            usual = "Arguments" if each.param_type_name == "argument" else "Flags"
+            title = getattr(each, "rich_help_panel", None) or usual
+            groups[title].append((_spelling(each), getattr(each, "help", None) or ""))
+        for title, rows in groups.items():
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+    def _format_short(self, formatter: Any) -> None:
+        formatter.write(_SHORT.format(command=self.name, purpose=self.help))
+        by_name = {each.name: each for each in self.params}
+        with formatter.section("Common flags"):
+            formatter.write_dl([(_spelling(by_name[name]), _COMMON[name]) for name in _COMMON])
+        formatter.write(f"\n`batchrun {self.name} --help` lists every flag.\n")
+
+
+def _spelling(parameter: Any) -> str:
+    if parameter.param_type_name == "argument":
+        return str(parameter.metavar)
+    names = ", ".join(sorted(parameter.opts, key=len))
+    if parameter.is_flag:
+        # The other way is of use only where the switch is on by default.
+        is_on = "Default: on." in (parameter.help or "")
+        return ", ".join([names, *parameter.secondary_opts[:is_on]])
+    return f"{names} {parameter.metavar}"
