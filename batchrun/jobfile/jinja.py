@@ -52,6 +52,7 @@ class _Bounded(ImmutableSandboxedEnvironment):
 
     intercepted_binops = frozenset(("*", "**"))
     steps = 0
+    in_any_case: Json | None = None  # the row, while its names need not match in case
 
     def __init__(self, keeps_last_newline: bool) -> None:
         super().__init__(
@@ -72,6 +73,8 @@ class _Bounded(ImmutableSandboxedEnvironment):
         """A row's key comes before a method of the same name, such as `items`."""
         if not isinstance(obj, dict):
             return super().getattr(obj, attribute)
+        if obj is self.in_any_case and attribute not in obj:
+            attribute = next((k for k in obj if k.lower() == attribute.lower()), attribute)
         return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
@@ -161,8 +164,13 @@ class Template:
         return self._compile(nodes.Template([nodes.Output([_filtered(self._parts[0], "_json")])]))
 
     def _generate(self, template: jinja2.Template, context: Json) -> str:
-        self._environment.steps = 0
-        return _joined(template.generate(context))
+        self._environment.steps, self._environment.in_any_case = 0, None
+        try:
+            return _joined(template.generate(context))
+        except jinja2.UndefinedError:
+            # Only now, so that a name that has a default goes on getting it.
+            self._environment.in_any_case = context["row"]
+            return _joined(template.generate(context))
 
     def marking(self) -> Callable[[Json, Callable[[str], str]], str]:
         """A `text` that prints `mark(value)` for each value that does not end in `safe`."""

@@ -109,9 +109,17 @@ def test_every_form_gives_the_same_jobs_and_so_does_the_copy(server, name):
 
 def test_what_was_left_out_is_said(run):
     run(saved("t.xlsx", workbook(Notes=[["Hello"]], Data=TITLED)), template=TEMPLATE, out="out")
-    sheet, title = manifest_of()["warnings"]
+    sheet, title, gap = manifest_of()["warnings"]
     assert "Only the sheet 'Data'" in sheet
     assert "Row 4 is taken as the header" in title
+    assert "'team', which is first empty in row 6" in gap
+
+
+def test_a_name_with_a_space_matches_in_any_case_unless_it_has_a_default(run):
+    name = saved("t.csv", b"ID,TICKET TEXT,TEAM\n1,a,b\n")
+    assert column(run(name, template=TEMPLATE).results(), "output") == ["echo: a/b"]
+    rows = run(name, template="{{ row['Ticket text'] | default('-') }}").results()
+    assert column(rows, "output") == ["echo: -"]
 
 
 def test_shards_of_a_table_merge_and_score_and_compare(server):
@@ -231,6 +239,7 @@ BAD = [
     ("t.json", b'[{"prompt": "a"},\n{"prompt" "b"}]', ":2: .*Expecting ':'"),
     ("t.json", b'[{"prompt": "a"}', ":1: .*where the file ends"),
     ("t.json", b'[{"prompt": "a"}]\n[]', ":2: .*follows the array"),
+    ("t.json", b"```json\n[]\n```", ":1: a comment or code fence"),
     ("t.json", b"[" * 100_000, ":1: .*100 deep"),
     ("t.xlsx", workbook([], ["prompt", "seed"], ["a", 1], [], ["b", "x"]), ":5: seed must be"),
     ("t.xlsx", workbook(["prompt"], ['="a"&"b"']), ":2: the formula in A2"),

@@ -21,6 +21,7 @@ _REFUSED = {
     b"ARROW1": "is in Arrow's own format. Save it as Parquet.",
 }
 _is_json_line = re.compile(rb'\s*\{\s*"').match
+_is_wrapped_array = re.compile(rb"(```|//|/\*|#).*\n\s*\[").match
 
 
 def unpacked_name(name: str) -> PurePath:
@@ -67,6 +68,8 @@ def _format(start: bytes, suffix: str) -> str:
         and start.decode(json.detect_encoding(start), "ignore").lstrip()[:1] == "["
     ):
         return "json"
+    if suffix == ".json" and _is_wrapped_array(start):
+        raise Unreadable("a comment or code fence comes before the array. Remove it.", 1)
     return suffix[1:] if suffix in (".csv", ".tsv") else "jsonl"
 
 

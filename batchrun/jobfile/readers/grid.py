@@ -31,6 +31,7 @@ def rows(grid: Grid, reading: Reading, delimiter: str | None = None) -> Iterator
         reading.warn(f"Row {number} is taken as the header, and what is above it is left out.")
     columns = _Columns(titles, number, [cells for _, cells in body], reading)
     has_been_short = False
+    never_empty = [name for name in columns.fields(()) if key_of(name) in wanted]
     for number, cells in itertools.chain(body, grid):
         if columns.is_header(cells):
             reading.warn("A row that repeats the header is left out.")
@@ -47,7 +48,11 @@ def rows(grid: Grid, reading: Reading, delimiter: str | None = None) -> Iterator
                     f"Row {number} has fewer cells than the header, so its last are taken as "
                     "empty. A cell with a line break needs double quotes."
                 )
-            yield Row(number, line_of(columns.fields(cells)))
+            fields = columns.fields(cells)
+            for name in [name for name in never_empty if fields[name] == ""]:
+                never_empty.remove(name)
+                reading.warn(f"A template uses {name!r}, which is first empty in row {number}.")
+            yield Row(number, line_of(fields))
 
 
 class _Columns:

@@ -22,7 +22,7 @@ with needing("xlsx"):
     from openpyxl.styles.numbers import is_datetime
 
 _MAX_ROWS = 2**20
-_CONTROL = re.compile("_x(00[01][0-9A-Fa-f])_")  # how the format writes what XML cannot hold
+_CONTROL = re.compile("_x(00[01][0-9A-Fa-f]|005F)_")  # how the format writes what XML cannot hold
 
 
 def rows(file: IO[bytes], reading: Reading) -> Iterator[Row]:
