@@ -13,8 +13,10 @@ import msgspec
 
 from batchrun.analysis.batch_output import output_line
 from batchrun.analysis.conversation import is_whole, training_example
+from batchrun.analysis.junit import write_junit
+from batchrun.analysis.workbook import write_xlsx
 from batchrun.core import jsontext
-from batchrun.core.errors import UsageError
+from batchrun.core.extras import needing
 from batchrun.core.messages import Json
 from batchrun.core.result import Result, Status, Verdict
 from batchrun.store.reader import StoredRun, decode_row, read_lines
@@ -81,11 +83,9 @@ def _cell(value: Any) -> Any:
 
 
 def write_parquet(run: StoredRun, target: BinaryIO) -> int:
-    try:
+    with needing("parquet"):
         import pyarrow as pa
         import pyarrow.parquet as pq
-    except ImportError as exc:
-        raise UsageError("Parquet needs the `parquet` extra: pip install '.[parquet]'.") from exc
     counts = (
         "index sample steps tool_calls attempts retries input_tokens output_tokens cached_tokens"
     )
@@ -143,7 +143,9 @@ def write_messages(run: StoredRun, target: BinaryIO) -> int:
 
 WRITERS: dict[str, Callable[[StoredRun, BinaryIO], int]] = {
     "csv": write_csv,
+    "xlsx": write_xlsx,
     "parquet": write_parquet,
+    "junit": write_junit,
     "openai-batch": write_openai_batch,
     "messages": write_messages,
 }

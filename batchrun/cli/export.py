@@ -28,15 +28,17 @@ def command(
         typer.Option(
             "--format",
             metavar="FORMAT",
-            help="csv, parquet, openai-batch or messages. The first two follow from FILE's ending.",
+            help="csv, xlsx, parquet, junit, openai-batch or messages. "
+            "The first four follow from FILE's ending.",
         ),
     ] = None,
 ) -> None:
-    """The rows as CSV, Parquet, OpenAI Batch output, or conversations to train on."""
+    """The rows as a table, a JUnit report, OpenAI Batch output, or conversations to train on."""
     from batchrun.analysis.destination import writing
     from batchrun.analysis.export import WRITERS
 
-    if (write := WRITERS.get((kind or to.suffix[1:]).lower())) is None:
+    ending = to.suffix[1:].lower()
+    if (write := WRITERS.get((kind or {"xml": "junit"}.get(ending, ending)).lower())) is None:
         raise UsageError(f"--format must be one of {', '.join(WRITERS)}.")
     sys.meta_path.insert(0, _WithoutPandas())
     stored = StoredRun(run)

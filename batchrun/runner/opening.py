@@ -160,6 +160,7 @@ def _new_manifest(
     return Manifest(
         run_id=earlier.run_id if earlier else new_run_id(),
         source=invocation.source.stem,
+        source_format=prepared.jobs.format,
         jobs_folder=jsontext.repair_text(str(invocation.config.base)),
         jobs_dropped=dropped,
         settings=settings | {"concurrency": prepared.concurrency},

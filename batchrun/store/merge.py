@@ -202,6 +202,7 @@ def _describe(runs: Sequence[StoredRun], totals: Tally) -> Manifest:
         state="finished" if is_whole else "stopped",
         stop_reason=None if is_whole else next(reasons, StopReason.INTERRUPTED),
         source=manifests[0].source,
+        source_format=manifests[0].source_format,
         jobs=totals.jobs,
         settings=manifests[0].settings | {"shard": None, "only": [], "limit": None},
         sandbox=next((manifest.sandbox for manifest in manifests if manifest.sandbox), None),

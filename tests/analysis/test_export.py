@@ -111,7 +111,7 @@ def test_messages_leaves_out_a_job_whose_trace_lost_its_end(night, kept):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["--to", "rows.xlsx"], "--format must be one of"),
+        (["--to", "rows.ods"], "--format must be one of"),
         (["--format", "csv", "--to", "night/results.jsonl"], "the run's own files"),
         (["--format", "csv", "--to", "night"], "Is a directory"),
     ],

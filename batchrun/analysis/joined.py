@@ -1,0 +1,91 @@
+"""A run's rows in the input's order, each beside the line that it came from."""
+
+import contextlib
+import functools
+import json
+import math
+from array import array
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from batchrun.core import jsontext
+from batchrun.core.messages import Json
+from batchrun.core.result import Reason, Result
+from batchrun.store.folder import JOBS
+from batchrun.store.reader import StoredRun, decode_object, decode_row, read_lines, row_at
+
+
+@contextlib.contextmanager
+def joined(run: StoredRun) -> Iterator["Joined"]:
+    with run.open_results() as results, run.open_rows(JOBS) as jobs:
+        yield Joined(run.manifest.settings, results, jobs)
+
+
+class Joined:
+    """Each pass gives the same rows, even of a run that is still growing."""
+
+    def __init__(self, settings: Json, results: BinaryIO, jobs: BinaryIO) -> None:
+        self.id_field = str(settings.get("id_field", "id"))
+        variants = math.prod(map(len, (settings.get("vary") or {}).values()))
+        self.jobs_a_line = int(settings.get("samples", 1)) * variants
+        self._results, self._jobs = results, jobs
+        self._offsets = array("q")  # by index, and -1 for a job with no row
+        for offset, row in read_lines(results, decode_row):
+            self._offsets.extend([-1] * (row.index + 1 - len(self._offsets)))
+            self._offsets[row.index] = offset
+        self._lines = array("q", [0])
+        for line in jobs:
+            self._lines.append(self._lines[-1] + len(line))
+        self._lines.pop()
+
+    def __len__(self) -> int:
+        return len(self._offsets) - self._offsets.count(-1)
+
+    def __iter__(self) -> Iterator[tuple[Json, Result]]:
+        return ((self._line_of(row), row) for row in self.results())
+
+    def results(self) -> Iterator[Result]:
+        return (row_at(self._results, offset) for offset in self._offsets if offset >= 0)
+
+    def is_id(self, name: str) -> bool:
+        return name.strip().lower() == self.id_field.lower()
+
+    def written_id(self, line: Json) -> Any:
+        if self.id_field in line:
+            return line[self.id_field]
+        return next((line[name] for name in line if self.is_id(name)), None)
+
+    def _line_of(self, row: Result) -> Json:
+        if (at := row.index // self.jobs_a_line) < len(self._lines):
+            line = self._line(at)
+            if self._id(line, at) == row.source_id:
+                return line
+            is_by_position = row.source_id == str(at + 1) or row.source_id.startswith("bad-line-")
+            if row.reason == Reason.INVALID_JOB and is_by_position:
+                return line
+        # Runs of different files are numbered anew when they are merged.
+        if (found := self._by_id.get(row.source_id)) is not None:
+            return self._line(found)
+        return {self.id_field: row.source_id, **row.metadata}
+
+    @functools.cached_property
+    def _by_id(self) -> dict[str, int]:
+        return {self._id(self._line(at), at): at for at in range(len(self._lines))}
+
+    def _id(self, line: Json, at: int) -> str:
+        written = self.written_id(line)
+        if written is None and line.keys() & {"body", "params"}:
+            written = line.get("custom_id")
+        if isinstance(written, float) and written.is_integer():
+            written = int(written)
+        return str(at + 1 if written is None else written)
+
+    def _line(self, at: int) -> Json:
+        self._jobs.seek(self._lines[at])
+        text = self._jobs.readline()
+        with contextlib.suppress(ValueError, RecursionError):
+            return decode_object(text)
+        with contextlib.suppress(ValueError, RecursionError):  # with NaN or half a character
+            if isinstance(line := jsontext.repair(json.loads(text))[0], dict):
+                return line
+        return {}  # kept by --skip-invalid
