@@ -16,6 +16,7 @@ from batchrun.settings.sources import Config
 from batchrun.store.folder import JOBS
 
 _WITH_SECRETS = ("--env", "--base-url", "--header", "--endpoints")
+_NOT_AGAIN = ("--resume", "--no-resume", "--cancel")
 
 
 def program() -> str:
@@ -34,7 +35,7 @@ def how_to_resume(jobs: str, folder: Path, config: Config) -> list[str]:
     for before, word in itertools.pairwise(["", *typed]):
         if before in _WITH_SECRETS:
             words.append(secrets.hide(before, word))
-        elif not {before, word} & {"-o", "--out"} and word not in ("--resume", "--no-resume"):
+        elif not {before, word} & {"-o", "--out"} and word not in _NOT_AGAIN:
             words.append(word)
     line = " ".join(map(secrets.quote, [*words, "--out", str(folder), "--resume"]))
     line += f" < {shlex.quote(str(folder / JOBS))}" if jobs == "-" else ""

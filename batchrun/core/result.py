@@ -52,6 +52,7 @@ class StopReason(StrEnum):
     DISK_FULL = "disk_full"
     SANDBOX_DOWN = "sandbox_down"
     INTERRUPTED = "interrupted"
+    BATCH_OPEN = "batch_open"
 
 
 class Verdict(msgspec.Struct, gc=False):

@@ -17,11 +17,13 @@ _GRACE_S = {StopReason.BUDGET: 1.2, StopReason.QUOTA: 1.2}
 class Stop:
     def __init__(self) -> None:
         self.cause: RunStopped | None = None
+        self.is_interrupted = False  # whether first or not
         self._deadline = math.inf
         self._scope: anyio.CancelScope | None = None
 
     def request(self, cause: RunStopped) -> None:
         self.cause = self.cause or cause
+        self.is_interrupted |= cause.reason is StopReason.INTERRUPTED
         self._deadline = min(self._deadline, anyio.current_time() + _GRACE_S.get(cause.reason, 0))
         if self._scope:
             self._scope.deadline = self._deadline

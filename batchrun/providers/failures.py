@@ -91,8 +91,7 @@ def classify(
 ) -> BatchrunError:
     """The error for a reply of *status* to the request *asked*. *body* is parsed JSON or text."""
     error = Complaint(body, asked)
-    said = jsontext.shorten(endpoint.redact(jsontext.repair_text(error.message))).rstrip(".")
-    said = f"HTTP {status}: {said}." if status != 200 else f"The reply held an error: {said}."
+    said = in_its_words(status, error, endpoint)
     if status == 200:
         status = error.status or next((v for k, v in _STATUS_BY_TYPE.items() if error.says(k)), 500)
     wait_s = retry_after_s(headers, error.words)
@@ -121,6 +120,11 @@ def classify(
     if status in (400, 422) and headers.get("x-should-retry") != "true":
         return BadRequest(said, error)
     return _passing(status, said, wait_s, headers)
+
+
+def in_its_words(status: int, error: Complaint, endpoint: Endpoint) -> str:
+    said = jsontext.shorten(endpoint.redact(jsontext.repair_text(error.message))).rstrip(".")
+    return f"HTTP {status}: {said}." if status != 200 else f"The reply held an error: {said}."
 
 
 def _bad_key(said: str, endpoint: Endpoint) -> RunStopped:

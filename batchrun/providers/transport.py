@@ -105,12 +105,17 @@ class Transport(httpx.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         if (url := self._urls.get(written := str(request.url))) is None:
             url = self._urls[written] = URL(written, encoded=True).with_user(None)
+        if isinstance(request.stream, httpx.ByteStream):
+            data, sent = _payload(request.read()), self._headers
+        else:  # an upload, which says what it is
+            own = {name: request.headers[name] for name in ("content-type", "content-length")}
+            data, sent = request.stream, self._headers | own  # type: ignore[assignment]
         try:
             response = await self._session.request(
                 request.method,
                 url,
-                data=_payload(request.read()),
-                headers=self._headers,
+                data=data,
+                headers=sent,
                 proxy=self._proxy,
                 allow_redirects=False,
             )

@@ -5,9 +5,9 @@ import errno
 import os
 import time
 import traceback
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 import anyio.to_thread
 import msgspec
@@ -30,8 +30,8 @@ from batchrun.settings.declarations import Settings
 from batchrun.store.folder import RunFolder, name_in, trace_path
 from batchrun.store.manifest import Manifest
 from batchrun.store.reader import StoredRun
-from batchrun.store.writer import RunWriter
 from batchrun.traffic.job_model import JobModel
+from batchrun.traffic.metering import Budget
 from batchrun.traffic.servers import Servers
 from batchrun.workspace.context import Engine
 
@@ -59,6 +59,14 @@ class JobFiles(msgspec.Struct, frozen=True, gc=False):
         return self.folder.keep(f"{area}/{self.name}/{name}", file)
 
 
+class Writer(Protocol):
+    def record(self, name: str, kind: str, fields: Json) -> None: ...
+
+    def save_answer(self, row: Result) -> None: ...
+
+    def submit(self, row: Result) -> anyio.Event: ...
+
+
 class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
     settings: Settings
     engine: Engine
@@ -67,8 +75,9 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
     inputs: Inputs
     folder: RunFolder
     manifest: Manifest
-    writer: RunWriter
+    writer: Writer
     stop: Stop
+    new_model: Callable[[Job, Servers, Budget, Recorder, bool], JobModel] = JobModel
 
     async def run(self, job: Job, name: str, has_failed_before: bool) -> None:
         """Give *job* its row, also if this is cancelled."""
@@ -92,7 +101,7 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
                     outcomes[0].fail(Reason.INVALID_JOB, job.problem)
                 else:
                     budget = self.scoring.budget
-                    model = JobModel(job, self.servers, budget, record, has_failed_before)
+                    model = self.new_model(job, self.servers, budget, record, has_failed_before)
                     files = JobFiles(job, name, self.inputs, self.folder)
                     await self._attempts(files, model, record, outcomes)
             finally:

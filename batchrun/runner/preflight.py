@@ -120,6 +120,10 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
     stack.push_async_callback(servers.aclose)
     stack.callback(host.close)
     servers.connect(jobs.models, config, invocation.observer.status)
+    if settings.batch:
+        from batchrun.batching.fitness import check_fit
+
+        await run_abandonable(partial(check_fit, jobs.where(jobs.selected), servers))
     warnings = [*config.warnings, *jobs.warnings, *builder.warnings]
     engine = partial(run_attempt, host)
     prepared = Prepared(jobs=jobs, servers=servers, host=host, engine=engine, warnings=warnings)

@@ -24,7 +24,7 @@ from batchrun.runner.preflight import Prepared, prepare
 from batchrun.runner.workers import Workers
 from batchrun.store import answered
 from batchrun.store.claim import FolderClaim
-from batchrun.store.folder import ANSWERS
+from batchrun.store.folder import ANSWERS, LEDGER
 from batchrun.store.reader import StoredRun, row_at
 from batchrun.store.resume import Why
 from batchrun.store.writer import RunWriter
@@ -60,14 +60,23 @@ class _Session:
         self._started = time.monotonic()
         self._counts = Counts(invocation.observer)
         self._selected, self._all = self._counts.tally, Tally()
+        if self._settings.cancel and claim.find()[1] is None:
+            raise UsageError("--cancel finds no unfinished run. Name its folder with --out.")
         folder, found = claim.acquire(checking(invocation.stop))
         earlier = StoredRun(folder.path) if found else None
         self._folder = folder
         self._plan, self._reuse, _ = make_plan(invocation, prepared, folder, earlier)
         self._answered: array[int] | None = array("q")
+        self._rounds = None
+        if self._settings.batch or (folder.path / LEDGER).exists():
+            from batchrun.runner.rounds import Rounds
+
+            self._rounds = Rounds(invocation, prepared, folder, self._plan)
         self._manifest, self._index, self._waiting = open_folder(
             invocation, prepared, folder, earlier, self._plan, self._count
         )
+        if self._rounds:
+            self._rounds.ledger.catch_up(self._manifest.spent)
         self._writer = RunWriter(
             folder, self._index, self._manifest.spent, partial(self._count, is_new=True)
         )
@@ -87,7 +96,6 @@ class _Session:
             writer=self._writer,
             stop=stop,
         )
-        workers = Workers(prepared.jobs, prepared.concurrency, stop, partial(self._work, runner))
         for server in prepared.servers.by_model.values():
             server.gate.blame.has_served = self._all.ok > 0
         try:
@@ -97,7 +105,7 @@ class _Session:
                 with stop.cancelling():
                     async with anyio.create_task_group() as work:
                         work.start_soon(run_abandonable, prepared.host.workspaces.sweep)
-                        work.start_soon(workers.work_through, self._plan.why, prepared.servers)
+                        work.start_soon(self._work_through, runner)
                 helpers.cancel_scope.cancel()
         finally:
             with anyio.CancelScope(shield=True):
@@ -110,13 +118,26 @@ class _Session:
                 ending = await anyio.to_thread.run_sync(self._finish)
         return ending
 
+    async def _work_through(self, runner: JobRunner) -> None:
+        prepared, work = self._prepared, partial(self._work, runner)
+
+        async def once(wanted: bytearray) -> None:
+            workers = Workers(prepared.jobs, prepared.concurrency, runner.stop, work)
+            await workers.work_through(wanted, prepared.servers)
+
+        if self._rounds:
+            await self._rounds.work_through(once, runner.scoring.budget, self._writer)
+        else:
+            await once(self._plan.why)
+
     async def _work(self, runner: JobRunner, job: Job) -> None:
         if (why := self._plan.why[job.index]) == Why.SCORING:
             await runner.finish(job, self._answer_of(job), self._stored)
         elif why == Why.REUSED and (row := await self._bring(job)):
             await runner.finish(job, row, self._stored)
         else:
-            await runner.run(job, self._plan.name_of(job), why == Why.FAILED)
+            run = partial(self._rounds.run, runner) if self._rounds else runner.run
+            await run(job, self._plan.name_of(job), why == Why.FAILED)
 
     async def _bring(self, job: Job) -> Result | None:
         row, name = pending_row(job, self._manifest.run_id), self._plan.name_of(job)
@@ -156,6 +177,8 @@ class _Session:
 
     def _finish(self) -> Ending:
         cause = self._close()
+        if self._rounds:
+            self._rounds.ledger.close(may_go=not self._writer.error)
         try:
             self._claim.point_latest(self._folder.path)
         except OSError as exc:
@@ -175,6 +198,8 @@ class _Session:
         cause = None
         if self._selected.ok + self._selected.failed < self._prepared.jobs.selected_count:
             cause = self._invocation.stop.cause or interruption("the caller")
+        if self._rounds:
+            cause = self._rounds.with_what_is_open(cause)
         pending = self._pending_rows(cause) if cause else iter(())
         writer.release_reserve()
         try:

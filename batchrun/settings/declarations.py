@@ -215,6 +215,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     reuse: Annotated[tuple[str, ...], Option(
         RUN, p.texts, "RUN", "Take answers to the same requests from this run, or folder of runs.",
         is_path=True, repeats=True)] = ()
+    batch: Annotated[bool, Option(
+        RUN, p.boolean, "", "Use the vendor's batch API: half the price, within a day.")] = False
+    wait: Annotated[bool, Option(
+        RUN, p.boolean, "", "Wait for batches to end, rather than stop with exit 3.")] = True
+    cancel: Annotated[bool, Option(
+        RUN, p.boolean, "", "With --batch: give up the run's batches, keeping what is done.",
+        trusted=True)] = False
     attempts: Annotated[int, Option(
         RUN, COUNT, "N", "Tries of a job after timeout, server_error or invalid_output.")] = 1
     deadline: Annotated[float | None, Option(

@@ -61,7 +61,9 @@ def resolve(given: Mapping[str, Any], environ: Mapping[str, str], jobs: Path | N
     values = from_file | _from_variables(environ) | flags
 
     secret_files = [Path(file).resolve() for file in (path, env_file) if file]
-    if values.get("retry_failed"):
+    if values.get("cancel") and not values.get("batch"):
+        raise UsageError("--cancel gives up a run's batches. Pass --batch with it.")
+    if values.get("retry_failed") or values.get("cancel"):
         values["resume"] = True
     origins = {name: f"{path}: {name}" for name in from_file}
     origins |= {name: variable(name) for name in OPTIONS if environ.get(variable(name))}

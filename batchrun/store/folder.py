@@ -16,6 +16,8 @@ RESULTS = "results.jsonl"
 SUPERSEDED = "superseded.jsonl"
 # While a run lives: pending rows whose answers are paid for, and wait for their scores.
 ANSWERS = "unscored.jsonl"
+# While requests are with a vendor's batch API, or their replies are in no row.
+LEDGER = "batches.sqlite"
 SHELVES = "superseded"
 JOBS = "jobs.jsonl"
 MANIFEST = "run.json"
