@@ -7,6 +7,7 @@ import msgspec
 
 from batchrun.analysis import wording
 from batchrun.core import jsontext
+from batchrun.core.attachments import Attachment, prompt_at, with_parts
 from batchrun.core.messages import Json, text_of
 from batchrun.core.result import Reason, Result, Status
 
@@ -36,8 +37,10 @@ def passages(event: Json) -> Iterator[Passage]:
             yield Passage("note", f"{attempt}{event['at']}")
             if event["system"]:
                 yield Passage("system", "system", event["system"])
-            for message in event["messages"]:
+            for at, message in enumerate(event["messages"]):
                 role = message["role"]
+                if "attached" in event and at == prompt_at(event["messages"]):
+                    yield Passage("user", "attached", "\n".join(map(_listed, event["attached"])))
                 style = {"developer": "system", "tool": "result"}.get(role, role)
                 yield Passage(style, role, text_of(message.get("content")))
                 for call in message.get("tool_calls", ()):
@@ -67,6 +70,10 @@ def passages(event: Json) -> Iterator[Passage]:
             yield Passage("problem", "error", event["traceback"])
         case "end":
             yield _ending(event["status"], event["reason"], event["passed"], event["error"])
+
+
+def _listed(file: Json) -> str:
+    return f"{file['name']} ({file['media_type']}, {file['size_bytes']:,} bytes)"
 
 
 def _ending(status: str, reason: str | None, passed: bool | None, error: str | None) -> Passage:
@@ -158,6 +165,9 @@ def training_example(events: Iterable[Json]) -> Json:
         match event["kind"]:
             case "job":
                 messages = list(event["messages"])
+                if attached := [Attachment(**each) for each in event.get("attached", ())]:
+                    at = prompt_at(messages)
+                    messages[at] = with_parts(messages[at], [a.part(a.name) for a in attached])
                 # A later attempt's requests record only what differs from the one before.
                 if event["attempt"] <= 1:
                     system, tools = event["system"], []

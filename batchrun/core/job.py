@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from batchrun.core.attachments import Attachment
+
 FILE_TOOLS = ("read_file", "write_file", "edit_file", "list_files")
 BUILTIN_TOOLS = (*FILE_TOOLS, "bash", "get_current_time")
 TEXT_RULES = ("expect", "expect_regex", "expect_exact", "expect_number", "expect_data")
@@ -51,6 +53,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
     model: str = ""
     system: str | None = None
     messages: list[dict[str, Any]] = []  # OpenAI's chat shape
+    attach: tuple[str, ...] = ()
+    attached: tuple[Attachment, ...] = ()  # the files that `attach` names
     follow_ups: tuple[str, ...] = ()
     earlier_answers: tuple[str, ...] = ()  # the one before each follow-up, known once it has run
     tools: tuple[str, ...] = ()

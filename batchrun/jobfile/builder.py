@@ -12,6 +12,7 @@ from batchrun.core.errors import UsageError
 from batchrun.core.job import BUILTIN_TOOLS, FILE_TOOLS, Job, Limits
 from batchrun.core.messages import Json
 from batchrun.jobfile import advice, batch_lines, fingerprint
+from batchrun.jobfile.attachments import Attachments
 from batchrun.jobfile.inputs import Inputs
 from batchrun.jobfile.messages import check_messages
 from batchrun.jobfile.rules import RunRules
@@ -65,6 +66,7 @@ class JobBuilder:
         self._odd_names: set[str] = set()
         self.warnings: list[str] = []
         self.inputs = Inputs(config)
+        self._attachments = Attachments(config)
         self._fillers: dict[bytes, Any] = {}
         self.variant: Variant | None = None
         self.variants = [self]
@@ -193,6 +195,8 @@ class JobBuilder:
     def samples(self, job: Job) -> Iterator[Job]:
         """The job once for each sample, with its fingerprint."""
         digest = self.inputs.digest(job.inputs) if job.inputs else None
+        if job.attach:
+            job = replace(job, attached=self._attachments.of(job))
         if self.variant:
             job = replace(job, id=f"{job.id}@{self.variant.name}", variant=self.variant.name)
         for offset in range(self._settings.samples):
@@ -289,7 +293,9 @@ class JobBuilder:
                 continue
             self._odd_names.add(name)
             word = name.lower()[:40]
-            if near := difflib.get_close_matches(word, _KNOWN, n=1, cutoff=0.8):
+            if word in ("image", "images"):
+                advice = "To send pictures to the model, name their files in attach."
+            elif near := difflib.get_close_matches(word, _KNOWN, n=1, cutoff=0.8):
                 advice = f"Did you mean {near[0]}?"
             elif word in OPTIONS:
                 advice = f"If you mean the run's setting, pass {flag(word)}."

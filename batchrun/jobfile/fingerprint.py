@@ -29,6 +29,8 @@ def with_keys(job: Job, inputs_digest: str | None) -> Job:
         asked["tools"] = sorted(job.tools)
     if job.inputs:
         asked["inputs"] = inputs_digest
+    if job.attach:
+        asked["attach"] = [each.part(each.sha256) for each in job.attached]
     if job.batch_line:
         asked["request"] = {k: v for k, v in job.batch_line.body.items() if k not in _CAPS}
     key, rules = of_value(asked), _set_fields(job, _RULES)

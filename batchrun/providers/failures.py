@@ -40,6 +40,8 @@ _NO_TOOLS = (
     r"does not support tools|requires --jinja|--enable-auto-tool-choice"
     r"|endpoints found that support tool use|tool calling` is not supported"
 )
+_NO_VISION = r"image input is not supported|data required for image input|not a multimodal model"
+NEEDS_VISION = "Use a model with vision, or send no pictures."
 _MODERATED = r"moderation|flagged|content[_ ]filter|_policy\b|responsibleaipolicy|exists risk"
 _BAD_KEY = r"api_key_invalid|invalid_api_key|incorrect api key|api key (not valid|expired)"
 _NO_MODEL = (
@@ -100,6 +102,8 @@ def classify(
         return TransientModelError(said)
     if status != 429 and error.says(_OVERFLOW):
         return JobFailed(Reason.CONTEXT_OVERFLOW, f"{said} {overflow_advice(endpoint.family)}")
+    if error.says(_NO_VISION):
+        return JobFailed(Reason.BAD_REQUEST, f"{said} {NEEDS_VISION}")
     if status == 413 or (status == 429 and error.says("request too large")):
         return JobFailed(Reason.BAD_REQUEST, f"{said} Shorten the job, or lower max_tokens.")
     if status == 402 and (wait_s is not None or error.says("in_flight_budget")):

@@ -67,6 +67,16 @@ class HttpConnection:
             return None
         return listing.names_in(said)
 
+    async def has_vision(self, model: str) -> bool | None:
+        try:
+            response = await self._start("POST", "/api/show", json.dumps({"model": model}).encode())
+        except (httpx.TransportError, BatchrunError):
+            return None  # the job's own request will meet this, and deal with it
+        match await _read_json(response, MAX_REPLY_BYTES):
+            case {"capabilities": list(capabilities)}:
+                return "vision" in capabilities
+        return None
+
     async def _start(
         self, method: str, path: str, body: bytes, reader: Reader | None = None
     ) -> httpx.Response:

@@ -1,10 +1,11 @@
 """What a request holds, the way that it takes, and helpers for writing its body."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import msgspec
 
+from batchrun.core.attachments import prompt_at, with_parts
 from batchrun.core.errors import JobFailed
 from batchrun.core.job import Job
 from batchrun.core.messages import Conversation, Json, Reply, ToolCall
@@ -36,6 +37,7 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     stream: bool
     terms: Terms = Terms()
     schema_refusals: int = 0
+    contents: tuple[str, ...] = ()  # the job's attachments in base64; without them, references
 
     @property
     def profile(self) -> Profile:
@@ -56,7 +58,7 @@ class Request(msgspec.Struct, frozen=True, gc=False):
 
     def turns(self) -> Iterator[Json | Reply]:
         """The history behind one system message, since many chat templates allow no more."""
-        history = iter(self.conversation.history)
+        history = iter(self._with_attachments())
         if system := self.conversation.system:
             match self.conversation.history[0]:
                 case {"role": "system", "content": str(given)}:
@@ -64,6 +66,15 @@ class Request(msgspec.Struct, frozen=True, gc=False):
                     next(history)
             yield {"role": "system", "content": system}
         yield from history
+
+    def _with_attachments(self) -> Sequence[Json | Reply]:
+        if not (attached := self.job.attached):
+            return self.conversation.history
+        contents = self.contents or [each.reference for each in attached]
+        parts = [each.part(each.url(text)) for each, text in zip(attached, contents, strict=True)]
+        history, at = list(self.conversation.history), prompt_at(self.job.messages)
+        history[at] = with_parts(self.job.messages[at], parts)
+        return history
 
 
 class WireProtocol(NamedTuple):
@@ -85,6 +96,9 @@ class Connection(Protocol):
 
     async def list_models(self) -> list[str] | None:
         """The models on offer, or None where the server does not say."""
+
+    async def has_vision(self, model: str) -> bool | None:
+        """What Ollama says of a model, or None if it does not."""
 
     async def aclose(self) -> None: ...
 

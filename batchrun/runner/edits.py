@@ -23,7 +23,10 @@ def describe(job: Job) -> Json:
     """The job's fields for its trace. Of those that jobs.jsonl or a request holds, a checksum."""
     values = ((name, getattr(job, name)) for name in _SUMMED)
     sums = {name: zlib.crc32(_canonical(value)) for name, value in values if value not in _UNSET}
-    more = {"follow_ups": job.follow_ups} if job.follow_ups else {}
+    more: Json = {"follow_ups": job.follow_ups} if job.follow_ups else {}
+    if job.attached:
+        more["attached"] = [each.described for each in job.attached]
+        sums["attach"] = zlib.crc32(_canonical(more["attached"]))
     return {name: getattr(job, name) for name in _SHOWN} | more | {"checksums": sums}
 
 

@@ -11,9 +11,10 @@ from batchrun.agent.turn import MAX_CORRECTIONS
 from batchrun.core import jsontext, modelname
 from batchrun.core.errors import JobFailed, UsageError
 from batchrun.core.job import CAP_FIELDS, Job
-from batchrun.core.messages import Conversation, Json, Usage
+from batchrun.core.messages import Conversation, Json, Usage, text_of
 from batchrun.providers.protocols.registry import build_body, under_its_line
 from batchrun.providers.request import Request
+from batchrun.providers.sizes import guess_tokens
 from batchrun.runner.preflight import Prepared
 from batchrun.scoring import judge
 from batchrun.settings.declarations import Settings
@@ -55,14 +56,15 @@ def estimate(jobs: Iterable[Job], prepared: Prepared, settings: Settings) -> Jso
         except JobFailed:  # as it will in the run, at no cost
             continue
         if body:
-            read, cap = _tokens(body), _cap(job, body)
+            read, cap = guess_tokens(job, len(jsontext.encode(body))), _cap(job, body)
             input_tokens += read
             for size in accumulate(map(_tokens, answers.follow_ups(job)), initial=read):
                 least[job.model, size, 1] += 1
             for size in _largest_requests(job, read, cap, settings):
                 most[job.model, size, cap] += settings.attempts
             if job.judge_model:
-                read = _tokens([judge.SYSTEM, job.messages, *job.follow_ups, job.expect_rubric])
+                said = [text_of(message.get("content")) for message in job.messages]
+                read = _tokens([judge.SYSTEM, said, *job.follow_ups, job.expect_rubric])
                 least[job.judge_model, read, 1] += 1
                 read += cap * len(job.follow_ups)
                 most[job.judge_model, read + cap, max(settings.max_tokens, judge.MAX_TOKENS)] += 1

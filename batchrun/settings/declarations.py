@@ -67,6 +67,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         shapes=REQUEST, untrusted=REFUSED)] = None
     system: Annotated[str | None, Option(
         JOB, p.text, "TEXT", "System prompt.", shapes=REQUEST)] = None
+    attach: Annotated[tuple[str, ...], Option(
+        JOB, p.listed, "PATH", "Picture or PDF to send with the prompt, relative to the jobs file.",
+        repeats=True, shapes=REQUEST)] = ()
     follow_ups: Annotated[tuple[str, ...], Option(
         JOB, p.listed, "TEXT", "Further message, sent after the answer to the one before.",
         repeats=True, shapes=REQUEST)] = ()
@@ -167,6 +170,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         INPUT, p.boolean, "", "Give bad lines a failed row and run the rest.")] = False
     allow_empty: Annotated[bool, Option(
         INPUT, p.boolean, "", "Accept a file with no jobs.")] = False
+    max_attach_size: Annotated[int, Option(
+        INPUT, p.size, "SIZE", "Total size of one job's attachments.", trusted=True)] = 20 * 2**20
     shard: Annotated[tuple[int, int] | None, Option(
         INPUT, p.shard, "I/N", "Select the jobs whose index % N is I.")] = None
     only: Annotated[tuple[str, ...], Option(
@@ -255,7 +260,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     allow_network: Annotated[bool, Option(
         SANDBOX, p.boolean, "", "Let commands use the network.", trusted=True)] = False
     allow_read: Annotated[tuple[str, ...], Option(
-        SANDBOX, p.texts, "DIR", "Folder that commands and inputs may read.",
+        SANDBOX, p.texts, "DIR", "Folder that commands, inputs and attach may read.",
         trusted=True, is_path=True, repeats=True)] = ()
     env: Annotated[tuple[str, ...], Option(
         SANDBOX, p.texts, "NAME[=VALUE]", "Variable for commands.",

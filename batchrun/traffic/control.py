@@ -42,7 +42,7 @@ class Controls:
             conversation = replace(conversation, tools=tools)
         return replace(
             like,
-            job=replace(like.job, messages=history, batch_line=None),
+            job=replace(like.job, messages=history, attached=(), batch_line=None),
             conversation=conversation,
             endpoint=replace(like.endpoint, speaks=like.endpoint.protocol(like.job)),
         )

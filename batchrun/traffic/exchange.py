@@ -6,12 +6,15 @@ Each sender does one thing and hands the exchange to the next: retries, pacing, 
 from collections.abc import Callable
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from batchrun.core import jsontext
 from batchrun.core.clock import Clock
 from batchrun.core.errors import Refused
 from batchrun.core.messages import Reply
 from batchrun.providers.protocols.registry import PROTOCOLS, build_body
 from batchrun.providers.request import Connection, Request
+from batchrun.providers.sizes import guess_tokens
 from batchrun.traffic.blame import Case
 from batchrun.traffic.gate import Ticket
 
@@ -27,11 +30,19 @@ class Exchange:
         self.wire = PROTOCOLS[self.protocol]
         self.body = build_body(self.protocol, request)
         self.data = jsontext.encode(self.body)
-        self.ticket = Ticket(case, len(self.data), request.job.limits.max_tokens)
+        self.ticket = Ticket(
+            case, guess_tokens(request.job, len(self.data)), request.job.limits.max_tokens
+        )
         self.tokens = 0  # used since it last passed the gate
         # Whether the caller has another form of the request, to try after this refusal.
         self.has_fallback: Callable[[Refused], bool] = lambda refusal: False
         self.begin_try()
+
+    def load_attachments(self) -> None:
+        """Put them in `data`. `body`, which is traced, keeps its references. This blocks."""
+        contents = tuple(each.read_base64() for each in self.request.job.attached)
+        whole = replace(self.request, contents=contents)
+        self.data = jsontext.encode(build_body(self.protocol, whole))
 
     def begin_try(self) -> None:
         self.reader = self.wire.reader(self.request)

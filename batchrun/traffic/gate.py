@@ -50,9 +50,9 @@ class Lane(Protocol):
 class Ticket:
     """One request, over all its tries."""
 
-    def __init__(self, case: Case, size_bytes: int, max_tokens: int) -> None:
+    def __init__(self, case: Case, guess: int, max_tokens: int) -> None:
         self.case = case
-        self.guess = size_bytes // 4
+        self.guess = guess  # of its input tokens
         self.max_tokens = max_tokens
         self.reserved = 0.0
 

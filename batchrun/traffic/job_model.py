@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from batchrun.core import modelname
 from batchrun.core.clock import Clock
 from batchrun.core.errors import JobFailed, Refused, TransientModelError
 from batchrun.core.job import Job
 from batchrun.core.messages import Conversation, Recorder, Reply, Usage
 from batchrun.core.result import Reason
+from batchrun.core.threads import run_abandonable
 from batchrun.providers.protocols.registry import under_its_line
 from batchrun.providers.request import Request
 from batchrun.traffic.bargaining import Bargain
@@ -20,6 +23,7 @@ from batchrun.traffic.replicas import Routed
 from batchrun.traffic.sending import Contained, Direct, Paced, Retried, Timed
 from batchrun.traffic.servers import Servers
 from batchrun.traffic.tracing import Traced
+from batchrun.traffic.vision import UNSURE
 
 _CONTROL_S = 60.0
 
@@ -58,10 +62,19 @@ class JobModel:
         case = Case(self._job.source_id, is_later_step, self._has_failed_before)
         exchange = Exchange(request, clock, case, self._server.replicas.all[0].connection)
         exchange.has_fallback = has_fallback
-        reply = await self._sender.send(exchange)
+        reply = await (self._send_attached if self._job.attached else self._sender.send)(exchange)
         if not reply.tool_calls:
             self._server.controls.note_worked(request)
         return reply
+
+    async def _send_attached(self, exchange: Exchange) -> Reply:
+        confirm = partial(self._server.vision.confirm, exchange.request.model)
+        is_sure = exchange.protocol != "ollama" or await confirm(exchange.connection)
+        await run_abandonable(exchange.load_attachments)
+        reply = await self._sender.send(exchange)
+        if is_sure or await confirm(exchange.connection):  # the server may have been down
+            return reply
+        return replace(reply, warnings=(*reply.warnings, UNSURE))
 
     def _one_try(self, sender: Sender, record: Recorder) -> Sender:
         server = self._server

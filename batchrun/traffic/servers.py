@@ -17,6 +17,7 @@ from batchrun.traffic.gate import Gate
 from batchrun.traffic.prices import Price, find_price
 from batchrun.traffic.replicas import Replica, Replicas
 from batchrun.traffic.rules import Rules
+from batchrun.traffic.vision import Vision
 
 Say = Callable[[str], None]
 
@@ -44,6 +45,7 @@ class Server:
         replicas = [Replica(each, _connection(model, each, config, say)) for each in endpoints]
         self.replicas = Replicas(replicas, say)
         self.agreed = Agreed()
+        self.vision = Vision()
         is_runs_own = is_main and name != "local"
         self.controls = Controls(
             settings, row.get("params", {}), settings.model if is_runs_own else None

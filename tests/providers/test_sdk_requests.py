@@ -1,6 +1,7 @@
 """The requests that batchrun writes, held against the types in the makers' own SDKs."""
 
 import functools
+from pathlib import Path
 
 import jsonschema
 import ollama
@@ -117,6 +118,15 @@ def test_each_request_has_the_sdks_type(send, server, path):
     bodies = send(path, JOBS + files)
     assert len(bodies) > len(JOBS + files)  # replies and results went back too
     assert [problem(path, body) for body in bodies] == [None] * len(bodies)
+
+
+@pytest.mark.parametrize("path", TYPES)
+def test_attachments_have_the_sdks_type(send, path):
+    Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n")
+    Path("a.pdf").write_bytes(b"%PDF-1.7")
+    files = ["a.png"] if path == "/api/chat" else ["a.png", "a.pdf"]
+    jobs = [{"prompt": "look", "attach": files}, {"messages": HISTORY, "attach": files}]
+    assert [problem(path, body) for body in send(path, jobs)] == [None, None]
 
 
 @pytest.mark.parametrize("path", TYPES)

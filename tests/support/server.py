@@ -80,6 +80,7 @@ class Server:
     def __init__(self, tls=None):
         self.script = lambda request: Say(f"echo: {request.prompt}")
         self.listing = Raw(body={"data": [{"id": "m"}], "models": [{"name": "m:latest"}]})
+        self.shown = Raw(body={"capabilities": ["completion", "vision"]})
         self.requests = []
         self.in_flight = self.peak = self.port = 0
         self.mutex = threading.Lock()
@@ -138,6 +139,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         owner = self.owner
         data = self.rfile.read(int(self.headers["content-length"]))
+        if self.path == "/api/show":
+            return self._send_raw(owner.shown)
         headers = {name.lower(): value for name, value in self.headers.items()}
         request = Request(self.path, headers, data, time.monotonic())
         with owner.mutex:
@@ -161,6 +164,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._break_off(action)
         else:
             self._send_reply(action, request.body.get("stream"))
+        return None
 
     def _send_raw(self, raw):
         body = raw.body if isinstance(raw.body, bytes) else json.dumps(raw.body).encode()

@@ -102,6 +102,9 @@ class LocalConnection:
     async def list_models(self) -> None:
         return None
 
+    async def has_vision(self, model: str) -> bool:
+        return False
+
     async def aclose(self) -> None:
         if process := self._process:
             self._process = None
