@@ -9,7 +9,7 @@ from tests.benchmarks import harness
 from tests.benchmarks.harness import BATCHRUN
 
 
-def _run_plain(count, server, folder):
+def run_plain(count, server, folder):
     jobs = harness.write_jobs(folder, "plain", count)
     command = harness.batchrun_command(jobs, server.url, 64, "--no-stream")
     cost = harness.measure(command, folder)
@@ -23,7 +23,7 @@ def growth(repeats):
         for turn in range(repeats):
             for count, measured in costs.items():
                 (folder := top / f"{count}-{turn}").mkdir()
-                measured.append(_run_plain(count, server, folder)[1])
+                measured.append(run_plain(count, server, folder)[1])
         small, large = map(harness.median, costs.values())
         print(f"growth\n   10,000 jobs {small}\n  100,000 jobs {large}")
         more_mb = large.peak_mb - small.peak_mb
@@ -42,7 +42,7 @@ def scoring(repeats):
     print("scoring again by text rules (targets: 3 x the CSV export, flat memory)")
     for count in (10_000, 100_000):
         with harness.Server() as server, harness.scratch() as folder:
-            _run_plain(count, server, folder)
+            run_plain(count, server, folder)
             export = [*BATCHRUN, "export", "out", "--format", "csv", "--to", "csv"]
             usual = harness.median(harness.measure(export, folder) for _ in range(repeats))
             print(f"  {count:7,} rows, export        {usual}")
@@ -60,7 +60,7 @@ def scoring(repeats):
 def million(repeats):
     """Run once, whatever *repeats*: it takes minutes, and 5 GB of disk."""
     with harness.Server() as server, harness.scratch() as folder:
-        command, cost = _run_plain(1_000_000, server, folder)
+        command, cost = run_plain(1_000_000, server, folder)
         print(f"a million jobs (target: 300 MB)\n  run    {cost}", flush=True)
         harness.write_jobs(folder, "plain", 1_001_000)
         cost = harness.measure([*command, "--resume"], folder)

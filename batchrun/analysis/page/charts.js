@@ -29,7 +29,7 @@ function histogram(rows, times, isLogarithmic) {
     low = Math.min(low, scale(time));
     high = Math.max(high, scale(time));
   }
-  if (high === -Infinity) return h("p.soft", {}, "No job has ended.");
+  if (high === -Infinity) return h("p.soft", {}, "No job was timed.");
   const width = Math.max(high - low, isLogarithmic ? 1 : 0.03) / BINS;
   const bins = Array.from({ length: BINS }, () => OUTCOMES.map(() => 0));
   for (const row of rows) {

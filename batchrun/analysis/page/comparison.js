@@ -10,7 +10,8 @@ async function comparisonCards(rows) {
   const pick = (/** @type {string} */ key) => sides.find((side) => groupName(side.group) === asked(key));
   const base = pick("base") ?? sides[0];
   const rest = sides.filter((side) => side !== base);
-  const other = rest.find((side) => side === pick("with")) ?? (sides.length > MAX_ABREAST ? rest[rest.length - 1] : null);
+  const latest = rest.filter((side) => side.variant === base.variant).at(-1) ?? rest.at(-1);
+  const other = rest.find((side) => side === pick("with")) ?? (sides.length > MAX_ABREAST ? latest : null);
   const names = (/** @type {Side[]} */ some) => some.map((side) => [groupName(side.group)]);
   const others = [...(sides.length > MAX_ABREAST ? [] : [["", "all the others"]]), ...names(rest)];
   return [
@@ -30,6 +31,7 @@ function sidesTable(sides, base) {
     const chance = p < 0.001 ? "p < 0.001" : `p = ${p.toFixed(3)}`;
     const finding = p < 0.05 ? badge(wins > losses ? PASSED : FAILED, wins > losses ? "better" : "worse") : "no clear difference";
     const notes = [
+      index.runs[side.run].state !== "finished" && `the run is ${index.runs[side.run].state}`,
       counts[UNDECIDED] > 0 && `${count(counts[UNDECIDED])} undecided`,
       counts[PENDING] > 0 && `${count(counts[PENDING])} pending`,
       side !== base && paired < side.checked && `${count(paired)} paired`,
@@ -74,7 +76,7 @@ async function differences(rows, sides, controls) {
       const samples = own.filter((row) => index.group[row] === side.group);
       return samples.find((row) => index.verdict[row] === Number(side.shares[job] > mean)) ?? samples.slice(0, 1);
     });
-    const prompt = (await storyOf(picked[0])).passages.find(([style]) => style === "user")?.[2];
+    const prompt = (await storyOf(picked[0])).passages.filter(([, title]) => title === "user").at(-1)?.[2];
     const name = (await fieldsOf(picked[0])).source_id;
     return h("div.difference", {}, h("h3", {}, shorten(name, 80), " ", h("span.soft", {}, shorten(prompt, 240))), await abreast(picked, -1));
   });

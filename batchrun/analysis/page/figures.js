@@ -4,14 +4,13 @@
  * @param {number[]} rows */
 function figuresOf(rows) {
   const counts = OUTCOMES.map(() => 0);
-  let [checked, passed, score, cost, priced, unpriced, tokens, timed] = [0, 0, 0, 0, 0, 0, 0, 0];
+  let [checked, passed, cost, priced, unpriced, tokens, timed] = [0, 0, 0, 0, 0, 0, 0];
   const times = new Float64Array(rows.length);
   for (const row of rows) {
     counts[index.outcome[row]]++;
     if (index.verdict[row] >= 0) {
       checked++;
       passed += index.verdict[row];
-      score += index.score[row] ?? 0;
     }
     if (index.cost_usd[row] !== null) priced++;
     else if (index.tokens[row]) unpriced++;
@@ -20,9 +19,9 @@ function figuresOf(rows) {
     const duration = index.duration_s[row];
     if (duration !== null) times[timed++] = duration;
   }
-  const [rate, mean] = [passed, score].map((sum) => (checked ? sum / checked : null));
+  const rate = checked ? passed / checked : null;
   const durations = times.subarray(0, timed).sort();
-  return { counts, checked, passed, rate, mean, cost: priced ? cost : null, unpriced, tokens, durations };
+  return { counts, checked, passed, rate, cost: priced ? cost : null, unpriced, tokens, durations };
 }
 
 /** By nearest rank.

@@ -16,7 +16,7 @@ from batchrun.store.reader import StoredRun
 
 # What needs attention comes first. The script has the same list.
 OUTCOMES = ("failed", "undecided", "did not pass", "pending", "passed", "ok")
-_COLUMNS = ("id", "job", "group", "outcome", "cause", "verdict", "rules", "score")
+_COLUMNS = ("id", "job", "group", "outcome", "cause", "verdict", "rules")
 _MEASURES = ("cost_usd", "tokens", "duration_s", "ended")
 
 
@@ -30,6 +30,7 @@ class Index:
     def __init__(self, runs: Sequence[StoredRun]) -> None:
         self._runs, self._names = runs, names_of(runs)
         self._states = [run.state for run in runs]
+        self._starts = [datetime.fromisoformat(run.manifest.times.started_at) for run in runs]
         pairing = Pairing()
         self._keys = [pairing.keys_of(run) for run in runs]
         self._columns: dict[str, list[Any]] = {name: [] for name in (*_COLUMNS, *_MEASURES)}
@@ -42,6 +43,7 @@ class Index:
         self._models: dict[str | None, None] = {}
         self._verdicts: dict[int, bool | None] = {}
         self._unsteady: set[int] = set()
+        self._reused: list[int] = []
 
     def add(self, run: int, row: Result) -> None:
         key = self._keys[run][row.source_id] if len(self._runs) > 1 else row.source_id
@@ -55,14 +57,15 @@ class Index:
             for alike in ((job, group), (job, row.variant, row.fingerprint)):
                 if self._verdicts.setdefault(hash(alike), row.passed) != row.passed:
                     self._unsteady.add(job)
+        if row.reused_from:
+            self._reused.append(len(self._columns["id"]))
         has_ended = outcome != "pending"
         rules = tuple((verdict.name, verdict.passed) for verdict in row.scores if has_ended)
         duration = row.duration_s if has_ended and row.attempts else None
         ended = None
         if duration is not None and row.started_at:
-            began = datetime.fromisoformat(row.started_at)
-            start = datetime.fromisoformat(self._runs[run].manifest.times.started_at)
-            ended = round((began - start).total_seconds() + duration, 3)
+            began = datetime.fromisoformat(row.started_at) - self._starts[run]
+            ended = round(began.total_seconds() + duration, 3)
         is_counted = row.input_tokens is not None or row.output_tokens is not None
         values = (
             row.id,
@@ -72,7 +75,6 @@ class Index:
             self._cause(row, outcome),
             -1 if score is None else int(bool(row.passed)),
             self._rules.setdefault(rules, len(self._rules)),
-            score,
             row.cost_usd,
             (row.input_tokens or 0) + (row.output_tokens or 0) if is_counted else None,
             duration,
@@ -101,12 +103,12 @@ class Index:
         return {
             **self._columns,
             "jobs": len(self._jobs),
+            "reused": self._reused,
             "unsteady": sorted(self._unsteady),
             "groups": [{"run": run, "variant": variant} for (run, variant), _ in groups],
             "runs": [
-                {"name": name, "without_row": self._without_row(number)}
-                | {"started_at": run.manifest.times.started_at}
-                for number, (run, name) in enumerate(zip(self._runs, self._names, strict=True))
+                {"name": name, "state": self._states[run], "without_row": self._without_row(run)}
+                for run, name in enumerate(self._names)
             ],
             "causes": [{"reason": c.reason, "text": c.text} for c in self._causes.found.values()],
             "patterns": list(self._rules),
@@ -117,14 +119,12 @@ class Index:
         last, is_alone = len(self._runs) - 1, len(self._runs) == 1
         manifest = self._runs[last].manifest
         counts = self._counts[last] + Counter(pending=self._without_row(last))
-        times = manifest.times
+        times, models = manifest.times, list(filter(None, self._models))
         facts = [
             None if is_alone else f"{len(self._runs)} runs; the last is {self._names[last]}",
             f"{times.started_at[:16].replace('T', ' ')} UTC",
             f"ran {wording.seconds(times.duration_s)}" if times.finished_at else None,
-            ", ".join(models[:4]) + ", …" * (len(models) > 4)
-            if (models := list(filter(None, self._models)))
-            else None,
+            ", ".join(models[:4]) + ", …" * (len(models) > 4),
             f"run {manifest.run_id}" if is_alone else None,
         ]
         worst = next((outcome for outcome in OUTCOMES if counts[outcome]), "pending")
@@ -133,11 +133,7 @@ class Index:
             "verdict": ("" if is_alone else "Last run: ") + _verdict(counts),
             "tone": worst.replace(" ", "-"),
             "facts": list(filter(None, facts)),
-            "notices": [
-                notice if is_alone else f"{name}: {notice}"
-                for run, name, state in zip(self._runs, self._names, self._states, strict=True)
-                for notice in _notices(run, state)
-            ],
+            "notices": _notices(self._runs[last], self._states[last]),
         }
 
 

@@ -58,14 +58,14 @@ function verdictCard(row, fields) {
     said(String(fields.reason ?? "Error"), fields.error ?? (fields.reason && "The run stopped before this job ended."), tone(index.outcome[row])),
     rules, !rules.length && index.outcome[row] === OK && h("p.soft", {}, "It ended with an answer, which no rule has checked."),
     said("Warnings", fields.warnings, "did-not-pass"),
-    fields.reused_from != null && h("p.soft", {}, `The answer was reused from ${fields.reused_from}, at no cost.`),
+    fields.reused_from != null && h("p.soft", {}, `The answer was reused from run ${fields.reused_from}, at no cost.`),
     said(index.outcome[row] === FAILED ? "Text so far" : "Answer", fields.output));
 }
 
 /** @param {number} row
  * @param {number[]} rows the slice, in order */
 async function jobPage(row, rows) {
-  const back = link({ job: null, run: null }, "← All jobs", "Escape");
+  const back = link({ job: null, run: null, "page.answers": null }, "← All jobs", "Escape");
   if (row < 0) return [h("nav.pager", {}, back), h("h1", { tabindex: -1 }, `No job here has the id ${asked("job")}`)];
   const [fields, { passages, files }] = await Promise.all([fieldsOf(row), storyOf(row)]);
   const at = rows.indexOf(row);

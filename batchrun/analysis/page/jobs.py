@@ -20,6 +20,7 @@ CHUNK_BYTES = 2**20
 MAX_FIELDS = 1000
 MAX_FACET_VALUES = 100
 MAX_FILE_BYTES = 5 * 2**20
+_COMPARING = ("expect_exact", "expect_number", "expect_data")
 _LISTS = ("warnings", "artifacts")
 _SIGNATURES = {
     b"\x89PNG": "image/png",
@@ -54,6 +55,11 @@ class Jobs:
             for side in ("passed", "score", "expected", "got", "note"):
                 if (value := getattr(verdict, side)) is not None:
                     fields[f"scores.{verdict.name}.{side}"] = value
+            if verdict.passed is False and verdict.name in _COMPARING:
+                sides = (
+                    jsontext.shorten(s or "(none)", 100) for s in (verdict.expected, verdict.got)
+                )
+                fields[f"scores.{verdict.name}.mistake"] = "expected {}, got {}".format(*sides)
         if len(self._fields) <= MAX_FIELDS and not fields.keys() <= self._fields.keys():
             self._fields |= dict.fromkeys(fields)
         self._note_facets(fields)

@@ -8,7 +8,7 @@ async function jobTable(rows) {
   const measures = /** @type {const} */ ([["tokens", "Tokens", count], ["cost_usd", "Cost", dollars], ["duration_s", "Time", seconds]])
     .filter(([name]) => index[name].some((value) => value !== null));
   const usual = ["id", "outcome", "answer", ...measures.map(([name]) => name)];
-  const extras = [...new Set([index.runs.length > 1 && "run", asked("by"), sorted])].flatMap((name) => (name && !usual.includes(name) ? [name] : []));
+  const extras = [...new Set([index.runs.length > 1 && "run", asked("by"), sorted])].flatMap((name) => (name && !usual.includes(name) && !name.endsWith(".mistake") ? [name] : []));
   const heading = (/** @type {string} */ name, /** @type {string} */ text, kind = "") => {
     const [first, second] = kind === ".number" ? [`-${name}`, name] : [name, `-${name}`];
     const order = sorted === name && (sort === name ? "ascending" : "descending");
@@ -16,11 +16,13 @@ async function jobTable(rows) {
   };
   const lines = shown.map(async (row, at) => {
     const fields = await fieldsOf(row).catch((error) => /** @type {Fields} */ ({ output: error.message }));
+    const rule = index.causes[index.cause[row]]?.reason;
+    const mistake = fields[`scores.${rule}.mistake`];
     const isFirst = at === 0 || index.job[shown[at - 1]] !== index.job[row];
     return h(isFirst ? "tr" : "tr.same", {},
       h("td.id", {}, jobLink(row, shorten(index.id[row], 200))),
       h("td.outcome", {}, rowBadge(row), isFirst && unsteady.has(index.job[row]) && [" ", h("span.badge.unsteady", {}, "unsteady")]),
-      h("td.text", {}, shorten(fields.error ?? fields.output, 300)),
+      h("td.text", {}, mistake && h("span.soft", {}, shorten(mistake, 80), " · "), shorten(fields.error ?? fields.output, 300)),
       extras.map((name) => h("td.extra", {}, shorten(QUICK.get(name)?.(row) ?? fields[name], 100))),
       measures.map(([name, , format]) => h("td.number", {}, format(index[name][row]))));
   });

@@ -4,7 +4,7 @@ const TITLE = document.title;
 const search = /** @type {HTMLInputElement} */ (byId("search"));
 const main = /** @type {HTMLElement} */ (document.querySelector("main"));
 /** The overview is kept while a job is read, so that going back finds it as it was left. */
-let drawn = { address: "", rows: everyRow, scroll: 0, row: -1 };
+const drawn = { address: "", scroll: 0, row: -1 };
 let turn = 0;
 let typing = 0;
 
@@ -19,17 +19,14 @@ function keyed(key, within) {
 }
 
 /** @param {() => boolean} isLatest */
-async function draw(isLatest) {
-  const [list, job] = [byId("overview"), byId("job")];
-  const focused = /** @type {HTMLElement} */ (document.activeElement);
-  const isJob = chosen.has("job");
-  const wanted = address({ job: null, run: null, "page.answers": null });
+async function drawOverview(isLatest) {
+  const list = byId("overview");
+  const wanted = address({});
   if (wanted !== drawn.address) {
-    const rows = await slice();
-    const inOrder = await ordered(rows);
-    const [figures, jobs] = isJob ? [] : await Promise.all([overview(rows), jobTable(inOrder)]);
+    const { rows, inOrder } = await slice();
+    const [figures, jobs] = await Promise.all([overview(rows), jobTable(inOrder)]);
     if (!isLatest()) return;
-    // What is in use stays where it is on the screen, though the cards above it change.
+    const focused = /** @type {HTMLElement} */ (document.activeElement);
     const section = focused.closest("#overview section");
     const top = section?.getBoundingClientRect().top ?? 0;
     fill(byId("slice"), sliceBar(rows));
@@ -37,32 +34,39 @@ async function draw(isLatest) {
     fill(byId("table-controls"), sortMenu());
     fill(byId("count"), rows.length ? several(rows.length, "row") : "No job to list.");
     fill(byId("list"), jobs);
-    const now = section?.isConnected ? section : section && byId(section.id);
+    drawn.address = wanted;
+    // What is in use keeps the focus and its place on the screen, though the cards above it change.
+    const now = section && byId(section.id);
     if (now) scrollBy(0, now.getBoundingClientRect().top - top);
-    keyed(focused.dataset.key, list)?.focus({ preventScroll: true });
     if (focused.dataset.key?.startsWith("page.") && top < 0) now?.scrollIntoView();
-    drawn = { ...drawn, address: isJob ? "" : wanted, rows: inOrder };
+    if (!focused.isConnected) (keyed(focused.dataset.key, list) ?? (now ?? list).querySelector("a"))?.focus({ preventScroll: true });
   }
-  if (isJob) {
-    const row = askedRow();
-    const page = await jobPage(row, drawn.rows);
-    if (!isLatest()) return;
-    if (!list.hidden) drawn.scroll = scrollY;
-    drawn.row = row;
-    fill(job, page);
+  if (list.hidden) {
+    [list.hidden, byId("job").hidden, document.title] = [false, true, TITLE];
+    scrollTo(0, drawn.scroll);
+    keyed(`row ${drawn.row}`, list)?.focus({ preventScroll: true });
   }
-  const isReturn = list.hidden && !isJob;
-  [list.hidden, job.hidden] = [isJob, !isJob];
-  document.title = isJob ? `${visible(shorten(asked("job"), 80))} · ${TITLE}` : TITLE;
-  if (isJob) job.querySelector("h1")?.focus({ preventScroll: true });
-  if (isJob || isReturn) scrollTo(0, isJob ? 0 : drawn.scroll);
-  if (isReturn) keyed(`row ${drawn.row}`, list)?.focus({ preventScroll: true });
+}
+
+/** @param {() => boolean} isLatest */
+async function drawJob(isLatest) {
+  const [list, job, row] = [byId("overview"), byId("job"), askedRow()];
+  const page = await jobPage(row, (await slice()).inOrder);
+  if (!isLatest()) return;
+  const isSame = list.hidden && row === drawn.row;
+  if (!list.hidden) drawn.scroll = scrollY;
+  drawn.row = row;
+  [list.hidden, job.hidden] = [true, false];
+  document.title = `${visible(shorten(asked("job"), 80))} · ${TITLE}`;
+  fill(job, page).querySelector("h1")?.focus({ preventScroll: true });
+  if (!isSame) scrollTo(0, 0);
 }
 
 async function navigate() {
   const mine = ++turn;
   chosen = new URLSearchParams(location.hash.slice(1));
   main.setAttribute("aria-busy", "true");
+  const draw = chosen.has("job") ? drawJob : drawOverview;
   const problem = await draw(() => mine === turn).then(() => "", (error) => error.message);
   if (mine !== turn) return;
   say(problem);

@@ -21,7 +21,8 @@ function headlines(rows, f) {
   const bad = (/** @type {string} */ name, /** @type {number} */ outcome, /** @type {string} */ note) =>
     tile(name, count(counts[outcome]), note, counts[outcome] ? tone(outcome) : "plain");
   const shaky = unsteady.size && new Set(rows.map((row) => index.job[row]).filter((job) => unsteady.has(job))).size;
-  const tokens = `${count(f.tokens)} tokens`;
+  const copies = reused.size && rows.filter((row) => reused.has(row)).length;
+  const basis = [`${count(f.tokens)} tokens`, copies && `${count(copies)} reused`, f.cost !== null && f.unpriced && `${count(f.unpriced)} with no price`];
   return h("section.card", { id: "headlines", "aria-label": "Figures" },
     index.runs.length > 1 && h("h2", {}, "The runs together"),
     h("dl.tiles", {},
@@ -30,7 +31,7 @@ function headlines(rows, f) {
       f.checked > 0 && bad("Did not pass", MISSED, "missed a rule"),
       counts[UNDECIDED] > 0 && bad("Undecided", UNDECIDED, "in no pass rate"),
       tile("Pass rate", percent(f.rate), f.checked ? `${count(f.passed)} of ${count(f.checked)} scored` : "nothing was scored"),
-      tile("Cost", dollars(f.cost), f.unpriced && f.cost !== null ? `${tokens}; ${count(f.unpriced)} with no price` : tokens),
+      tile("Cost", dollars(f.cost), basis.filter(Boolean).join("; ")),
       tile("Median time", seconds(percentile(f.durations, 50)), `95% within ${seconds(percentile(f.durations, 95))}`)),
     outcomeBar(counts),
     h("p.legend", {},
@@ -40,16 +41,22 @@ function headlines(rows, f) {
       absent > 0 && h("span.soft", {}, `Of the pending, ${count(absent)} cannot be listed: they have no row yet.`)));
 }
 
+/** A rule's misses are best sliced by what was given for what.
+ * @param {string} rule */
+function mistakesOf(rule) {
+  return index.fields.includes(`scores.${rule}.mistake`) ? { by: `scores.${rule}.mistake` } : {};
+}
+
 /** @param {number[]} rows */
 function causesCard(rows) {
   const causes = [...grouped(rows.filter((row) => index.cause[row] >= 0), (row) => index.cause[row])];
   const { shown, pager } = paged(causes.sort((a, b) => b[1].length - a[1].length), "page.causes", 6);
-  const items = shown.map(([cause, [first, ...rest]]) => {
+  const items = shown.map(([cause, own]) => {
     const { reason, text } = index.causes[cause];
-    const outcome = index.outcome[first];
-    const share = (100 * (rest.length + 1)) / causes[0][1].length;
-    return h(`li.${tone(outcome)}`, { style: `--share: ${share}%` }, h("b.number", {}, count(rest.length + 1)), h("div", {},
-      link({ "is.cause": causeName(cause) }, [badge(outcome, reason), " ", outcome === MISSED ? "did not pass" : text])));
+    const outcome = index.outcome[own[0]];
+    const share = (100 * own.length) / causes[0][1].length;
+    return h(`li.${tone(outcome)}`, { style: `--share: ${share}%` }, h("b.number", {}, count(own.length)), h("div", {},
+      link({ "is.cause": causeName(cause), ...mistakesOf(reason) }, [badge(outcome, reason), " ", outcome === MISSED ? "did not pass" : text])));
   });
   return causes.length > 0 && card("causes", "What went wrong", null, h("ol.causes", {}, items), pager);
 }
@@ -59,8 +66,9 @@ async function slicesCard(rows, whole) {
   const by = asked("by") ?? index.suggested?.name ?? "outcome";
   const values = await labels(by);
   const groups = [...grouped(rows, (row) => values[row])];
-  const isNumbers = groups.every(([label]) => label === NONE || /^-?\d/.test(label));
-  groups.sort((a, b) => (isNumbers ? parseFloat(a[0]) - parseFloat(b[0]) : b[1].length - a[1].length));
+  const isNumbers = groups.every(([label]) => label === NONE || /^-?\d[\d.e-]*( to |$)/.test(label));
+  const size = (/** @type {string} */ label) => (label === NONE ? Infinity : parseFloat(label));
+  groups.sort((a, b) => (isNumbers ? size(a[0]) - size(b[0]) : b[1].length - a[1].length));
   const { shown, pager } = paged(groups, "page.slices", 8);
   const lines = shown.map(([label, own]) => {
     const f = figuresOf(own);
@@ -83,8 +91,11 @@ function rulesCard(rows) {
       rules.set(name, counts);
     }
   }
-  const lines = [...rules].map(([name, counts]) => [name, outcomeBar(counts),
-    link({ [`is.scores.${name}.passed`]: "false" }, count(counts[MISSED])), percent(counts[PASSED] + counts[MISSED] ? counts[PASSED] / (counts[PASSED] + counts[MISSED]) : null)]);
+  const lines = [...rules].map(([name, counts]) => {
+    const decided = counts[PASSED] + counts[MISSED];
+    const misses = { [`is.scores.${name}.passed`]: "false", ...mistakesOf(name) };
+    return [name, outcomeBar(counts), counts[MISSED] && link(misses, count(counts[MISSED])), percent(decided ? counts[PASSED] / decided : null)];
+  });
   return rules.size > 0 && card("rules", "Rules", null, table(["Rule", "Answers", "#Missed", "#Passed"], lines));
 }
 

@@ -2,8 +2,8 @@
 
 const MAX_NUMBERS = 30;
 // Digests and times would match a search for almost any number.
-const NOT_SEARCHED = /^(run_id|fingerprint|request_key|score_key|started_at|trace)$/;
-const unsteady = new Set(index.unsteady);
+const NOT_SEARCHED = /^(run_id|fingerprint|request_key|score_key|started_at|trace|reused_from)$|\.mistake$/;
+const [unsteady, reused] = [new Set(index.unsteady), new Set(index.reused)];
 
 /** The columns that need no chunk.
  * @type {Map<string, (row: number) => Value>} */
@@ -75,21 +75,23 @@ function matches(query) {
   return once(`search ${query}`, () => scan(["rows", "stories"], hasWords, () => asked("q") === query));
 }
 
-async function slice() {
-  let rows = everyRow;
-  for (const [name, wanted] of filters()) {
-    const values = await labels(name);
-    rows = rows.filter((row) => values[row] === wanted);
-  }
-  const query = asked("q");
-  const found = query && (await matches(query));
-  return found ? rows.filter((row) => found[row]) : rows;
+function slice() {
+  const [terms, query, sort] = [filters(), asked("q"), asked("sort")];
+  return once(JSON.stringify([terms, query, sort]), async () => {
+    let rows = everyRow;
+    for (const [name, wanted] of terms) {
+      const values = await labels(name);
+      rows = rows.filter((row) => values[row] === wanted);
+    }
+    const found = query && (await matches(query));
+    if (found) rows = rows.filter((row) => found[row]);
+    return { rows, inOrder: await ordered(rows, sort) };
+  });
 }
 
 /** Unless a column is chosen, the worst jobs come first, each with its rows together.
- * @param {number[]} rows */
-async function ordered(rows) {
-  const sort = asked("sort");
+ * @param {number[]} rows @param {string | null} sort */
+async function ordered(rows, sort) {
   if (!sort) {
     const worst = new Uint8Array(index.jobs).fill(PASSED);
     for (const row of rows) worst[index.job[row]] = Math.min(worst[index.job[row]], index.outcome[row]);

@@ -7,16 +7,16 @@ interface Index {
   cause: number[]; // -1 for none
   verdict: number[]; // 1 passed, 0 did not, -1 none
   rules: number[]; // a position in `patterns`
-  score: (number | null)[];
   cost_usd: (number | null)[];
   tokens: (number | null)[];
   duration_s: (number | null)[];
   ended: (number | null)[]; // seconds from the start of its run
 
   jobs: number;
-  unsteady: number[];
+  unsteady: number[]; // jobs
+  reused: number[]; // rows
   groups: { run: number; variant: string | null }[];
-  runs: { name: string; started_at: string; without_row: number }[];
+  runs: { name: string; state: string; without_row: number }[];
   causes: { reason: string; text: string }[];
   patterns: [string, boolean | null][][];
   suggested: { name: string; values: Value[]; codes: number[] } | null;
