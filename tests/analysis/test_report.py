@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.browser import chromium, settled
-from tests.support.helpers import ESCAPES, MARKUP, cli, cli_json, rows_of, write_jobs
+from tests.support.helpers import ESCAPES, FIXTURES, MARKUP, cli, cli_json, rows_of, write_jobs
 from tests.support.server import Raw
 from tests.support.wire import Say
 
@@ -21,8 +21,9 @@ class Reader:
         self.page, self.problems = page, []
 
     def open(self, *command, at=""):
-        self.page.goto(Path(cli(*command).stdout.strip()).absolute().as_uri() + at)
-        settled(self.page)
+        done = cli(*command)
+        self.goto(Path(done.stdout.strip()).absolute().as_uri() + at)
+        return done
 
     def __getattr__(self, action):
         def act(*arguments, **options):
@@ -180,14 +181,13 @@ def test_a_large_run_is_whole_in_side_files(grown, reader):
         10_500,
         lambda n: failure if n == 10_499 else {"output": "word " * 500 + f"end{n}.", "steps": n},
     )
-    cli("report", folder)
-    earlier = set((side := folder / "report.html.files").iterdir())
-    (side / "mine.js").touch()
-    assert str(side) in cli("report", folder).stderr
-    assert (side / "mine.js").exists() and not earlier & set(side.iterdir())
-    assert stat.S_IMODE(side.stat().st_mode) == 0o700
+    (side := folder / "a #1 page.html.files").mkdir(0o700)
+    (stale := side / "0123456789ab-rows-0.js").touch()
+    (mine := side / "mine.js").touch()
+    assert str(side) in reader.open("report", folder, "--to", folder / "a #1 page.html").stderr
+    assert mine.exists() and not stale.exists()
+    assert {stat.S_IMODE(path.stat().st_mode) for path in side.glob("*-*")} == {0o600}
 
-    reader.open("report", folder, "--to", "a #1 page.html")
     assert (reader.ids[0], len(reader.ids), reader.tiles["Ran"]) == ("j10499", 50, "10,500")
     reader.select_option("[data-key=sort]", "-steps")
     reader.click("[data-key='page.jobs Next']")
@@ -197,7 +197,7 @@ def test_a_large_run_is_whole_in_side_files(grown, reader):
     assert reader.texts("h1:focus") == ["j10400 ok"]
     assert reader.texts("[data-style=user] .block") == ["seed"]
 
-    shutil.rmtree("a #1 page.html.files")
+    shutil.rmtree(side)
     reader.goto(reader.page.url.partition("#")[0])
     assert reader.tiles["Failed"] == "1"
     assert "Keep the folder a #1 page.html.files beside" in reader.texts("#jobs td.text")[0]
@@ -250,3 +250,42 @@ def test_samples_stand_together_and_unsteady_jobs_stand_out(server, run, reader)
     assert reader.ids == shaky
     reader.click("#jobs td.id a")
     assert reader.texts("#kin .block") == ["right", "wrong", "right"]
+
+
+def test_follow_ups_reused_answers_and_mistakes(server, run, reader):
+    server.script = lambda request: Say(f"reply {len(request.messages)}")
+    jobs = [{"id": "talk", "prompt": "one", "follow_ups": ["two"], "expect_exact": "bug"}]
+    first = run(jobs, price="1,2")
+    reader.open("report", run(jobs, price="1,2", reuse=[str(first.path)]).path)
+    assert reader.tiles["Cost"] == "$0.00" and "0 tokens; 1 reused" in reader.texts(".tile span")
+    reader.click("#causes a")
+    assert reader.table("#slices")[0][0] == "expected bug, got reply 3"
+    reader.click("#jobs td.id a")
+    assert reader.texts(".passage .block") == ["one", "reply 1", "two", "reply 3"]
+    assert f"reused from run {rows_of(first.path)[0]['run_id']}" in reader.texts("#verdict")[0]
+
+
+def test_what_cannot_be_shown_is_said_and_the_rest_stands(grown, reader):
+    names = ["long.txt", "blob", "gone", "link"]
+    fields = {"artifacts": [f"artifacts/seed/{name}" for name in names], "metadata": {"n": 2**63}}
+    folder = grown(1, lambda n: fields)
+    (kept := folder / "artifacts/seed").mkdir(parents=True)
+    (kept / "long.txt").write_text("line\n" * 2**21)
+    (kept / "blob").write_bytes(b"\0\1")
+    Path("canary").write_text("outside the run")
+    (kept / "link").symlink_to(Path("canary").absolute())
+    (folder / "traces/seed.jsonl").write_text("{damaged\n")
+    reader.open("report", folder, at="#job=j0")
+    notes = ("first 5 MiB", "not text", "no longer", "no longer")
+    assert all(a in b for a, b in zip(notes, reader.texts("#files .notice"), strict=True))
+    assert reader.texts("#files button") == ["Show all 5,242,880 characters"]
+    assert "damaged" in reader.texts("#conversation")[0]
+    assert str(2**63) in reader.texts("#fields dd")
+
+
+def test_a_folder_of_the_first_release_opens_whole(reader):
+    reader.open("report", FIXTURES / "format-1", "--to", "page.html")
+    assert sorted(reader.ids) == sorted(row["id"] for row in rows_of(FIXTURES / "format-1"))
+    reader.click("#jobs a:text-is('note')")
+    assert reader.texts("h1:focus") == ["note passed"]
+    assert reader.texts("#files .block") == reader.texts("[data-style=result] .block") == ["4711"]

@@ -1,13 +1,11 @@
 """Each job in full, in chunks: its fields, and the story of its conversation and files."""
 
-import base64
-import hashlib
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
 from batchrun.analysis.conversation import Passage, story
+from batchrun.analysis.page.files import Files
 from batchrun.analysis.page.parts import Parts
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
@@ -19,15 +17,8 @@ CHUNK_ROWS = 250
 CHUNK_BYTES = 2**20
 MAX_FIELDS = 1000
 MAX_FACET_VALUES = 100
-MAX_FILE_BYTES = 5 * 2**20
 _COMPARING = ("expect_exact", "expect_number", "expect_data")
 _LISTS = ("warnings", "artifacts")
-_SIGNATURES = {
-    b"\x89PNG": "image/png",
-    b"\xff\xd8\xff": "image/jpeg",
-    b"GIF8": "image/gif",
-    b"%PDF-": "application/pdf",
-}
 
 
 class _Facet(NamedTuple):
@@ -37,7 +28,7 @@ class _Facet(NamedTuple):
 
 class Jobs:
     def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+        self._parts, self._files = parts, Files(parts)
         self._rows: list[msgspec.Raw] = []
         self._stories: list[msgspec.Raw] = []
         self._starts, self._bytes = [0], 0
@@ -63,9 +54,7 @@ class Jobs:
         if len(self._fields) <= MAX_FIELDS and not fields.keys() <= self._fields.keys():
             self._fields |= dict.fromkeys(fields)
         self._note_facets(fields)
-        files = [self._file(run.path, path, path.split("/", 2)[-1]) for path in row.artifacts]
-        told = {"passages": _passages(run, row), "files": files}
-        for chunk, value in ((self._rows, fields), (self._stories, told)):
+        for chunk, value in ((self._rows, fields), (self._stories, self._story(run, row))):
             chunk.append(msgspec.Raw(data := jsontext.encode(value)))
             self._bytes += len(data)
         if len(self._rows) >= CHUNK_ROWS or self._bytes >= CHUNK_BYTES:
@@ -104,29 +93,17 @@ class Jobs:
             "has_more_fields": len(self._fields) > MAX_FIELDS,
         }
 
-    def _file(self, folder: Path, relative: str, name: str) -> Json:
-        """A file as text, or as a part that equal files share, or the reason for neither."""
+    def _story(self, run: StoredRun, row: Result) -> Json:
+        files = [self._files.kept(run, path) for path in row.artifacts]
         try:
-            path = (folder / relative).resolve()
-            if not path.is_relative_to(folder) or not path.is_file():
-                return {"name": name, "note": "It is no longer in the run folder."}
-            with path.open("rb") as file:
-                data = file.read(MAX_FILE_BYTES + 1)
-        except (OSError, ValueError) as exc:
-            return {"name": name, "note": f"It cannot be read: {exc}"}
-        kind = next((kind for start, kind in _SIGNATURES.items() if data.startswith(start)), None)
-        if data[:4] + data[8:12] == b"RIFFWEBP":
-            kind = "image/webp"
-        is_cut = len(data) > MAX_FILE_BYTES
-        if not kind and b"\0" not in data:
-            note = f"Only its first 5 MiB are shown and searched. It is {relative}." * is_cut
-            return {"name": name, "text": data.decode(errors="replace"), "note": note}
-        if is_cut or not kind:
-            why = "over 5 MiB" if kind else "neither text, a picture nor a PDF"
-            return {"name": name, "note": f"It is left out, being {why}. It is {relative}."}
-        if (part := f"file-{hashlib.sha256(data).hexdigest()[:32]}") not in self._parts.sizes:
-            self._parts.add(part, base64.b64encode(data).decode())
-        return {"name": name, "type": kind, "part": part}
+            # The row has the ending and the verdicts, as they are now.
+            events = [event for event in run.events(row.trace) if event["kind"] != "end"]
+        except (UsageError, OSError) as exc:
+            problem = Passage("problem", "The trace cannot be read", jsontext.repair_text(str(exc)))
+            return {"passages": [problem], "files": files}
+        attached = events[0].get("attached", ()) if events else ()
+        files[:0] = (self._files.attached(run, file) for file in attached)
+        return {"passages": list(story(events, None)), "files": files}
 
 
 def _spread(name: str, value: Any, fields: Json) -> None:
@@ -142,11 +119,3 @@ def _spread(name: str, value: Any, fields: Json) -> None:
         fields[name] = "\n".join(value)
     elif value or (value is not None and name not in _LISTS):
         fields[name] = jsontext.as_text(value)
-
-
-def _passages(run: StoredRun, row: Result) -> list[Passage]:
-    try:
-        # The row has the ending and the verdicts, as they are now.
-        return list(story((e for e in run.events(row.trace) if e["kind"] != "end"), None))
-    except (UsageError, OSError) as exc:
-        return [Passage("problem", "The trace cannot be read", jsontext.repair_text(str(exc)))]
