@@ -1,12 +1,15 @@
 """A run by batch gives what a live run gives."""
 
 import json
+from pathlib import Path
 
 import pytest
 
-from tests.support.batch_server import error
-from tests.support.helpers import manifest_of
-from tests.support.wire import Say
+from batchrun.batching import desk
+from tests.support.batch_server import EXPIRE, VANISH, error
+from tests.support.helpers import cli, column, manifest_of, numbered, rows_of, write_jobs
+from tests.support.server import tries
+from tests.support.wire import Say, call
 
 SCHEMA = {"type": "object", "required": ["n"]}
 VARYING = ("run_id", "started_at", "duration_s", "cost_usd", "at", "wait_s")
@@ -60,3 +63,151 @@ def test_rows_and_traces_are_those_of_a_live_run_at_half_the_price(server, run, 
     assert spent == {"tokens": live_spent["tokens"], "usd": pytest.approx(live_spent["usd"] / 2)}
     assert not server.files
     assert not (batched.path / "batches.sqlite").exists()
+
+
+def test_samples_twins_and_follow_ups_each_have_their_own_requests(server, batch):
+    server.script = lambda request: Say(str(len(server.batched)))
+    jobs = [{"prompt": "same"}, {"prompt": "same"}, {"prompt": "chat", "follow_ups": ["more"]}]
+
+    rows = list(batch(jobs, samples=2).results())
+
+    assert server.sizes == [6, 2]
+    assert len(set(column(rows, "output"))) == 6
+
+
+def test_requests_that_did_not_run_or_met_a_server_error_go_again(server, vendor, batch):
+    failure = error(500, "Oops.", "api_error")
+    firsts = {"expired": EXPIRE, "missing": VANISH, "error": failure, "fine": Say("ok")}
+    server.script = lambda r: (
+        EXPIRE if r.prompt == "never" else tries(firsts[r.prompt], Say("ok"))(r)
+    )
+
+    rows = list(batch([*firsts, "never"], retries=2).results())
+
+    assert server.sizes == [5, 4, 1]
+    assert column(rows, "retries") == [1, 1, 1, 0, 2]
+    assert column(rows, "reason") == [None] * 4 + ["server_error"]
+
+    server.script = lambda request: Say("at last")
+    assert column(batch([*firsts, "never"]).results(), "output") == ["ok"] * 4 + ["at last"]
+    assert server.sizes[3:] == [1]
+
+
+def test_another_attempt_is_asked_anew(server, batch):
+    server.script = tries(Say("no"), Say('{"n": 1}'))
+
+    (row,) = batch([{"prompt": "a", "schema": SCHEMA}], attempts=2, max_steps=1).results()
+
+    assert (row["data"], row["attempts"], row["input_tokens"]) == ({"n": 1}, 2, 20)
+
+
+def test_a_refusal_is_met_with_a_concession_that_costs_no_other_job_its_reply(server, batch):
+    refusal = error(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens'.")
+    server.script = lambda r: refusal if r.prompt == "a" and "max_tokens" in r.body else Say("{}")
+    jobs = ["a", {"prompt": "b", "follow_ups": ["more"]}]
+
+    assert column(batch(jobs, concurrency=1).results(), "status") == ["ok", "ok"]
+    assert server.sizes == [2, 2]
+
+
+def test_the_judge_is_asked_live_at_the_full_price(server, batch):
+    server.script = lambda request: Say('{"reason": "yes", "passed": true}')
+
+    (row,) = batch(["a"], expect_rubric="good", judge_model="openai:m", price="2,4").results()
+
+    assert (row["passed"], len(server.batched), len(server.requests)) == (True, 1, 1)
+    assert manifest_of()["spent"]["usd"] == pytest.approx(20e-6 + 40e-6)
+
+
+def test_a_listed_price_is_halved_once(server, run):
+    live, batched = (run(["a"], model="openai:gpt-4o-mini", batch=flag) for flag in (False, True))
+
+    assert 2 * next(batched.results())["cost_usd"] == next(live.results())["cost_usd"] > 0
+
+
+def test_vendors_request_lines_go_as_they_are_in_a_batch_for_each_kind(server, batch):
+    server.script = lambda request: call("look", at="it")
+    asked = {"model": "m", "messages": [{"role": "user", "content": "a"}], "max_tokens": 7}
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    jobs = [
+        {"custom_id": "a/1", "url": "/v1/chat/completions", "body": asked | {"tools": tools}},
+        {"custom_id": "b", "url": "/v1/responses", "body": {"model": "m", "input": "b"}},
+        {"id": "c", "prompt": "c", "model": "anthropic:m", "max_steps": 1},
+        {"id": "d", "prompt": "d", "model": "openai:n", "max_steps": 1},
+    ]
+
+    rows = list(batch(jobs).results())
+
+    assert server.sizes == [1] * 4
+    assert asked | {"tools": tools} in [request.body for request in server.batched]
+    assert [(row["status"], row["tool_calls"]) for row in rows[:2]] == [("ok", 1)] * 2
+
+
+def test_batches_are_split_by_count_and_by_size(server, vendor, batch, monkeypatch):
+    monkeypatch.setattr(desk.VENDORS[vendor], "most_requests", 4)
+    monkeypatch.setattr(desk.VENDORS[vendor], "most_bytes", 700_000)
+    jobs = [
+        *numbered(5),
+        *({"prompt": letter * 300_000} for letter in "abc"),
+        {"prompt": "z" * 10**6},
+    ]
+
+    rows = list(batch(jobs).results())
+
+    assert server.sizes == [4, 3, 1]
+    assert column(rows, "reason") == [None] * 8 + ["bad_request"]
+    assert "does not fit in a batch" in rows[-1]["error"]
+
+
+@pytest.mark.parametrize("command", ["run", "check"])
+def test_jobs_that_cannot_go_are_named_before_anything_is_sent(server, monkeypatch, command):
+    monkeypatch.delenv("BATCHRUN_TOOLS")
+    local = {"id": "near", "prompt": "a", "model": "ollama:m"}
+    write_jobs([{"prompt": "fit", "tools": []}, *numbered(7), local])
+
+    said = cli(command, "jobs.jsonl", "--batch", expect=2).stderr
+
+    assert "'j0', 'j1', 'j2', 'j3', 'j4' and 2 more" in said
+    assert "--tools none" in said
+    assert "'near': the server of ollama:m has no batch API" in said
+    assert not server.calls
+    assert not Path("runs").exists()
+
+
+def test_a_job_that_is_put_off_leaves_no_files(server, batch):
+    server.is_holding = True
+    job = {"id": "a", "prompt": "a", "files": {"f": "x"}, "outputs": ["f"]}
+
+    batch([job], wait=False, keep_workspace="failed")
+    assert not list(Path("out").glob("*/a*"))
+
+    server.is_holding = False
+    assert column(batch([job]).results(), "artifacts") == [["artifacts/a/f"]]
+
+
+def test_a_budget_is_checked_before_submitting(server, vendor, batch):
+    server.script = lambda request: Say("x", tokens=(20, 100))
+    options, said = {"max_tokens": 100, "concurrency": 1}, []
+
+    batch(numbered(20), budget_usd=0, price="1,1", **options)
+    assert (manifest_of()["stop_reason"], server.calls) == ("budget", [])
+
+    batch(numbered(20), budget_tokens=1000, progress=said.append, **options)
+    assert server.sizes == [8, 1]
+    assert manifest_of()["stop_reason"] == "budget"
+    assert column(rows_of(), "status") == ["ok"] * 9 + ["pending"] * 11
+    assert any("12 request(s) wait for a later batch" in line for line in said)
+
+    batch(numbered(20), budget_tokens=10_000, **options)
+    assert server.sizes == [8, 1, 11]
+    assert manifest_of()["spent"]["tokens"] == 20 * 120
+
+
+def test_open_batches_count_against_the_budget(server, batch):
+    server.is_holding = True
+    options = {"max_tokens": 100, "concurrency": 1, "budget_tokens": 1000, "wait": False}
+
+    for _ in range(2):
+        batch(numbered(20), **options)
+
+    assert server.sizes == [8]
