@@ -1,20 +1,18 @@
 """The Python interface. It prints nothing, and installs no signal handler."""
 
 import contextlib
-import json
 import os
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
-
-import msgspec
+from typing import IO, TYPE_CHECKING, Any, Protocol
 
 from batchrun.core.controls import escape
 from batchrun.core.errors import UsageError
 from batchrun.core.exhaustion import shortage
 from batchrun.core.result import Spent, Tally
+from batchrun.jobfile.readers.frames import Frame, index_of
 from batchrun.runner.observer import Observer, describe_progress
 from batchrun.store.reader import StoredRun
 
@@ -22,7 +20,15 @@ from batchrun.store.reader import StoredRun
 if TYPE_CHECKING:
     from batchrun.runner.invocation import Invocation
 
-Jobs = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+
+class DataFrame(Protocol):
+    """One of pandas or polars."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+Jobs = str | os.PathLike[str] | Iterable[Mapping[str, Any]] | DataFrame
 Progress = Callable[[str], object]
 
 _PROGRESS_INTERVAL_S = 5.0
@@ -33,6 +39,7 @@ class Run:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path: Path = StoredRun(path).path
+        self._index: Any = None  # of the pandas frame that was run
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -48,6 +55,21 @@ class Run:
         """The rows of results.jsonl, one at a time."""
         return StoredRun(self.path).row_dicts()
 
+    def to_pandas(self) -> Any:
+        """The rows in the input's order, with a column for each `data.*` and `metadata.*`.
+
+        The Run that came of a pandas frame gives its rows that frame's index.
+        """
+        from batchrun.analysis.frames import to_pandas
+
+        return to_pandas(StoredRun(self.path), self._index)
+
+    def to_polars(self) -> Any:
+        """The rows in the input's order, with a column for each `data.*` and `metadata.*`."""
+        from batchrun.analysis.frames import to_polars
+
+        return to_polars(StoredRun(self.path))
+
     def trace(self, id: str | int) -> list[dict[str, Any]]:
         """One job's events. Raises KeyError if the run has no such job."""
         stored = StoredRun(self.path)
@@ -56,7 +78,7 @@ class Run:
             raise KeyError(id)
         return list(stored.events(trace))
 
-    def score(self, *, progress: Progress | None = None, **rules: Any) -> "Run":
+    def score(self, *, progress: Progress | bool | None = None, **rules: Any) -> "Run":
         """Like `batchrun score`: replace the rules, and score the answers again in place."""
         import anyio.from_thread
 
@@ -66,12 +88,18 @@ class Run:
         from batchrun.settings import sources
         from batchrun.settings.declarations import OPTIONS, SCORE_SETTINGS
 
-        scorers, observer = _scorers(rules), _observer(progress)
+        scorers = _scorers(rules)
         if wrong := [name for name in rules if name in OPTIONS and name not in SCORE_SETTINGS]:
             raise UsageError(f"score does not take {wrong[0]}, since it asks nothing again.")
         config = sources.resolve(rules, dict(os.environ), None)
-        invocation = Invocation(Source.of_path(self.path), config, observer, Stop(), (), scorers)
-        with _naming_shortages(), anyio.from_thread.start_blocking_portal() as portal:
+        with (
+            _naming_shortages(),
+            _observing(progress) as observer,
+            anyio.from_thread.start_blocking_portal() as portal,
+        ):
+            invocation = Invocation(
+                Source.of_path(self.path), config, observer, Stop(), (), scorers
+            )
             portal.call(score_run, invocation)
         return self
 
@@ -95,14 +123,14 @@ def run(
     model: str | None = None,
     out: str | os.PathLike[str] | None = None,
     *,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
     **settings: Any,
 ) -> Run:
-    """Run a jobs file, or an iterable of dicts, and return when it has finished or stopped.
+    """Run a jobs file, a data frame or dicts, and return when the run has finished or stopped.
 
     *settings* are the command's flags, with underscores; `tools` may also hold functions.
-    *progress*, such as `print`, is given a line of text now and then. Bad input raises
-    ValueError before anything runs, and a locked folder RuntimeError.
+    *progress* is True for a bar, or a function such as `print` that is given a line now and then.
+    Bad input raises ValueError before anything runs, and a locked folder RuntimeError.
     """
     import anyio.from_thread
 
@@ -111,10 +139,11 @@ def run(
     # The run gets a thread and a loop of its own, so it works inside a notebook's loop too.
     with (
         _naming_shortages(),
-        _invocation(jobs, {**settings, "model": model, "out": out}, progress) as invocation,
+        _observing(progress) as observer,
+        _invocation(jobs, {**settings, "model": model, "out": out}, observer) as invocation,
         anyio.from_thread.start_blocking_portal() as portal,
     ):
-        return Run(portal.call(run_jobs, invocation).path)
+        return _run_of(jobs, portal.call(run_jobs, invocation).path)
 
 
 async def arun(
@@ -122,7 +151,7 @@ async def arun(
     model: str | None = None,
     out: str | os.PathLike[str] | None = None,
     *,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
     **settings: Any,
 ) -> Run:
     """Like `run`, on the caller's asyncio loop. Cancelling it leaves a run that can be resumed."""
@@ -130,9 +159,16 @@ async def arun(
 
     with (
         _naming_shortages(),
-        _invocation(jobs, {**settings, "model": model, "out": out}, progress) as invocation,
+        _observing(progress) as observer,
+        _invocation(jobs, {**settings, "model": model, "out": out}, observer) as invocation,
     ):
-        return Run((await run_jobs(invocation)).path)
+        return _run_of(jobs, (await run_jobs(invocation)).path)
+
+
+def _run_of(jobs: Jobs, path: Path) -> Run:
+    done = Run(path)
+    done._index = index_of(jobs)
+    return done
 
 
 @contextlib.contextmanager
@@ -146,9 +182,7 @@ def _naming_shortages() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _invocation(
-    jobs: Jobs, given: dict[str, Any], progress: Progress | None
-) -> Iterator["Invocation"]:
+def _invocation(jobs: Jobs, given: dict[str, Any], observer: Observer) -> Iterator["Invocation"]:
     from batchrun.core.stopping import Stop
     from batchrun.runner.invocation import Invocation, Source
     from batchrun.settings import sources
@@ -158,7 +192,6 @@ def _invocation(
         functions = [item for item in tools if callable(item)]
         given["tools"] = [getattr(item, "__name__", item) for item in tools]
     scorers = _scorers(given)
-    observer = _observer(progress)
     if isinstance(jobs, str | os.PathLike):
         resolved = sources.resolve(given, dict(os.environ), Path(jobs))
         yield Invocation(Source.of_path(Path(jobs)), resolved, observer, Stop(), functions, scorers)
@@ -166,16 +199,25 @@ def _invocation(
     resolved = sources.resolve(given, dict(os.environ), None)
     # Read here, since an iterable such as a database cursor may belong to the caller's thread.
     with tempfile.TemporaryFile() as file:
-        _write_lines(jobs, file)
-        yield Invocation(
-            Source("jobs", "jobs", lambda: file), resolved, observer, Stop(), functions, scorers
-        )
+        frame = Frame.of(jobs)
+        source = Source("jobs", "jobs", lambda: file, frame.row_name if frame else None)
+        _write_lines(frame.records() if frame else jobs, file, source.row_name)
+        yield Invocation(source, resolved, observer, Stop(), functions, scorers)
 
 
-def _observer(progress: Progress | None) -> Observer:
-    if not (progress is None or callable(progress)):
-        raise UsageError("progress takes a function that is given lines of text, such as print.")
-    return _Lines(progress) if progress else Observer()
+@contextlib.contextmanager
+def _observing(progress: Progress | bool | None) -> Iterator[Observer]:
+    if progress is True:
+        from batchrun.runner.bar import Bar
+
+        with contextlib.closing(Bar()) as bar:
+            yield bar
+    elif progress is None or progress is False:
+        yield Observer()
+    elif callable(progress):
+        yield _Lines(progress)
+    else:
+        raise UsageError("progress takes True for a bar, or a function such as print.")
 
 
 def _scorers(given: dict[str, Any]) -> list[Callable[..., Any]]:
@@ -186,29 +228,18 @@ def _scorers(given: dict[str, Any]) -> list[Callable[..., Any]]:
     return scorers
 
 
-def _write_lines(jobs: Iterable[Mapping[str, Any]], file: IO[bytes]) -> None:
+def _write_lines(jobs: Any, file: IO[bytes], row_name: Callable[[int], str] | None) -> None:
+    from batchrun.jobfile.readers.rows import line_of
+
     if isinstance(jobs, Mapping) or hasattr(jobs, "columns"):
-        raise UsageError("jobs takes a path or dicts: [job], or frame.to_dict('records').")
+        raise UsageError("jobs takes a path, a pandas or polars frame, or dicts: [job].")
     for number, job in enumerate(jobs, 1):
         try:
-            file.write(json.dumps(job, default=_as_json).encode() + b"\n")
+            file.write(line_of(job) + b"\n")
         except (TypeError, ValueError, RecursionError) as exc:
-            raise UsageError(f"jobs:{number}: {exc}. Give values that JSON can hold.") from exc
+            where = f"jobs: {row_name(number)}" if row_name else f"jobs:{number}"
+            raise UsageError(f"{where}: {exc}. Give values that JSON can hold.") from exc
     file.seek(0)
-
-
-def _as_json(value: Any) -> Any:
-    """What data frames and databases hand out besides JSON's own types."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if type(value).__name__ in ("NAType", "NaTType"):  # how pandas says null
-        return None
-    for method in ("isoformat", "tolist"):
-        if hasattr(value, method):
-            return getattr(value, method)()
-    return msgspec.to_builtins(value)
 
 
 class _Lines(Observer):

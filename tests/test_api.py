@@ -63,8 +63,8 @@ def test_rows_of_a_data_frame_are_jobs(server):
         {"score": 1.5, "day": "2026-01-02T00:00:00", "price": "1.10"},
         {"score": None, "day": None, "price": None},
     ]
-    with pytest.raises(ValueError, match="to_dict"):
-        batchrun.run(frame)
+    with pytest.raises(ValueError, match="or dicts"):
+        batchrun.run(JOBS[0])
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_rows_of_a_data_frame_are_jobs(server):
         ([{"id": 1}], {}, "jobs:1: the line has no prompt"),
         ([{"prompt": object()}], {}, "jobs:1"),
         (JOBS, {"max_step": 1}, "Did you mean max_steps"),
-        (JOBS, {"progress": True}, "takes a function"),
+        (JOBS, {"progress": "yes"}, "takes True for a bar"),
         ("absent.jsonl", {}, "Cannot read absent.jsonl"),
     ],
 )
