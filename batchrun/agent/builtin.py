@@ -16,6 +16,7 @@ from batchrun_sandbox.output import Output
 MAX_EDIT_BYTES = 16 * 2**20
 MAX_ENTRIES = 1000
 _CHUNK_BYTES = 2**20
+_RENAME_HINT = "[A folder that was here at the start can be moved only with plain `mv`.]"
 
 FromZero = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -101,6 +102,8 @@ def list_files(context: AttemptContext, path: str = ".") -> str:
 async def bash(context: AttemptContext, command: str) -> str:
     """Run a shell command in the working folder.
 
+    Files and background processes last from call to call; `cd` and variables do not.
+
     Args:
         command: the bash command
     """
@@ -111,6 +114,8 @@ async def bash(context: AttemptContext, command: str) -> str:
         is_timeout = done.stopped == "timeout"
         ending = f"timed out after {timeout_s:g} s" if is_timeout else f"killed: {done.stopped}"
     output = done.output.removesuffix("\n")
+    if context.workspace.overlay and "cross-device link" in output.lower():
+        output += f"\n{_RENAME_HINT}"
     return f"{output}\n[{ending}]" if output else f"[{ending}]"
 
 

@@ -7,9 +7,9 @@ import anyio
 
 from batchrun.core import jsontext
 from batchrun.core.clock import Clock
-from batchrun.core.errors import JobFailed, RunStopped
+from batchrun.core.errors import JobFailed, RunStopped, UsageError
 from batchrun.core.result import Reason, StopReason
-from batchrun_sandbox.command import Completed, run_command
+from batchrun_sandbox.command import Completed, Session
 from batchrun_sandbox.errors import NotStarted
 from batchrun_sandbox.policy import Policy
 from batchrun_sandbox.process import Backend
@@ -27,6 +27,7 @@ class Commands:
     ) -> None:
         self._sandbox = backend, policy
         self.keeps_path = backend.keeps_path
+        self.takes_overlays = backend.takes_overlays
         self._workspaces = workspaces
         self._slots = anyio.Semaphore(concurrency or 4 * (os.cpu_count() or 1))
 
@@ -35,7 +36,25 @@ class Commands:
 
     async def end(self, workspace: Workspace) -> None:
         """End every process of *workspace*. A later command starts afresh on the same files."""
-        # No process outlives its command yet.
+        if workspace.session:
+            await workspace.session.end()
+
+    async def interact(self, workspace: Workspace, term: str = "xterm") -> int:
+        """Give the user's terminal a shell in the sandbox, and return its exit code.
+
+        It blocks the event loop. Only the kernel's limits hold: nothing is polled.
+        """
+        from batchrun_sandbox.terminal import interact
+
+        await self.end(workspace)
+        try:
+            return interact(self._sandbox[0], workspace, term)
+        except NotStarted as exc:
+            raise UsageError(f"The sandbox did not start ({jsontext.shorten(str(exc))}).") from exc
+
+    def _session(self, workspace: Workspace) -> Session:
+        workspace.session = workspace.session or Session(*self._sandbox, workspace)
+        return workspace.session
 
     async def run(
         self,
@@ -47,18 +66,19 @@ class Commands:
         home_files: Mapping[str, str] | None = None,
     ) -> Completed:
         """If the sandbox fails, raises JobFailed, or RunStopped when it fails for any job."""
+        session = self._session(workspace)
         for _ in range(2):
             try:
                 async with self._slots:
                     with clock.running():
-                        done = await run_command(
-                            *self._sandbox, workspace, command, timeout_s, stdin, home_files
+                        done = await session.run(
+                            command, timeout_s, stdin, home_files
                         )
                 problem = "did not start in time"
                 if done.has_started:
                     if done.is_lost or done.was_killed:
                         await anyio.sleep(STOP_GRACE_S)
-                    if not done.is_lost:
+                    if not (done.is_lost or (done.was_killed and session.is_lost)):
                         return done
                     problem = "was killed from outside"
                     break
@@ -72,7 +92,7 @@ class Commands:
             await anyio.sleep(pause_s)
             workspace = self._workspaces.new()
             try:
-                trial = await run_command(*self._sandbox, workspace, "true", _TRIAL_TIMEOUT_S)
+                trial = await self._session(workspace).run("true", _TRIAL_TIMEOUT_S)
                 if trial.exit_code == 0:
                     return
             except NotStarted:

@@ -51,6 +51,7 @@ class Host:
         self.room = Room(self.workspaces, self.disk)
         self.matcher = Matcher()
         self._commands: Commands | None = None
+        self._lacks_overlays = False
 
     @property
     def commands(self) -> "Commands":
@@ -67,15 +68,16 @@ class Host:
             backend = await choose(self.settings.sandbox, policy, self.workspaces, search_path)
         except SandboxError as exc:
             raise UsageError(
-                f"Some jobs run commands, and no sandbox works here ({exc}). Install bubblewrap "
-                "or use Linux 6.2 or later; --sandbox none runs them unconfined."
+                f"Some jobs run commands, and no sandbox works here ({exc}). It takes bubblewrap "
+                "with user namespaces allowed, or else Linux 6.2 or later with Landlock. "
+                "--sandbox none runs them unconfined."
             ) from exc
         self._commands = Commands(
             backend, policy, self.workspaces, self.settings.command_concurrency
         )
         gaps = list(backend.gaps)
         if backend.name in ("bwrap", "landlock"):
-            gaps.append("memory is limited for each process, not for a whole command")
+            gaps.append("memory is polled, and limited for each process, not for a whole command")
             gaps.append("the workspace's size is polled, so a fast writer overshoots it")
             if os.geteuid() == 0:
                 gaps.append("as root, the process limit is polled rather than held by the kernel")
@@ -83,7 +85,16 @@ class Host:
 
     async def lay_out(self, workspace: Workspace, base: str | os.PathLike[str]) -> None:
         """Make the unused *workspace* a writable view of *base*, which nobody may change."""
+        # The user's own tools may resolve the path they are given, and an overlay has no real one.
+        wants_overlay = (
+            not self._lacks_overlays
+            and (self._commands is None or self._commands.takes_overlays)
+            and not any(tool.wants_context for tool in self.own_tools.values())
+        )
+        if wants_overlay and await self.disk.run(workspace.overlay_on, os.fspath(base)):
+            return
         await self.disk.run(workspace.copy_from, os.fspath(base))
+        self._lacks_overlays |= wants_overlay
 
     def close(self) -> None:
         if self._commands:

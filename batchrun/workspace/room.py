@@ -101,6 +101,8 @@ class Room:
             yield
         finally:
             try:
+                if workspace.session:
+                    await workspace.session.end()
                 if workspace.folders:
                     await self._disk.run(workspace.remove)
             finally:

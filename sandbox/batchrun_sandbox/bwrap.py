@@ -11,16 +11,18 @@ from batchrun_sandbox import seccomp
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.launcher import syscalls
 from batchrun_sandbox.policy import DEVICES, SYSTEM_FOLDERS, SYSTEM_PATH, Policy
-from batchrun_sandbox.process import Child, Command, Process, wrap
+from batchrun_sandbox.process import Child, Launch, Places, Process, wrap
 from batchrun_sandbox.workspace import MOUNT_POINT, Workspace
 
+_PIPES = "/dev/.batchrun"
 _SMALL_TMPFS = ["--size", str(64 * 2**20), "--tmpfs"]
+_HOSTS = "127.0.0.1 localhost {0}\n::1 localhost ip6-localhost\n"
 _SYSTEM_PYTHON = {*SYSTEM_FOLDERS, "/usr/bin", "/usr/lib", "/usr/local/bin", "/usr/local/lib"}
 
 # --new-session is left out: it would take the sandbox out of the group that gets killed.
 # With --as-pid-1, bubblewrap exits only when every process inside is gone.
 _ISOLATION = """
-    --unshare-all --unshare-user --disable-userns --die-with-parent --as-pid-1 --cap-drop ALL
+    --unshare-all --unshare-user --die-with-parent --as-pid-1 --cap-drop ALL
     --proc /proc --remount-ro /proc --dev /dev
 """
 
@@ -38,20 +40,28 @@ class Bubblewrap:
         if os.uname().machine not in syscalls.MACHINES:
             raise SandboxError("it supports only x86-64 and aarch64")
         self._policy = policy
+        self._nsenter = shutil.which("nsenter", path=SYSTEM_PATH)
+        self.takes_overlays = self._nsenter is not None
         granted = policy.granted_paths()
         # Nothing is mounted below a folder that a command can write: a link planted there
         # would redirect the next mount.
         self._work = "/batchrun/work" if _reach_into(granted, MOUNT_POINT) else MOUNT_POINT
         self._home = "/batchrun/tmp" if _reach_into(granted, "/tmp") else "/tmp"
-        self._argv = [program, *_ISOLATION.split(), *_SMALL_TMPFS, "/dev/shm"]
+        self._argv = [program]
         self._argv += ["--share-net"] if policy.allow_network else []
-        self._argv += [*_SMALL_TMPFS, "/tmp"] if self._home != "/tmp" else []
+        self._small = ["/dev/shm"] + (["/tmp"] if self._home != "/tmp" else [])
+        # Ubuntu 22.04 has 0.6, which lacks both. Seccomp refuses user namespaces as well.
+        if "--disable-userns" in _usage(program):
+            self._argv += ["--disable-userns"]
+            self._argv += [word for folder in self._small for word in (*_SMALL_TMPFS, folder)]
+            self._small = []
         for folder in filter(os.path.exists, SYSTEM_FOLDERS):
             is_link = os.path.islink(folder)
             self._argv += ["--symlink", os.readlink(folder)] if is_link else ["--ro-bind", folder]
             self._argv += [folder]
         # A mount costs more than a copy of one of the small files in /etc.
         self._copied: list[str] = []
+        self._hosts = _HOSTS.format(os.uname().nodename).encode()
         etc = policy.etc_paths()
         # A read-only mount still lets a socket in it be reached, and a shared network
         # namespace brings the host's abstract sockets. Then no Unix socket may be made at all.
@@ -67,33 +77,51 @@ class Bubblewrap:
                 self._copied.append(path)
             else:
                 self._argv += ["--ro-bind", path, path]
+        if _reach_into(["/etc/hosts"], *granted):
+            self._hosts = b""
         is_bound = overlays is None and (policy.allow_read or policy.python_folders)
         self.gaps = (
             ["a FIFO in an --allow-read or --venv folder can be written"] if is_bound else []
         )
 
-    def start(self, command: Command) -> Process:
-        workspace = command.workspace
-        argv = [*self._argv, *(self._own_devices(workspace) if os.geteuid() == 0 else [])]
+    def start(self, launch: Launch) -> Process:
+        workspace = launch.workspace
+        # Where a tmpfs cannot be bounded, a folder stands in, which counts as the job's.
+        argv = [self._argv[0], *_ISOLATION.split()]
+        for number, place in enumerate(self._small):
+            argv += ["--bind", workspace.add_folder(f"shm{number}"), place]
+        argv += [*self._argv[1:], *(self._own_devices(workspace) if os.geteuid() == 0 else [])]
         argv += ["--bind", workspace.scratch, self._home, "--bind", workspace.path, self._work]
-        theirs, ours = os.pipe()
-        os.write(ours, self._filter)
-        os.close(ours)
-        passed = [theirs]
+        argv += ["--ro-bind", workspace.add_folder("io"), _PIPES]
+        if workspace.overlay and self._nsenter:
+            user, mounts = workspace.overlay.namespaces
+            argv[:0] = (
+                self._nsenter,
+                f"--user={user}",
+                f"--mount={mounts}",
+                "--preserve-credentials",
+            )
+        passed: list[int] = []
         try:
+            passed.append(_piped(self._filter))
+            if self._hosts:
+                passed.append(_piped(self._hosts))
+                argv += ["--perms", "0444", "--file", str(passed[-1]), "/etc/hosts"]
             for path in self._copied:
                 with contextlib.suppress(FileNotFoundError, PermissionError):
                     passed.append(os.open(path, os.O_RDONLY))
                     argv += ["--perms", "0444", "--file", str(passed[-1]), path]
-            argv += ["--remount-ro", "/dev", "--remount-ro", "/", "--seccomp", str(theirs)]
-            shell, env = wrap(command, self._policy, self._work, self._home, 0, own_group=True)
-            return Child([*argv, "--", *shell], env, command, passed, is_out_of_reach=True)
+            argv += ["--remount-ro", "/dev", "--remount-ro", "/", "--seccomp", str(passed[0])]
+            shell, env = wrap(
+                launch.script, self._policy, Places(self._work, self._home, _PIPES), 0
+            )
+            return Child([*argv, "--", *shell], env, launch, passed, is_out_of_reach=True)
         finally:
             for descriptor in passed:
                 os.close(descriptor)
 
     def close(self) -> None:
-        """Nothing is held between commands."""
+        """Nothing is held between sandboxes."""
 
     def _own_devices(self, workspace: Workspace) -> list[str]:
         """Root owns the host's device files, and could chmod them through their mounts."""
@@ -110,6 +138,22 @@ class Bubblewrap:
             for device in devices
             for word in ("--dev-bind", folder + device.removeprefix("/dev"), device)
         ]
+
+
+def _usage(program: str) -> str:
+    try:
+        return subprocess.check_output(
+            [program, "--help"], cwd="/", env={}, timeout=5, text=True, stderr=subprocess.DEVNULL
+        )
+    except subprocess.SubprocessError:
+        return ""
+
+
+def _piped(data: bytes) -> int:
+    theirs, ours = os.pipe()
+    os.write(ours, data)
+    os.close(ours)
+    return theirs
 
 
 def _overlay(folder: str) -> list[str]:

@@ -6,10 +6,10 @@ import shlex
 import socket
 import sys
 
-from batchrun_sandbox.command import run_command
+from batchrun_sandbox.command import Session
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.policy import Policy
-from batchrun_sandbox.process import Backend, Child, Command, Process, wrap
+from batchrun_sandbox.process import Backend, Child, Launch, Places, Process, wrap
 from batchrun_sandbox.workspace import Workspaces
 
 _PROBE_TIMEOUT_S = 20.0
@@ -17,18 +17,17 @@ _PROBE_TIMEOUT_S = 20.0
 
 class Unconfined:
     name = "none"
-    keeps_path = False
+    keeps_path = takes_overlays = False
     gaps = ("nothing is confined: commands have every right of the user",)
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
 
-    def start(self, command: Command) -> Process:
-        workspace = command.workspace
-        return Child(*wrap(command, self._policy, workspace.path, workspace.scratch), command)
+    def start(self, launch: Launch) -> Process:
+        return Child(*wrap(launch.script, self._policy, Places.of(launch.workspace)), launch)
 
     def close(self) -> None:
-        """Nothing is held between commands."""
+        """Nothing is held between sandboxes."""
 
 
 async def choose(name: str, policy: Policy, workspaces: Workspaces, search_path: str) -> Backend:
@@ -80,7 +79,8 @@ async def probe(backend: Backend, policy: Policy, workspaces: Workspaces) -> Non
             with contextlib.suppress(OSError):  # a machine may have no loopback
                 listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
                 script += f"; : >/dev/tcp/127.0.0.1/{listener.getsockname()[1]} && echo connected"
-        done = await run_command(backend, policy, own, f"({script}) 2>/dev/null", _PROBE_TIMEOUT_S)
+        own.session = Session(backend, policy, own)
+        done = await own.session.run(f"({script}) 2>/dev/null", _PROBE_TIMEOUT_S)
         after = os.stat(canary)
     if secret in done.output:
         raise SandboxError("a command read another job's file (is TMPDIR under --allow-read?)")

@@ -1,29 +1,29 @@
-"""Running one shell command under a back end, with its limits watched from outside."""
+"""One sandbox for all the commands of a workspace, with its limits watched from outside."""
 
+import asyncio
 import contextlib
 import errno
-import glob
 import os
+import shlex
 import signal
-import tempfile
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import IO
 
 import anyio
-import anyio.to_thread
 
-from batchrun_sandbox import tree
+from batchrun_sandbox import census, tree
 from batchrun_sandbox.errors import NotStarted, SandboxError
-from batchrun_sandbox.output import Output
+from batchrun_sandbox.gauge import Gauge
+from batchrun_sandbox.output import Output, Pipe
 from batchrun_sandbox.policy import Policy
-from batchrun_sandbox.process import STARTED, Backend, Command, Process
+from batchrun_sandbox.process import STARTED, Backend, furnish
+from batchrun_sandbox.shell import Shell
 from batchrun_sandbox.workspace import NO_ROOM, Workspace
 
 MAX_COMMAND_BYTES = 120_000  # Linux refuses an argument of 128 KiB
 _WATCH_INTERVAL_S = 0.1
-_KILL_WAIT_S = 5.0
-_OWN_TASKS = 2  # the launcher and the wrapping shell
+_LAST_WORDS_S = 0.05  # for output that is still on its way through, say, `> >(tee log)`
 _KILLS = {128 + kill for kill in (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)}
 _NOT_THE_SANDBOX = (*NO_ROOM, errno.EMFILE, errno.ENFILE)
 
@@ -43,139 +43,192 @@ class Completed:
         return self.exit_code in _KILLS
 
 
-async def run_command(
-    backend: Backend,
-    policy: Policy,
-    workspace: Workspace,
-    command: str,
-    timeout_s: float,
-    stdin: bytes = b"",
-    home_files: Mapping[str, str] | None = None,
-) -> Completed:
-    """Run *command* to its end or its limits. On return or cancellation it has been killed.
+class Session:
+    """Runs one command at a time. The sandbox starts with the first, and again after `end`."""
 
-    Raises OSError if the disk was full meanwhile, since any write of the command may have failed.
-    """
-    if "\0" in command or len(command.encode()) > MAX_COMMAND_BYTES:
-        raise SandboxError(f"A command must be under {MAX_COMMAND_BYTES} bytes and hold no NUL.")
-    times_full = workspace.parent.times_full
-    with await anyio.to_thread.run_sync(_prepare, workspace, stdin) as source:
-        ours, theirs = os.pipe()
-        try:
-            # Bubblewrap dies with the thread that started it, so that must be the event loop's.
-            process = backend.start(
-                Command(command, workspace, source.fileno(), theirs, home_files or {})
+    def __init__(self, backend: Backend, policy: Policy, workspace: Workspace) -> None:
+        self._backend, self._policy, self._workspace = backend, policy, workspace
+        self._gauge = Gauge(workspace, policy.max_workspace_bytes)
+        self._shell: Shell | None = None
+        self._watcher: asyncio.Task[None] | None = None
+        self._times_full: int | None = None  # since when some process has been running
+        self._news = ""  # what befell background processes, for the next command's output
+        self._pipes_left = 0
+
+    async def run(
+        self,
+        command: str,
+        timeout_s: float,
+        stdin: bytes = b"",
+        home_files: Mapping[str, str] | None = None,  # variables, each naming a file in HOME
+    ) -> Completed:
+        """Run *command* to its end or its limits. Cancellation ends the sandbox.
+
+        Raises OSError if the disk was full meanwhile, since any write may have failed.
+        """
+        if "\0" in command or len(command.encode()) > MAX_COMMAND_BYTES:
+            raise SandboxError(
+                f"A command must be under {MAX_COMMAND_BYTES} bytes and hold no NUL."
             )
-        except BaseException as exc:
-            os.close(ours)
-            if isinstance(exc, OSError) and exc.errno not in _NOT_THE_SANDBOX:
-                raise NotStarted(str(exc)) from exc
+        self._stop_watching()
+        if self._times_full is None:
+            self._times_full = self._workspace.parent.times_full
+        self._gauge.forgive()
+        try:
+            return await self._run(command, time.monotonic() + timeout_s, stdin, home_files or {})
+        except BaseException:
+            await self.end()
+            self._times_full = None
             raise
-        finally:
-            os.close(theirs)
-    running = _Running(process, ours, policy)
-    stopped: str | None = "timeout"
-    try:
-        with anyio.move_on_after(timeout_s):
-            stopped = await _watch(running, policy, workspace, times_full)
-    finally:
-        with anyio.move_on_after(_KILL_WAIT_S, shield=True):
-            await running.end()
-    output = running.output
-    if not running.has_started and not stopped:
-        raise NotStarted(output.text().strip() or f"its launcher gave exit code {process.poll()}")
-    exit_code, is_lost = (None, False) if stopped else (process.poll(), process.is_lost)
-    return Completed(
-        exit_code, output.text(), output.cut_bytes, stopped, running.has_started, is_lost
-    )
 
-
-def _prepare(workspace: Workspace, stdin: bytes) -> IO[bytes]:
-    """Make the folders, or undo an earlier command's chmod of them. Returns the input."""
-    for folder in (workspace.path, workspace.scratch):
-        if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
-            tree.unlock(folder)
-    # A file of the command's own, since the host's /dev/null would be its to chmod.
-    source = tempfile.TemporaryFile(dir=workspace.scratch)  # noqa: SIM115
-    source.write(stdin)
-    source.seek(0)
-    return source
-
-
-async def _watch(
-    running: "_Running", policy: Policy, workspace: Workspace, times_full: int
-) -> str | None:
-    """Read output until the command exits or passes a limit. Returns which it passed."""
-    # A workspace over the limit may not grow, but a command may still clean it up.
-    allowed = max(policy.max_workspace_bytes, workspace.size_bytes)
-    while True:
-        with anyio.move_on_after(_WATCH_INTERVAL_S):
-            await running.wait()
-        has_exited = running.process.poll() is not None
-        pid = None if has_exited else running.process.pid
-        tasks, workspace.size_bytes = await anyio.to_thread.run_sync(_measure, pid, workspace)
-        if workspace.parent.times_full != times_full:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), workspace.parent.tmpdir)
-        if tasks > policy.max_processes + _OWN_TASKS:
-            return f"more than {policy.max_processes} processes"
-        if workspace.size_bytes > allowed:
-            return f"the workspace passed {policy.max_workspace_bytes} bytes"
-        if has_exited:
-            return None
-
-
-def _measure(pid: int | None, workspace: Workspace) -> tuple[int, int]:
-    """Threads below *pid*, and bytes on disk. Root ignores RLIMIT_NPROC, so this is its cap."""
-    workspace.parent.note_if_full()
-    tasks, waiting = 0, [str(pid)] if pid else []
-    while waiting:
-        for path in glob.glob(f"/proc/{waiting.pop()}/task/*/children"):
-            tasks += 1
-            with contextlib.suppress(OSError), open(path) as children:
-                waiting += children.read().split()
-    return tasks, tree.size(workspace.path) + tree.size(workspace.scratch)
-
-
-class _Running:
-    def __init__(self, process: Process, pipe: int, policy: Policy) -> None:
-        self.process = process
-        self.output = Output(policy.max_output_bytes)
-        self.has_started = False
-        self._pipe = pipe
-        self._is_open = True
-        os.set_blocking(pipe, False)
-
-    async def wait(self) -> None:
-        while self._is_open:
-            await anyio.wait_readable(self._pipe)
-            self._read()
-        await self._reap()
+    @property
+    def is_lost(self) -> bool:
+        """Whether something outside has ended the sandbox since it last answered."""
+        return bool(self._shell and self._shell.process.poll() is not None and self._shell.is_lost)
 
     async def end(self) -> None:
-        try:
-            if self._is_open or self.process.poll() is None:
-                self.process.kill()
-                # The pipe closes when the last process that holds it is gone.
-                with anyio.move_on_after(_WATCH_INTERVAL_S):
-                    await self.wait()
-                await self._reap()
-        finally:
-            anyio.notify_closing(self._pipe)
-            os.close(self._pipe)
+        """End every process, and wait until they are gone."""
+        self._stop_watching()
+        await self._end_shell()
+        self._news = ""
+        if self._times_full == self._workspace.parent.times_full:
+            self._times_full = None
 
-    async def _reap(self) -> None:
-        delay_s = 0.001
-        while self.process.poll() is None:
-            await anyio.sleep(delay_s)
-            delay_s = min(delay_s * 2, _WATCH_INTERVAL_S / 2)
+    def close(self) -> None:
+        """The same from any thread, which it blocks."""
+        if shell := self._shell:
+            self._shell = None
+            shell.close()
 
-    def _read(self) -> None:
+    async def _run(
+        self, command: str, deadline: float, stdin: bytes, home_files: Mapping[str, str]
+    ) -> Completed:
+        if (old := self._shell) and (old.is_killed or old.process.poll() is not None):
+            await self._end_shell()
+            if old.is_lost:
+                return Completed(None, "", 0, None, has_started=True, is_lost=True)
+        for folder in (self._workspace.root, self._workspace.scratch):
+            tree.keep_usable(folder)
+        shell = self._shell or await self._start(deadline)
+        if shell is None:
+            return Completed(None, "", 0, "timeout", has_started=False, is_lost=False)
+        output = Output(self._policy.max_output_bytes)
+        output.add(self._news.encode())
+        self._news = ""
+        # A process that an earlier command left behind keeps that command's pipe.
+        folder, name = self._workspace.add_folder("io"), str(self._pipes_left)
+        order = [
+            shlex.quote(command),
+            '"$pipes"/input' if stdin else "/dev/null",
+            f'"$pipes"/{name}',
+        ]
+        order += [f'{key}="$home"/{shlex.quote(path)}' for key, path in home_files.items()]
+        with contextlib.ExitStack() as stack:
+            if stdin:
+                with open(f"{folder}/input", "wb") as file:
+                    stack.callback(os.unlink, file.name)
+                    file.write(stdin)
+            pipe = Pipe(f"{folder}/{name}", output, STARTED)
+            stack.callback(self._put_away, pipe, shell)
+            with pipe.listening():
+                exit_code, stopped = await self._order(shell, " ".join(order), deadline)
+            if not pipe.drain():
+                await anyio.sleep(_LAST_WORDS_S)
+                pipe.drain()
+        if self._shell and (shell.is_inhabited or shell.pipes):
+            self._watcher = asyncio.create_task(self._watch_background(shell))
+        else:
+            self._times_full = None
+        is_lost = not stopped and not self._shell and shell.is_lost
+        if not pipe.has_started and not stopped and not is_lost:
+            raise NotStarted(output.text().strip() or f"its shell gave exit code {exit_code}")
+        has_started = pipe.has_started or stopped != "timeout"
+        return Completed(exit_code, output.text(), output.cut_bytes, stopped, has_started, is_lost)
+
+    async def _order(
+        self, shell: Shell, order: str, deadline: float
+    ) -> tuple[int | None, str | None]:
+        """The command's exit code, or the limit that it passed."""
+        earlier = census.below(shell.launchers) if shell.is_inhabited else {}
+        await shell.send(order, deadline)
+        stopped = await self._watch(shell, deadline) or await self._check(shell)
+        if stopped == "timeout" and earlier:
+            await shell.interrupt(earlier)
+        exit_code = shell.take_answer()
+        # Any process may be the one that passed a limit, so then they all end.
+        if exit_code is None or stopped not in (None, "timeout"):
+            await self._end_shell()
+            exit_code = shell.process.poll()
+        return None if stopped else exit_code, stopped
+
+    def _put_away(self, pipe: Pipe, shell: Shell) -> None:
+        self._pipes_left += pipe.is_open
+        if pipe.is_open and shell is self._shell:
+            pipe.abandon()
+            shell.pipes.append(pipe)
+        else:
+            pipe.close()
+
+    async def _start(self, deadline: float) -> Shell | None:
         try:
-            data = os.read(self._pipe, 2**16)
-        except BlockingIOError:
-            return
-        self._is_open = bool(data)
-        if not self.has_started and STARTED in data:
-            self.has_started = True
-            data = data.partition(STARTED)[2]
-        self.output.add(data)
+            furnish(self._workspace)
+            # Bubblewrap dies with the thread that started it, so that must be the event loop's.
+            shell = self._shell = Shell(self._backend, self._workspace)
+        except OSError as exc:
+            if exc.errno in _NOT_THE_SANDBOX:
+                raise
+            raise NotStarted(str(exc)) from exc
+        if await shell.hear(STARTED, deadline - time.monotonic()) and shell.take_greeting():
+            return shell
+        is_late = not shell.has_hung_up
+        await self._end_shell()
+        if is_late:
+            return None
+        said = shell.said.decode(errors="replace").strip()
+        raise NotStarted(said or f"its launcher gave exit code {shell.process.poll()}")
+
+    async def _end_shell(self) -> None:
+        if shell := self._shell:
+            self._shell = None
+            await shell.end()
+
+    async def _watch(self, shell: Shell, deadline: float) -> str | None:
+        """Wait until the command exits or passes a limit. Returns which it passed."""
+        while not await shell.hear(b"\n", min(_WATCH_INTERVAL_S, deadline - time.monotonic())):
+            if passed := await self._check(shell):
+                return passed
+            # A check can take long, and the command may have ended in time meanwhile.
+            if time.monotonic() >= deadline and not await shell.hear(b"\n", 0):
+                return "timeout"
+        return None
+
+    async def _watch_background(self, shell: Shell) -> None:
+        with contextlib.suppress(OSError):  # a full disk, which the next command reports
+            while shell is self._shell:
+                await anyio.sleep(_WATCH_INTERVAL_S)
+                if shell is self._shell and (passed := await self._check(shell)):
+                    self._news = f"[background processes were killed: {passed}]\n"
+                    break
+                if not shell.is_inhabited:
+                    self._times_full = None
+                    return
+        if shell is self._shell:
+            shell.kill()
+
+    def _stop_watching(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+            self._watcher = None
+
+    async def _check(self, shell: Shell) -> str | None:
+        """The limit that the sandbox has passed. Root ignores RLIMIT_NPROC, so this is its cap."""
+        policy, workspaces = self._policy, self._workspace.parent
+        found = shell.look()
+        if sum(map(len, found.values())) > policy.max_processes:
+            return f"more than {policy.max_processes} processes"
+        if any(census.memory(*process) > policy.max_memory_bytes for process in found.items()):
+            return f"a process passed {policy.max_memory_bytes} bytes of memory"
+        is_over = await self._gauge.is_over(is_at_rest=not found)
+        if workspaces.times_full != self._times_full:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), workspaces.tmpdir)
+        return f"the workspace passed {policy.max_workspace_bytes} bytes" if is_over else None

@@ -9,23 +9,20 @@ import subprocess
 import sys
 import time
 
-from batchrun_sandbox import seccomp
+from batchrun_sandbox import launcher, seccomp
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.launcher import confine, syscalls
 from batchrun_sandbox.policy import DEVICES, SYSTEM_FOLDERS, Policy
-from batchrun_sandbox.process import Command, Process, wrap
+from batchrun_sandbox.process import Launch, Places, Process, wrap
 
 _MFD_CLOEXEC = 1
-_PACKAGES = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_START = (
-    f"import sys; sys.path.append({_PACKAGES!r}); "
-    "from batchrun_sandbox.launcher.supervisor import main; main()"
-)
+_ABOUT_THE_MACHINE = ("/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/sys/devices/system/cpu")
 
 
 class Landlock:
     name = "landlock"
     keeps_path = False
+    takes_overlays = True
 
     def __init__(self, policy: Policy, max_abi: int | None = None) -> None:
         if os.uname().machine not in syscalls.MACHINES:
@@ -36,13 +33,17 @@ class Landlock:
             raise SandboxError(f"this kernel has no Landlock, or has it off ({exc})") from exc
         if abi < confine.ABI_TRUNCATE:
             raise SandboxError(f"it needs Linux 6.2, and this kernel has Landlock ABI {abi}")
-        readable = [*filter(os.path.exists, SYSTEM_FOLDERS), *policy.granted_paths()]
+        readable = [
+            *filter(os.path.exists, SYSTEM_FOLDERS + _ABOUT_THE_MACHINE),
+            *policy.granted_paths(),
+        ]
         self._arguments = [
             str(abi),
             str(int(policy.allow_network)),
             seccomp.for_landlock(policy.allow_network, abi).hex(),
             *(f"r{path}" for path in readable),
             *(f"d{path}" for path in DEVICES),
+            *(f"t{path}" for path in ("/dev/ptmx", "/dev/tty") if os.path.exists(path)),
         ]
         self._policy = policy
         self._launcher: tuple[subprocess.Popen[bytes], socket.socket] | None = None
@@ -52,15 +53,17 @@ class Landlock:
             "the process limit is headroom over all of the user's processes",
         ]
 
-    def start(self, command: Command) -> Process:
-        workspace = command.workspace
-        other_tasks = None if os.geteuid() == 0 else self._count_own_tasks()
-        argv, env = wrap(command, self._policy, workspace.path, workspace.scratch, other_tasks)
+    def start(self, launch: Launch) -> Process:
+        places, overlay = Places.of(launch.workspace), launch.workspace.overlay
+        # An overlay's user namespace is counted by itself, and root is not counted at all.
+        other_tasks = 1 if overlay or os.geteuid() == 0 else self._count_own_tasks()
+        argv, env = wrap(launch.script, self._policy, places, other_tasks)
+        namespaces = overlay.namespaces if overlay else ()
         ours, theirs = socket.socketpair()
         with theirs, open(syscalls.call("memfd_create", b"order", _MFD_CLOEXEC), "wb") as order:
-            order.write(marshal.dumps((argv, env, [workspace.path, workspace.scratch])))
+            order.write(marshal.dumps((argv, env, list(places), namespaces)))
             order.flush()
-            descriptors = [order.fileno(), command.stdin, command.output, theirs.fileno()]
+            descriptors = [order.fileno(), launch.stdin, launch.output, theirs.fileno()]
             socket.send_fds(self._orders(), [b"."], descriptors)
         return _Supervised(ours)
 
@@ -76,14 +79,15 @@ class Landlock:
         if self._launcher is None or self._launcher[0].poll() is not None:
             self.close()
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            argv, env = launcher.command("supervisor")
             with theirs:
                 process = subprocess.Popen(
-                    [sys.executable, "-I", "-S", "-c", _START, *self._arguments],
+                    [*argv, *self._arguments],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
                     cwd="/",
-                    env={k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"},
+                    env=env,
                     start_new_session=True,
                 )
             self._launcher = process, ours
@@ -103,7 +107,7 @@ class Landlock:
 
 
 class _Supervised:
-    """A command as its supervisor reports it: first an id, then an exit code."""
+    """A sandbox as its supervisor reports it: first an id, then an exit code."""
 
     def __init__(self, line: socket.socket) -> None:
         self._line: socket.socket | None = line
@@ -131,4 +135,5 @@ class _Supervised:
 
     def kill(self) -> None:
         if self._line:
-            self._line.shutdown(socket.SHUT_WR)
+            with contextlib.suppress(OSError):
+                self._line.shutdown(socket.SHUT_WR)

@@ -1,22 +1,14 @@
 """What commands may do."""
 
-import glob
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from batchrun_sandbox import etc
+
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
-_ETC = ("alternatives", "ld.so.cache", "passwd", "group", "nsswitch.conf", "localtime", "python3*")
-_ETC_NETWORK = (
-    "resolv.conf",
-    "hosts",
-    "ssl/certs",
-    "ssl/cert.pem",
-    "pki/tls/certs",
-    "pki/ca-trust",
-)
 
 
 @dataclass(frozen=True)
@@ -32,11 +24,7 @@ class Policy:
     env: Mapping[str, str] = field(default_factory=dict)
 
     def etc_paths(self) -> list[str]:
-        """What programs need of /etc. It holds secrets, so they do not get all of it."""
-        names = _ETC + _ETC_NETWORK if self.allow_network else _ETC
-        return [
-            path for name in names for path in glob.glob(f"/etc/{name}") if os.path.exists(path)
-        ]
+        return etc.paths(self.allow_network)
 
     def granted_paths(self) -> list[str]:
         """What is readable besides the system folders."""
@@ -51,5 +39,6 @@ class Policy:
             "TMPDIR": home,
             "LANG": "C.UTF-8",
             "GIT_CONFIG_NOSYSTEM": "1",  # git gives up on a file that it can see but not read
+            "ASAN_OPTIONS": "detect_leaks=0",  # that takes ptrace, and fails the program without
             **self.env,
         }

@@ -4,7 +4,7 @@ import os
 
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.policy import DEVICES, Policy
-from batchrun_sandbox.process import Child, Command, Process, wrap
+from batchrun_sandbox.process import Child, Launch, Places, Process, wrap
 
 _PROGRAM = "/usr/bin/sandbox-exec"
 _SYSTEM = (
@@ -14,6 +14,14 @@ _SYSTEM = (
     "/System/Library",
     "/Library/Developer",
     "/Library/Frameworks",
+    "/Library/Java",
+    "/Applications/Xcode.app",
+    # Not its etc or var, which hold the settings and data of servers.
+    *(
+        f"/opt/homebrew/{name}"
+        for name in ("bin", "sbin", "Cellar", "opt", "lib", "include", "share")
+    ),
+    "/private/var/db/xcode_select_link",
     "/private/var/db/timezone",
     "/private/var/select",
     "/dev/fd",
@@ -28,6 +36,7 @@ _PROFILE = """
 (allow mach-lookup (global-name "com.apple.system.opendirectoryd.libinfo"))
 (allow file-read-data (literal "/"))
 (allow file-read* file-write* file-map-executable (subpath (param "WORK")) (subpath (param "HOME")))
+(allow file-read* file-write-data (subpath (param "PIPES")))
 """
 _NETWORK = """
 (allow network-outbound (remote ip) (literal "/private/var/run/mDNSResponder"))
@@ -37,11 +46,12 @@ _NETWORK = """
 
 class Seatbelt:
     name = "seatbelt"
-    keeps_path = False
+    keeps_path = takes_overlays = False
     gaps = (
         "this back end is untested",
-        "a child that calls setsid can outlive its command, still confined",
+        "a child that calls setsid can outlive its attempt, still confined",
         "a command outlives a runner that is killed, still confined",
+        "a command's timeout also ends the background processes of earlier ones",
         "memory and processes are not limited",
         "stat works outside the workspace",
     )
@@ -61,11 +71,11 @@ class Seatbelt:
         self._argv = [_PROGRAM, "-p", "\n".join(rules)]
         self._argv += [f"-DREAD{number}={path}" for number, path in readable.items()]
 
-    def start(self, command: Command) -> Process:
-        workspace = command.workspace
-        own = [f"-DWORK={workspace.path}", f"-DHOME={workspace.scratch}"]
-        shell, env = wrap(command, self._policy, workspace.path, workspace.scratch)
-        return Child([*self._argv, *own, "--", *shell], env, command)
+    def start(self, launch: Launch) -> Process:
+        places = Places.of(launch.workspace)
+        own = [f"-D{name.upper()}={path}" for name, path in places._asdict().items()]
+        shell, env = wrap(launch.script, self._policy, places)
+        return Child([*self._argv, *own, "--", *shell], env, launch)
 
     def close(self) -> None:
-        """Nothing is held between commands."""
+        """Nothing is held between sandboxes."""

@@ -5,6 +5,7 @@ the table get ENOSYS.
 """
 
 import errno
+import os
 import socket
 import struct
 from collections.abc import Iterable
@@ -31,6 +32,29 @@ HARMLESS_IOCTLS = {
     "FIONCLEX": 0x5450,
     "FIOCLEX": 0x5451,
 }
+# Of a terminal's calls, those that neither type into it nor reach the console. A command can
+# open no terminal but one that it made.
+TERMINAL_IOCTLS = {
+    "TCSETS": 0x5402,
+    "TCSETSW": 0x5403,
+    "TCSETSF": 0x5404,
+    "TCSETS2": 0x402C542B,
+    "TCSETSW2": 0x402C542C,
+    "TCSETSF2": 0x402C542D,
+    "TCSBRK": 0x5409,
+    "TCXONC": 0x540A,
+    "TCFLSH": 0x540B,
+    "TIOCSCTTY": 0x540E,
+    "TIOCSPGRP": 0x5410,
+    "TIOCSWINSZ": 0x5414,
+    "TIOCPKT": 0x5420,
+    "TIOCNOTTY": 0x5422,
+    "TIOCGSID": 0x5429,
+    "TIOCGPTN": 0x80045430,
+    "TIOCSPTLCK": 0x40045431,
+}
+TIOCGPTPEER = 0x5441
+O_TMPFILE_BIT = 0x400000
 
 # Ways into other processes, the user's keys, or the kernel's widest surfaces.
 ALWAYS_REFUSED = """
@@ -55,7 +79,10 @@ Rules = dict[str, Code]
 
 def for_bwrap(unix_sockets: bool) -> bytes:
     # A network namespace holds IP; it does not hold families such as vsock.
-    return assemble(_common(network=True, unix_sockets=unix_sockets))
+    rules = _common(network=True, unix_sockets=unix_sockets)
+    if os.geteuid() == 0:  # for whom tar and cp -a set owners, though no other exists inside
+        rules |= _each(OWNER_CALLS.split(), PRETEND_SUCCESS)
+    return assemble(rules)
 
 
 def for_landlock(network: bool, abi: int) -> bytes:
@@ -66,9 +93,12 @@ def for_landlock(network: bool, abi: int) -> bytes:
     rules |= _each(broker.FILE_CALLS, ASK_BROKER)
     rules |= dict.fromkeys(ONLY_ON_SELF.split(), _when(0, [0], ALLOW) + _give(EPERM))
     rules["setpriority"] = _unless(0, 0, EPERM) + _unless(1, 0, EPERM) + _give(ALLOW)
-    rules["clone"] = _when(0, [CLONE_NEWUSER], EPERM, mask=CLONE_NEWUSER) + _give(ALLOW)
-    rules["clone3"] = _give(ENOSYS)  # its flags cannot be read; the C library falls back
-    rules["ioctl"] = _when(1, HARMLESS_IOCTLS.values(), ALLOW) + _give(ERRNO | errno.ENOTTY)
+    rules["ioctl"] = (
+        _when(1, (HARMLESS_IOCTLS | TERMINAL_IOCTLS).values(), ALLOW)
+        + _when(1, [TIOCGPTPEER], ASK_BROKER)
+        + _give(ERRNO | errno.ENOTTY)
+    )
+    rules["openat"] = _when(2, [O_TMPFILE_BIT], ASK_BROKER, mask=O_TMPFILE_BIT) + _give(ALLOW)
     rules["fcntl"] = _when(1, [F_SETOWN, F_SETOWN_EX, F_SETLEASE, F_NOTIFY], EPERM) + _give(ALLOW)
     if abi < confine.ABI_SCOPES:
         rules |= _each(broker.SIGNAL_CALLS, ASK_BROKER)
@@ -78,6 +108,8 @@ def for_landlock(network: bool, abi: int) -> bytes:
 
 def _common(network: bool, unix_sockets: bool) -> Rules:
     rules = _each(ALWAYS_REFUSED.split(), EPERM)
+    rules["clone"] = _when(0, [CLONE_NEWUSER], EPERM, mask=CLONE_NEWUSER) + _give(ALLOW)
+    rules["clone3"] = _give(ENOSYS)  # its flags cannot be read; the C library falls back
     families: list[int] = [socket.AF_INET, socket.AF_INET6, AF_NETLINK] if network else []
     families += [socket.AF_UNIX] if unix_sockets else []
     rules["socket"] = _when(0, families, ALLOW) + _give(EPERM)

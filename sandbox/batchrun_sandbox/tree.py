@@ -12,66 +12,108 @@ from collections.abc import Callable, Iterator
 
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _BLOCK_BYTES = 4096
+_TO_READ = stat.S_IRUSR | stat.S_IXUSR
 
 # A folder's descriptor, its path below the top, and one entry's name and status.
 Entry = tuple[int, list[str], str, os.stat_result]
+Levels = list[tuple[os.stat_result, list[str]]]  # each open folder, and the names left in it
 
 
-def unlock(name: str, parent: int | None = None) -> None:
-    """Give the owner back the use of a folder."""
+def _chmod(name: str, mode: int, parent: int | None = None) -> None:
     # The last two errors mean that it has just been swapped for a link.
     with contextlib.suppress(OSError, NotImplementedError, ValueError):
-        os.chmod(name, stat.S_IRWXU, dir_fd=parent, follow_symlinks=False)
+        os.chmod(name, mode, dir_fd=parent, follow_symlinks=False)
 
 
-def walk(top: str, needs: int = stat.S_IRUSR | stat.S_IXUSR) -> Iterator[Entry]:
+def keep_usable(folder: str) -> None:
+    """Give the owner back the use of a folder."""
+    with contextlib.suppress(OSError):
+        if os.lstat(folder).st_mode & stat.S_IRWXU != stat.S_IRWXU:
+            _chmod(folder, stat.S_IRWXU)
+
+
+def walk(top: str, needs: int = _TO_READ) -> Iterator[Entry]:
     """Yield everything below *top*, each folder after its content.
 
-    Folders that lack the permissions *needs* are unlocked, so that nothing can hide in them.
+    A folder that lacks the permissions *needs* has them while the walk is in it, so that nothing
+    can hide there.
     """
-    if os.lstat(top).st_mode & needs != needs:
-        unlock(top)
-    here = os.open(top, FOLDER_FLAGS)
+    needs = 0 if os.geteuid() == 0 and needs == _TO_READ else needs
+    path: list[str] = []
+    levels: Levels = []
+    here = _enter(None, top, os.lstat(top), needs, levels)
     try:
-        path: list[str] = []
-        levels = [(os.fstat(here), os.listdir(here))]
         while True:
             if names := levels[-1][1]:
                 name = names.pop()
                 try:
-                    info = os.lstat(name, dir_fd=here)
-                    below = _enter(here, name, info, needs) if stat.S_ISDIR(info.st_mode) else None
+                    if stat.S_ISDIR((info := os.lstat(name, dir_fd=here)).st_mode):
+                        here, left = _enter(here, name, info, needs, levels), here
+                        os.close(left)
+                        path.append(name)
+                        continue
                 except OSError:
                     continue
-                if below is None:
-                    yield here, path, name, info
-                    continue
-                here, left = below, here
-                os.close(left)
-                path.append(name)
-                levels.append((os.fstat(here), os.listdir(here)))
+                yield here, path, name, info
             elif path:
-                info, _ = levels.pop()
-                here, left = os.open("..", FOLDER_FLAGS, dir_fd=here), here
-                os.close(left)
-                if not os.path.samestat(os.fstat(here), levels[-1][0]):
+                info = levels[-1][0]
+                if (above := _leave(here, needs, levels)) is None:
                     return
-                name = path.pop()
+                here, name = above, path.pop()
                 yield here, path, name, info
             else:
                 return
     finally:
+        # A walk that is given up locks its folders again, too.
+        while len(levels) > 1 and (above := _leave(here, needs, levels)) is not None:
+            here = above
+        if levels:
+            _relock(here, levels[0][0], needs)
         os.close(here)
 
 
-def _enter(parent: int, name: str, info: os.stat_result, needs: int) -> int:
+def _enter(parent: int | None, name: str, info: os.stat_result, needs: int, levels: Levels) -> int:
     if info.st_mode & needs != needs:
-        unlock(name, parent)
-    return os.open(name, FOLDER_FLAGS, dir_fd=parent)
+        _chmod(name, stat.S_IMODE(info.st_mode) | needs, parent)
+    folder = os.open(name, FOLDER_FLAGS, dir_fd=parent)
+    try:
+        levels.append((info, os.listdir(folder)))
+    except OSError:
+        os.close(folder)
+        raise
+    return folder
+
+
+def _leave(here: int, needs: int, levels: Levels) -> int | None:
+    """Swap *here* for the folder above. If it has been moved or locked, the walk is over."""
+    info, _ = levels.pop()
+    try:
+        above = os.open("..", FOLDER_FLAGS, dir_fd=here)
+    except OSError:
+        above = None
+    _relock(here, info, needs)
+    if above is not None and os.path.samestat(os.fstat(above), levels[-1][0]):
+        os.close(here)
+        return above
+    if above is not None:
+        os.close(above)
+    levels.clear()
+    return None
+
+
+def _relock(folder: int, info: os.stat_result, needs: int) -> None:
+    if info.st_mode & needs != needs:
+        with contextlib.suppress(OSError):
+            now = os.fstat(folder)
+            if os.path.samestat(now, info) and now.st_mode == info.st_mode | needs:
+                os.fchmod(folder, stat.S_IMODE(info.st_mode))
 
 
 def remove(top: str) -> None:
     """Delete *top* and all below it, as far as that is possible."""
+    with contextlib.suppress(OSError):
+        os.rmdir(top)
+        return
     with contextlib.suppress(OSError):
         for parent, _, name, info in walk(top, needs=stat.S_IRWXU):
             with contextlib.suppress(OSError):
@@ -79,14 +121,19 @@ def remove(top: str) -> None:
         os.rmdir(top)
 
 
-def copy(source: str, target: str) -> None:
-    """Fill the empty *target* from *source*, which nobody changes, as `cp -a` would."""
+def copy(source: str, target: str) -> int:
+    """Fill the empty *target* from *source*, which nobody changes, as `cp -a` would.
+
+    Returns its size.
+    """
+    total = 0
     linked: dict[int, str] = {}
     folders = [""]
     for folder in folders:
         with os.scandir(source + folder) as entries:
             for entry in entries:
                 info, new = entry.stat(follow_symlinks=False), f"{target}{folder}/{entry.name}"
+                total += _when_copied(info)
                 if stat.S_ISDIR(info.st_mode):
                     os.mkdir(new, 0o700)
                     folders.append(f"{folder}/{entry.name}")
@@ -96,6 +143,7 @@ def copy(source: str, target: str) -> None:
                     _copy_file(entry.path, new, info)
     for folder in reversed(folders[1:]):
         _copy_status(target + folder, os.lstat(source + folder))
+    return total
 
 
 def _copy_file(old: str, new: str, info: os.stat_result) -> None:
@@ -125,10 +173,14 @@ def _when_copied(info: os.stat_result) -> int:
     return max(info.st_size, on_disk(info))
 
 
-def size(top: str, measure: Callable[[os.stat_result], int] = _when_copied) -> int:
-    """Bytes that *top* holds."""
-    total = 0
+def sizes(
+    top: str, measure: Callable[[os.stat_result], int] = _when_copied, unlock: bool = True
+) -> Iterator[int]:
+    """The bytes that each entry below *top* holds."""
     with contextlib.suppress(OSError):
-        for _, _, _, info in walk(top):
-            total += measure(info)
-    return total
+        for _, _, _, info in walk(top, _TO_READ if unlock else 0):
+            yield measure(info)
+
+
+def size(top: str, measure: Callable[[os.stat_result], int] = _when_copied) -> int:
+    return sum(sizes(top, measure))

@@ -14,14 +14,19 @@ import stat
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from batchrun_sandbox import tree
 from batchrun_sandbox.errors import SandboxError
 
+if TYPE_CHECKING:
+    from batchrun_sandbox.command import Session
+    from batchrun_sandbox.overlay import Overlay
+
 MOUNT_POINT = "/workspace"  # where bubblewrap shows the folder to commands
 MAX_PATH_PARTS = 64
 _PREFIX = "batchrun-workspaces-"
+_NOT_THE_JOBS = (".io", ".dev", ".work")
 _NEARLY_FULL_BYTES = 2**20
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
@@ -49,14 +54,16 @@ class Workspaces:
         has_inodes = disk.f_favail or not disk.f_files
         return disk.f_bavail * disk.f_frsize if has_inodes else 0, disk.f_blocks * disk.f_frsize
 
-    def note_if_full(self) -> None:
+    def note_if_full(self) -> int:
+        """Returns the bytes that are free."""
         # Only a write tells: root has a reserve, and some disks are full before they say so.
-        if self.space()[0] < _NEARLY_FULL_BYTES:
+        if (free := self.space()[0]) < _NEARLY_FULL_BYTES:
             try:
                 with tempfile.TemporaryFile(dir=self.tmpdir) as file:
                     file.write(bytes(4096))
             except OSError as exc:
                 self.times_full += exc.errno in NO_ROOM
+        return free
 
     def make_folder(self) -> str:
         with self._mutex:
@@ -103,7 +110,9 @@ class Workspace:
     def __init__(self, parent: Workspaces) -> None:
         self.parent = parent
         self.folders: list[str] = []
-        self.size_bytes = 0  # as measured after the last command
+        self.overlay: Overlay | None = None
+        self.session: Session | None = None  # its sandbox, once it has had a command
+        self.copied_bytes = 0  # the size of its base, which the job is not charged for
         self.refused_bytes = 0  # what a write had taken, and gave back, when the disk filled
 
     @property
@@ -114,15 +123,27 @@ class Workspace:
 
     @property
     def root(self) -> str:
-        """Where this process sees the files as commands do. It may itself be a link."""
-        return self.path
+        """Where this process sees the files as commands do."""
+        return self.overlay.root if self.overlay else self.path
+
+    @property
+    def written(self) -> list[str]:
+        """The folders that hold what the job has written."""
+        return [folder for folder in self.folders if not folder.endswith(_NOT_THE_JOBS)]
 
     def copy_from(self, base: str) -> None:
-        tree.copy(base, self.path)
+        self.copied_bytes = tree.copy(base, self.path)
+
+    def overlay_on(self, base: str) -> bool:
+        """Like `copy_from`, with nothing copied. Returns False if the system does not allow it."""
+        from batchrun_sandbox.overlay import mount
+
+        self.overlay = mount(base, self.path, self.add_folder("upper"), self.add_folder("work"))
+        return self.overlay is not None
 
     def changed(self) -> Iterator[str] | None:
         """The paths that may differ from the base, or None if only a walk can tell."""
-        return None
+        return self.overlay.changed() if self.overlay else None
 
     @property
     def scratch(self) -> str:
@@ -143,6 +164,12 @@ class Workspace:
         return path
 
     def remove(self) -> None:
+        """End its processes, and delete its files."""
+        if self.session:
+            self.session.close()
+        if self.overlay:
+            self.overlay.close()
+        self.session = self.overlay = None
         while self.folders:
             tree.remove(self.folders.pop())
 
@@ -161,19 +188,25 @@ class Workspace:
         raise SandboxError(f"{path} is {kind}, not a regular file.")
 
     def write(self, path: str, chunks: Iterable[bytes], executable: bool = False) -> None:
-        """Replace or create a file, whole or not at all, with the folders above it."""
+        """Replace or create a file, whole or not at all, with the folders above it.
+
+        A file that is replaced keeps its mode.
+        """
         if not (parts := self._split(path)):
             raise SandboxError(f"{path!r} names no file.")
         *folders, name = parts
         with self._descend(path, folders, create=True) as parent:
+            mode = None
             with contextlib.suppress(FileNotFoundError):
-                old = os.lstat(name, dir_fd=parent).st_mode
-                executable |= stat.S_ISREG(old) and bool(old & stat.S_IXUSR)
+                if stat.S_ISREG(old := os.lstat(name, dir_fd=parent).st_mode):
+                    mode = old & 0o777 | (stat.S_IXUSR if executable else 0)
             draft = f".{os.urandom(8).hex()}.part"
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             descriptor = os.open(draft, flags, 0o700 if executable else 0o600, dir_fd=parent)
             try:
                 self._fill(path, descriptor, chunks)
+                if mode is not None:
+                    os.fchmod(descriptor, mode)
                 os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
             except BaseException as exc:
                 if isinstance(exc, OSError) and exc.errno in NO_ROOM:
@@ -203,7 +236,7 @@ class Workspace:
     def files(self) -> Iterator[str]:
         """The path of every regular file that is not nested too deep to open."""
         if self.folders:
-            for _, folders, name, info in tree.walk(self.path):
+            for _, folders, name, info in tree.walk(self.root):
                 if stat.S_ISREG(info.st_mode) and len(folders) < MAX_PATH_PARTS:
                     yield "/".join([*folders, name])
 
@@ -225,7 +258,7 @@ class Workspace:
     @contextlib.contextmanager
     def _descend(self, path: str, folders: list[str], create: bool = False) -> Iterator[int]:
         """Yield the descriptor of a folder, and turn the path's own faults into SandboxError."""
-        top, here = self.path, None
+        top, here = self.root, None
         try:
             here = os.open(top, tree.FOLDER_FLAGS)
             for name in folders:

@@ -94,7 +94,7 @@ def sandbox(repeats):
 
 async def _time_commands(count):
     from batchrun_sandbox.choose import choose
-    from batchrun_sandbox.command import run_command
+    from batchrun_sandbox.command import Session
     from batchrun_sandbox.policy import Policy
     from batchrun_sandbox.workspace import Workspaces
 
@@ -105,15 +105,17 @@ async def _time_commands(count):
         for name in ("bare", "bwrap", "landlock"):
             backend = name != "bare" and await choose(name, policy, workspaces, "")
             workspace, times = workspaces.new(), []
+            session = Session(backend, policy, workspace)
             for _ in range(count):
                 began = time.perf_counter()
                 if backend:
-                    assert (await run_command(backend, policy, workspace, "true", 9)).exit_code == 0
+                    assert (await session.run("true", 9)).exit_code == 0
                 else:
                     subprocess.run(["/bin/bash", "-c", "true"], check=True)
                 times.append(time.perf_counter() - began)
             print(f"  {name:9}{statistics.median(times) * 1000:5.1f} ms", flush=True)
             if backend:
+                await session.end()
                 backend.close()
         workspaces.close()
 

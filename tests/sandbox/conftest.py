@@ -1,12 +1,11 @@
 import contextlib
-import functools
 import os
 import sys
 
 import pytest
 
 from batchrun_sandbox.choose import Unconfined, probe
-from batchrun_sandbox.command import run_command
+from batchrun_sandbox.command import Session
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.policy import Policy
 from batchrun_sandbox.workspace import Workspaces
@@ -42,15 +41,24 @@ class Shell:
         except SandboxError as error:
             return missing(f"{self.name}: {error}")
 
-    async def __call__(self, command, timeout_s=30, stdin=b"", **changes):
+    @contextlib.asynccontextmanager
+    async def session(self, **changes):
         policy = Policy(**LIMITS | changes)
         with contextlib.closing(self.backend(policy)) as backend:
-            run = functools.partial(run_command, backend, policy, self.workspace)
+            session = self.workspace.session = Session(backend, policy, self.workspace)
             try:
-                await run("true", 30)
+                await session.run("true", 30)
             except SandboxError as error:
                 missing(f"a working {self.name}: {error}")
-            return await run(command, timeout_s, stdin)
+            try:
+                yield session
+            finally:
+                await session.end()
+
+    async def __call__(self, command, timeout_s=30, stdin=b"", **changes):
+        """One command, in a sandbox of its own."""
+        async with self.session(**changes) as session:
+            return await session.run(command, timeout_s, stdin)
 
     async def probe(self, policy):
         with contextlib.closing(self.backend(policy)) as backend:

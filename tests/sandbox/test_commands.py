@@ -93,8 +93,8 @@ async def test_endless_output_costs_flat_memory(shell):
 
 
 async def test_memory_is_limited(shell):
-    command = "python3 -c 'bytearray(300 << 20)'"
-    assert "MemoryError" in (await shell(command, max_memory_bytes=200 << 20)).output
+    command = "python3 -c 'import time; a = bytearray(300 << 20); time.sleep(1)'"
+    assert "bytes of memory" in (await shell(command, max_memory_bytes=200 << 20)).stopped
     assert (await shell(command)).exit_code == 0
 
 

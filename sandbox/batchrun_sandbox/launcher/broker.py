@@ -2,6 +2,9 @@
 
 A call that names a path never continues in the caller, which could change the path after it
 was checked. The broker opens the object, checks that, and makes the change itself.
+
+It also opens two things that Landlock could grant only with much else: a nameless file in /tmp,
+and the other end of a terminal that the caller made.
 """
 
 import errno
@@ -13,7 +16,10 @@ from batchrun_sandbox.launcher import syscalls
 
 FILE_CALLS = ("chmod", "fchmod", "fchmodat", "fchmodat2", "utimensat")
 SIGNAL_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
+OPEN_CALLS = ("openat", "ioctl")
+_NAMES = {syscalls.number(name): name for name in FILE_CALLS + SIGNAL_CALLS + OPEN_CALLS}
 
+NOTIF_ADDFD, ADDFD_AND_ANSWER = 0x40182103, 2
 NOTIF_RECV, NOTIF_SEND, NOTIF_ID_VALID = 0xC0502100, 0xC0182101, 0x40082102
 NOTIF_FORMAT = "=QIIiIQ6Q"  # id, thread, flags, call, architecture, address, arguments
 RESPONSE_FORMAT = "=QqiI"  # id, value, error, flags
@@ -25,19 +31,28 @@ PLAIN_MODE_BITS = 0o1777  # not setuid or setgid
 
 
 def answer(listener: int, folders: list[str]) -> None:
-    """Serve one waiting call. *folders* are those that the command owns."""
+    """Serve one waiting call. *folders* are those that the command owns, its home last."""
     notice = bytearray(struct.calcsize(NOTIF_FORMAT))
     try:
         fcntl.ioctl(listener, NOTIF_RECV, notice)
     except OSError:
         return  # the caller was killed meanwhile
     ident, thread, _, number, _, _, *arguments = struct.unpack(NOTIF_FORMAT, notice)
-    name = next(name for name in FILE_CALLS + SIGNAL_CALLS if syscalls.number(name) == number)
+    name = _NAMES[number]
     error = flags = 0
     try:
         if name in SIGNAL_CALLS:
             _check_signal(name, _signed(arguments[0]))
             flags = FLAG_CONTINUE  # its target is a plain number, which cannot be swapped
+        elif name == "ioctl":
+            _hand_over(_open_peer(thread, _signed(arguments[0])), arguments[2], listener, ident)
+            return
+        elif name == "openat" and _read(thread, arguments[1], 5) == b"/tmp\0":
+            how = os.O_TMPFILE | arguments[2] & (os.O_ACCMODE | os.O_EXCL | os.O_APPEND)
+            _hand_over(os.open(folders[-1], how, 0o600), arguments[2], listener, ident)
+            return
+        elif name == "openat":
+            flags = FLAG_CONTINUE  # whatever path it names by then, Landlock governs it
         else:
             _change_file(name, arguments, thread, folders, listener, ident)
     except OSError as exc:
@@ -48,6 +63,34 @@ def answer(listener: int, folders: list[str]) -> None:
         fcntl.ioctl(listener, NOTIF_SEND, struct.pack(RESPONSE_FORMAT, ident, 0, -error, flags))
     except OSError:
         return
+
+
+def _hand_over(opened: int, flags: int, listener: int, ident: int) -> None:
+    """Make a copy of the descriptor *opened* the call's result."""
+    try:
+        request = struct.pack("=QIIII", ident, ADDFD_AND_ANSWER, opened, 0, flags & os.O_CLOEXEC)
+        fcntl.ioctl(listener, NOTIF_ADDFD, request)
+    finally:
+        os.close(opened)
+
+
+def _open_peer(thread: int, master: int) -> int:
+    def index() -> int:
+        with open(f"/proc/{thread}/fdinfo/{master}", "rb") as file:
+            for line in file:
+                if line.startswith(b"tty-index:"):
+                    return int(line.split()[1])
+        raise OSError(errno.ENOTTY, "not a terminal's master")
+
+    peer = os.open(f"/dev/pts/{(number := index())}", os.O_RDWR | os.O_NOCTTY)
+    try:
+        # Until it was open, the number could have passed to someone else's terminal.
+        if index() != number:
+            raise OSError(errno.EBADF, "closed meanwhile")
+    except OSError:
+        os.close(peer)
+        raise
+    return peer
 
 
 def _change_file(
@@ -104,6 +147,8 @@ def _check_signal(name: str, target: int) -> None:
         # A group lies within one session, and the command's sessions hold only its processes.
         if target == 0 or any(_status(pid)[1] == -target for pid in descendants()):
             return
+        if target != -1:
+            os.killpg(-target, 0)  # which tells a group that has ended from someone else's
         raise OSError(errno.EPERM, "not the command's group")
     ancestor = _status(target)[0]
     if ancestor < 0:

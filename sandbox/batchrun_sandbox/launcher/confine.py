@@ -1,6 +1,7 @@
-"""What the command's first process does to itself before it runs anything. None can be undone."""
+"""What the sandbox's first process does to itself before it runs anything. None can be undone."""
 
 import ctypes
+import errno
 import os
 import stat
 import struct
@@ -13,6 +14,7 @@ PR_SET_NO_NEW_PRIVS = 38
 CAPABILITY_VERSION_3 = 0x20080522
 SECCOMP_SET_MODE_FILTER = 1
 SECCOMP_FILTER_FLAG_NEW_LISTENER = 1 << 3
+SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV = 1 << 5
 LANDLOCK_CREATE_RULESET_VERSION = 1
 LANDLOCK_RULE_PATH_BENEATH = 1
 
@@ -37,7 +39,10 @@ def drop_privileges() -> None:
 
 
 def restrict_files(abi: int, allow_network: bool, grants: list[str]) -> None:
-    """Allow only *grants*: paths behind a letter, r to read, w to own, d for a device."""
+    """Allow only *grants*: paths behind a letter, r to read, w to own, d and t for a device.
+
+    A terminal, t, may be controlled too.
+    """
     handled = (TRUNCATE << 1) - 1
     handled |= IOCTL_DEV if abi >= ABI_IOCTL else 0
     handled |= RESOLVE_UNIX if abi >= ABI_UNIX_PATHS else 0
@@ -47,6 +52,7 @@ def restrict_files(abi: int, allow_network: bool, grants: list[str]) -> None:
         "r": EXECUTE | READ_FILE | READ_DIR,
         "w": handled & ~(MAKE_CHAR | MAKE_BLOCK | IOCTL_DEV),
         "d": READ_FILE | WRITE_FILE | TRUNCATE,
+        "t": READ_FILE | WRITE_FILE | TRUNCATE | handled & IOCTL_DEV,
     }
     attributes = struct.pack("QQQ", handled, network, scopes)
     ruleset = call("landlock_create_ruleset", attributes, len(attributes), 0)
@@ -66,4 +72,11 @@ def restrict_calls(program: bytes) -> int:
     """Install a seccomp filter. Returns the descriptor on which its brokered calls arrive."""
     instructions = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
-    return call("seccomp", SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_NEW_LISTENER, header)
+    # The second flag keeps a signal from interrupting a call that the broker has taken up.
+    flags = SECCOMP_FILTER_FLAG_NEW_LISTENER | SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
+    try:
+        return call("seccomp", SECCOMP_SET_MODE_FILTER, flags, header)
+    except OSError as exc:
+        if exc.errno == errno.EBUSY:
+            raise OSError("something else, such as WSL, brokers system calls here") from exc
+        raise

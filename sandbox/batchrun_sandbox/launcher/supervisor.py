@@ -1,7 +1,7 @@
-"""For each command, a supervisor that stays outside and leaves none of its processes behind.
+"""For each sandbox, a supervisor that stays outside and leaves none of its processes behind.
 
-It ends the command when its line to the runner closes: on a timeout, a cancel or the runner's
-death. Killing a supervisor itself would let the command's children live on, still confined.
+It ends them when its line to the runner closes: at the end of an attempt, or on the runner's
+death. Killing a supervisor itself would let the commands live on, still confined.
 """
 
 import marshal
@@ -37,19 +37,22 @@ def main() -> None:
 
 
 def _supervise(order: int, stdin: int, output: int, line: int) -> None:
-    """Reports its own id on *line*, and at the end the command's exit code."""
+    """Reports its own id on *line*, and at the end the shell's exit code."""
     for source, target in ((stdin, 0), (output, 1), (output, 2)):
         os.dup2(source, target)
     for descriptor in (order, stdin, output, line):
         os.set_inheritable(descriptor, False)
     os.write(line, b"%d " % os.getpid())
-    argv, env, folders = marshal.loads(os.pread(order, os.fstat(order).st_size, 0))
+    argv, env, places, namespaces = marshal.loads(os.pread(order, os.fstat(order).st_size, 0))
+    *folders, pipes = places
+    for namespace in [os.open(path, os.O_RDONLY) for path in namespaces]:
+        call("setns", namespace, 0)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     call("prctl", confine.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     ours, theirs = socket.socketpair()
     if (child := os.fork()) == 0:
         try:
-            _become_command(argv, env, folders, theirs)
+            _become_shell(argv, env, [f"d{pipes}", *(f"w{path}" for path in folders)], theirs)
         except OSError as exc:
             os.write(2, f"{exc}\n".encode())
         finally:
@@ -63,18 +66,18 @@ def _supervise(order: int, stdin: int, output: int, line: int) -> None:
         _kill_all()
     os.write(line, b"%d " % code)
     # Closed now, since the runner waits for this and a Python process takes a while to go.
-    for descriptor in (line, output, 1, 2):
+    for descriptor in (line, stdin, output, 0, 1, 2):
         os.close(descriptor)
 
 
-def _become_command(
-    argv: list[str], env: dict[str, str], folders: list[str], supervisor: socket.socket
+def _become_shell(
+    argv: list[str], env: dict[str, str], own: list[str], supervisor: socket.socket
 ) -> None:
     abi, network, program, *grants = sys.argv[1:]
     os.setsid()
     call("prctl", confine.PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
     confine.drop_privileges()
-    confine.restrict_files(int(abi), network == "1", grants + [f"w{path}" for path in folders])
+    confine.restrict_files(int(abi), network == "1", grants + own)
     socket.send_fds(supervisor, [b"."], [confine.restrict_calls(bytes.fromhex(program))])
     for number in _IGNORED:
         signal.signal(number, signal.SIG_DFL)

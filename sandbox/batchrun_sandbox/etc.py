@@ -1,0 +1,44 @@
+"""What programs need of /etc. It holds secrets, so they do not get all of it."""
+
+import glob
+import os
+import re
+import stat
+
+_ALWAYS = """
+    alternatives ld.so.cache passwd group nsswitch.conf localtime timezone os-release debian_version
+    protocols services mime.types apache2/mime.types python3.* java* maven m2.conf fonts ssl/certs
+    ssl/cert.pem ssl/openssl.cnf pki/tls/certs pki/tls/openssl.cnf pki/ca-trust crypto-policies
+"""
+_WITH_NETWORK = "resolv.conf hosts host.conf gai.conf"
+# In a file of settings, such as Maven's.
+_COMMENT = re.compile(rb"<!--.*?-->", re.DOTALL)
+_SECRET = re.compile(rb"<(password|passphrase|httpHeaders|properties)>|://[^/<\s]*@")
+
+
+def paths(with_network: bool) -> list[str]:
+    names = (_ALWAYS + _WITH_NETWORK if with_network else _ALWAYS).split()
+    found = [path for name in names for path in glob.glob(f"/etc/{name}") if os.path.exists(path)]
+    return [part for path in found for part in public_parts(path)]
+
+
+def public_parts(path: str) -> list[str]:
+    """*path*, or if it holds something that not everyone may know, the rest of it."""
+    try:
+        if not (mode := os.stat(path).st_mode) & stat.S_IROTH:
+            return []
+        if stat.S_ISDIR(mode):
+            with os.scandir(path) as entries:
+                inside = [(entry.path, entry.is_symlink()) for entry in entries]
+            real = [entry for entry, is_link in inside if not is_link]
+            parts = [part for entry in real for part in public_parts(entry)]
+            if parts == real:
+                return [path]
+            links = [entry for entry, is_link in inside if is_link and os.path.isfile(entry)]
+            return parts + [part for entry in links for part in public_parts(entry)]
+        if path.endswith(".xml"):
+            with open(path, "rb") as file:
+                return [] if _SECRET.search(_COMMENT.sub(b"", file.read())) else [path]
+    except OSError:
+        return []
+    return [path] if stat.S_ISREG(mode) else []
