@@ -6,6 +6,7 @@ import re
 import shlex
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from tests.support.helpers import ROOT, cli, column, missing, read_lines
@@ -64,3 +65,32 @@ def test_a_model_that_does_nothing_does_not(server, command):
     server.script = lambda request: able_model(request) if "Rubric: " in request.prompt else idle
     passed = [row["id"] for row in run_example(command) if row["passed"]]
     assert passed == (["001", "004"] if "tickets" in command else [])
+
+
+def readme_tables(language):
+    section = (ROOT / "README.md").read_text().partition("## Tables")[2]
+    return re.search(f"```{language}\n(.*?)```", section, re.DOTALL)[1]
+
+
+@pytest.fixture
+def tickets(server):
+    """The example's rows, and a model that labels all but the first as they are labelled there."""
+    Path("jobs").symlink_to(ROOT / "jobs")
+    rows = list(openpyxl.load_workbook("jobs/spreadsheet/tickets.xlsx").active.values)
+    teams = {text: team for *_, text, team in rows[1:]} | {rows[1][3]: "technical"}
+    server.script = lambda r: Say(json.dumps({"team": teams[r.prompt.partition("Ticket: ")[2]]}))
+    return rows, [(team, number > 0) for number, team in enumerate(teams.values())]
+
+
+def test_a_spreadsheet_comes_back_labelled(tickets):
+    for command in readme_tables("sh").splitlines():
+        cli(*shlex.split(command)[1:])
+    rows = list(openpyxl.load_workbook("labelled.xlsx").active.values)
+    assert [row[:5] for row in rows] == tickets[0]
+    assert [row[6:8] for row in rows] == [("data.team", "passed"), *tickets[1]]
+
+
+def test_and_so_does_a_data_frame(tickets):
+    exec(readme_tables("python"), names := {})
+    rows = list(names["labelled"][["Ticket", "data.team", "passed"]].itertuples(index=False))
+    assert rows == [(row[0], *got) for row, got in zip(tickets[0][1:], tickets[1], strict=True)]
