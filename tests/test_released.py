@@ -111,8 +111,9 @@ def test_names_signatures_flags_defaults_columns_and_fingerprints_stand(server):
     now["columns"] = now["columns"][: len(released["columns"])]
     for name, kept in released["signatures"].items():
         # A new parameter has a default, and cannot take an old one's position.
+        # One that had no default may gain one.
         now["signatures"][name] = [
-            [each, kind, default]
+            [each, kind, None if [each, kind, None] in kept else default]
             for each, kind, default in now["signatures"][name]
             if [each, kind, default] in kept or kind != "KEYWORD_ONLY" or default is None
         ]

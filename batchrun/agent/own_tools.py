@@ -21,7 +21,13 @@ def own_tools(files: Iterable[str], functions: Iterable[Function]) -> dict[str, 
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
             raise UsageError(f"Rename the tool {name}: servers take 64 ASCII letters or digits.")
         try:
-            tools[name] = Tool(function)
-        except (TypeError, NameError, RecursionError) as exc:
+            tools[name] = made = Tool(function)
+            if made.given_schema is not None:
+                from batchrun.jobfile.schemas import check_schema
+
+                check_schema(made.given_schema)
+        except (TypeError, NameError, RecursionError, AttributeError) as exc:
             raise UsageError(f"Cannot make a tool of {name}: {exc}. Use JSON-like types.") from exc
+        except ValueError as exc:
+            raise UsageError(f"Cannot make a tool of {name}: {exc}") from exc
     return tools

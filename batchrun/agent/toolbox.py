@@ -12,7 +12,7 @@ import anyio
 import msgspec
 
 from batchrun.agent.builtin import builtin_tool, clip
-from batchrun.core import own_code
+from batchrun.core import jsontext, own_code
 from batchrun.core.errors import ToolError
 from batchrun.core.messages import Json, Recorder, ToolCall
 from batchrun.core.tool import Tool
@@ -64,6 +64,10 @@ class Toolbox:
         if call.unparsed is not None:
             raise ToolError(f"the arguments are not a valid JSON object: {call.unparsed[:200]}")
         arguments = tool.check(call.arguments)
+        if (schema := tool.given_schema) is not None and (
+            miss := await self.matcher.first_miss(schema, arguments, jsontext.as_text(arguments))
+        ):
+            raise tool.refusal(miss)
         if call.name in self._own:
             return await self._call_own(tool, arguments)
         function: Callable[[], Any] = partial(

@@ -1,29 +1,76 @@
 """Tools: a typed function, described to a model by its signature and docstring."""
 
+import functools
 import inspect
 import re
 import typing
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import msgspec
 
+from batchrun.core.class_schema import schema_of
 from batchrun.core.errors import ToolError
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 MARK, SCORER_MARK = "_batchrun_tool", "_batchrun_scorer"
+_DESCRIPTION, _SCHEMA = "_batchrun_description", "_batchrun_schema"
 
 
-def tool(function: F) -> F:
+@overload
+def tool(
+    function: F,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    schema: dict[str, Any] | type | None = None,
+) -> F: ...
+@overload
+def tool(
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    schema: dict[str, Any] | type | None = None,
+) -> Callable[[F], F]: ...
+def tool(
+    function: Function | None = None,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    schema: dict[str, Any] | type | None = None,
+) -> Function:
     """Make a tool of a typed function, sync or async. It runs outside the sandbox.
 
     The docstring describes it to the model, and an `Args:` section describes its arguments.
     A parameter named `workspace` receives the job's folder as a `pathlib.Path`.
+    *name*, *description* and *schema* replace what the function says for itself. *schema* is a
+    JSON Schema of the arguments, a pydantic model or a dataclass.
     """
+    if function is None:
+        return functools.partial(tool, name=name, description=description, schema=schema)
+    if not (callable(function) and all(isinstance(s, str | None) for s in (name, description))):
+        raise TypeError('Write @tool, or @tool(name="...", description="...", schema={...}).')
+    if (name, description, schema) != (None, None, None):
+        function = _copy_of(function)  # since one function may serve as several tools
+        function.__name__ = function.__name__ if name is None else name
+        if description is not None:
+            setattr(function, _DESCRIPTION, description)
+        if schema is not None:
+            setattr(function, _SCHEMA, schema_of(schema) if isinstance(schema, type) else schema)
     setattr(function, MARK, True)
     return function
+
+
+def _copy_of(function: Function) -> Function:
+    def blocking(*arguments: Any, **named: Any) -> Any:
+        return function(*arguments, **named)
+
+    async def awaited(*arguments: Any, **named: Any) -> Any:
+        return await function(*arguments, **named)
+
+    return functools.wraps(function)(awaited if inspect.iscoroutinefunction(function) else blocking)
 
 
 def scorer(function: F) -> F:
@@ -43,35 +90,76 @@ class Tool:
         self.name: str = function.__name__
         parameters = dict(inspect.signature(function).parameters)
         self.wants_context = parameters.pop(context, None) is not None
-        hints = typing.get_type_hints(function, include_extras=True)
+        self.given_schema: dict[str, Any] | None = getattr(function, _SCHEMA, None)
+        description, notes = _read_docstring(inspect.getdoc(function) or "")
+        if self.given_schema is None:
+            schema = self._from_signature(parameters, notes)
+        else:
+            schema = _from_schema(self.given_schema, list(parameters.values()), context)
+        self.spec: dict[str, Any] = {
+            "name": self.name,
+            "description": getattr(function, _DESCRIPTION, description),
+            "parameters": schema,
+        }
+
+    def _from_signature(
+        self, parameters: dict[str, inspect.Parameter], notes: dict[str, str]
+    ) -> dict[str, Any]:
+        hints = typing.get_type_hints(self.function, include_extras=True)
         self._arguments = msgspec.defstruct(
             self.name,
             [_field(parameter, hints) for parameter in parameters.values()],
             kw_only=True,
             forbid_unknown_fields=True,
         )
-        description, notes = _read_docstring(inspect.getdoc(function) or "")
         _, definitions = msgspec.json.schema_components([self._arguments], ref_template="{name}")
         schema = _inline(definitions[self.name], definitions)
         for name, entry in schema["properties"].items():
             if name in notes:
                 entry["description"] = notes[name]
-        self.spec: dict[str, Any] = {
-            "name": self.name,
-            "description": description,
-            "parameters": {key: schema[key] for key in ("type", "properties", "required")},
-        }
+        return {key: schema[key] for key in ("type", "properties", "required")}
 
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Convert a model's arguments to the declared types."""
+        """Convert a model's arguments to the declared types. `given_schema` is not applied here."""
         # Models write null for an argument that they mean to leave out.
-        required = self.spec["parameters"]["required"]
+        schema = self.spec["parameters"]
+        required = schema["required"]
         given = {k: v for k, v in arguments.items() if v is not None or k in required}
+        if self.given_schema is not None:
+            # Or a model could set a parameter that the schema leaves out on purpose.
+            is_open = schema.get("additionalProperties") or schema.get("patternProperties")
+            if not is_open and (unknown := given.keys() - schema["properties"].keys()):
+                raise self.refusal(f"there is no {min(unknown)[:60]!r}")
+            return given
         try:
             return msgspec.structs.asdict(msgspec.convert(given, self._arguments, strict=False))
         except msgspec.ValidationError as exc:
-            names = ", ".join(self.spec["parameters"]["properties"]) or "no arguments"
-            raise ToolError(f"bad arguments: {exc}. {self.name} takes {names}.") from exc
+            raise self.refusal(str(exc)) from exc
+
+    def refusal(self, cause: str) -> ToolError:
+        names = ", ".join(self.spec["parameters"]["properties"]) or "no arguments"
+        return ToolError(f"bad arguments: {cause}. {self.name} takes {names}.")
+
+
+def _from_schema(given: Any, parameters: list[inspect.Parameter], context: str) -> dict[str, Any]:
+    if not isinstance(given, dict) or given.get("type") != "object":
+        raise TypeError('its schema must have "type": "object"')
+    schema: dict[str, Any] = {"properties": {}, "required": []} | given
+    if context in schema["properties"]:
+        raise TypeError(f"the name {context} is kept for the job's folder")
+    try:
+        inspect.Signature(parameters).bind(**schema["properties"])
+    except TypeError as exc:
+        raise TypeError(f"the function does not fit its schema ({exc})") from exc
+    definitions = {
+        f"#/{place}/{name}": definition
+        for place in ("$defs", "definitions")
+        for name, definition in schema.pop(place, {}).items()
+    }
+    try:
+        return dict(_inline(schema, definitions))
+    except (KeyError, RecursionError) as exc:
+        raise TypeError("each $ref must name an entry of $defs, and not lead to itself") from exc
 
 
 def _field(parameter: inspect.Parameter, hints: dict[str, Any]) -> Any:

@@ -87,7 +87,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         JOB, p.globs, "GLOB", "Workspace files to keep as artifacts.", repeats=True,
         shapes=REQUEST)] = ()
     schema: Annotated[dict[str, Any] | None, Option(
-        JOB, p.mapping, "JSON|FILE", "JSON Schema that the answer must meet.",
+        JOB, p.schema, "JSON|FILE", "JSON Schema that the answer must meet.",
         shapes=REQUEST, untrusted=REFUSED)] = None
     expect: Annotated[str | None, Option(
         JOB, p.filled_text, "TEXT", "Text that the answer must contain to pass.",

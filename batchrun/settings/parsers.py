@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from batchrun.core import jsontext, modelname
+from batchrun.core.class_schema import schema_of
 
 Parser = Callable[[Any], Any]
 
@@ -139,6 +140,13 @@ def mapping(value: Any) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise _wrong("a JSON object", value)
     return parsed
+
+
+def schema(value: Any) -> dict[str, Any]:
+    try:
+        return schema_of(value) if isinstance(value, type) else mapping(value)
+    except TypeError as exc:
+        raise ValueError(f"cannot be made: {exc}") from exc
 
 
 def pairs(value: Any) -> list[tuple[str, Any]]:

@@ -192,3 +192,23 @@ def test_a_head_that_dies_stops_the_run_and_it_resumes(server, monkeypatch):
     server.script, asked = (lambda request: Say("fine")), len(server.requests)
     cli(*common, *ON_RAY, "--resume")
     assert sorted(server.prompts[asked:]) == sorted(set(jobs) - finished)
+
+
+def test_a_conversation_with_a_picture_and_a_described_tool(server):
+    Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n")
+    Path("mine.py").write_text(
+        "import batchrun, dataclasses\n"
+        "@dataclasses.dataclass\nclass Twice:\n    n: int\n"
+        "@batchrun.tool(name='twice', description='Doubles.', schema=Twice)\n"
+        "def double(n):\n    return 2 * n\n"
+    )
+    replies = iter([call("twice", n=21), Say("first"), Say("last"), Say('{"passed": true}')])
+    server.script = lambda request: next(replies)
+    job = {"prompt": "go", "attach": "a.png", "follow_ups": "and?", "expect_rubric": "Kind."}
+    flags = "--tools-from", "mine.py", "--judge-model", "openai:judge", *ON_RAY
+    cli("run", write_jobs([job]), "-o", "out", *flags)
+    assert (rows_of()[0]["output"], rows_of()[0]["passed"]) == ("last", True)
+    *_, last, judged = server.requests
+    assert (last.results, b"base64,iVBORw0KGgo=" in last.data) == (["42"], True)
+    assert b"Doubles." in last.data
+    assert "assistant: first\n\nuser: and?" in judged.prompt

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from batchrun.core.class_schema import schema_of
 from batchrun.settings.declarations import Settings
 
 
@@ -34,6 +35,8 @@ def as_json(value: Any) -> Any:
     """What tables, data frames and databases hand out besides JSON's own types."""
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, type):
+        return schema_of(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if type(value).__name__ in ("NAType", "NaTType"):  # how pandas says null
