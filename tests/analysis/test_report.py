@@ -1,5 +1,6 @@
 """The page of `report` and `compare --to`, in a real browser."""
 
+import base64
 import shutil
 import stat
 from pathlib import Path
@@ -8,9 +9,10 @@ import pytest
 
 from tests.support.browser import chromium, settled
 from tests.support.helpers import ESCAPES, FIXTURES, MARKUP, cli, cli_json, rows_of, write_jobs
-from tests.support.server import Raw
-from tests.support.wire import Say
+from tests.support.server import Raw, steps
+from tests.support.wire import Say, call
 
+GIF = "R0lGODlhAQABAIAAAAAAAP///ywAAAAAAQABAAACAUwAOw=="
 SHOWN = MARKUP + ESCAPES.encode("unicode_escape").decode().replace("\\x", "\\u00")
 
 
@@ -289,3 +291,25 @@ def test_a_folder_of_the_first_release_opens_whole(reader):
     reader.click("#jobs a:text-is('note')")
     assert reader.texts("h1:focus") == ["note passed"]
     assert reader.texts("#files .block") == reader.texts("[data-style=result] .block") == ["4711"]
+
+
+def test_attachments_are_shown_while_they_are_what_was_sent(run, reader):
+    Path("dot.gif").write_bytes(dot := base64.b64decode(GIF))
+    Path("edited.gif").write_bytes(dot + b"1")
+    Path("paper.pdf").write_bytes(b"%PDF-1.4 a paper")
+    folder = run([{"id": "a", "prompt": "see", "attach": ["dot.gif", "edited.gif", "paper.pdf"]}])
+    Path("edited.gif").write_bytes(dot + b"2")
+    reader.open("report", folder.path, at="#job=a")
+    assert reader.page.locator("#files img").evaluate("image => image.naturalWidth") == 1
+    assert "moved or changed" in reader.texts(".kept:has-text('edited.gif')")[0]
+    with reader.page.expect_download() as saved:
+        reader.click("#files a")
+    assert saved.value.path().read_bytes() == b"%PDF-1.4 a paper"
+
+
+def test_a_patch_is_shown_as_a_diff(server, run, reader):
+    patch = f"diff --git a/q b/q\n--- a/q\n+++ b/q\n@@ -1,2 +1,2 @@\n same\n--- old\n+{MARKUP}\n"
+    server.script = steps(call("write_file", path="changes.patch", content=patch), Say("done"))
+    job = {"id": "a", "prompt": "mend", "tools": ["write_file"], "outputs": ["changes.patch"]}
+    reader.open("report", run([job]).path, at="#job=a")
+    assert (reader.texts("del"), reader.texts("ins")) == (["--- old\n"], [f"+{MARKUP}\n"])
