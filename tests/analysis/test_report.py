@@ -181,7 +181,7 @@ def test_a_large_run_is_whole_in_side_files(grown, reader):
     failure = {"status": "failed", "reason": "timeout", "error": "too slow"}
     folder = grown(
         10_500,
-        lambda n: failure if n == 10_499 else {"output": "word " * 500 + f"end{n}.", "steps": n},
+        lambda n: failure if n == 10_499 else {"output": "it's\\" * 500 + f"end{n}.", "steps": n},
     )
     (side := folder / "a #1 page.html.files").mkdir(0o700)
     (stale := side / "0123456789ab-rows-0.js").touch()
@@ -197,12 +197,13 @@ def test_a_large_run_is_whole_in_side_files(grown, reader):
     reader.fill("#search", "end10400.")
     reader.click("#jobs td.id a")
     assert reader.texts("h1:focus") == ["j10400 ok"]
+    assert reader.texts("#verdict .block") == ["it's\\" * 500 + "end10400."]
     assert reader.texts("[data-style=user] .block") == ["seed"]
 
     shutil.rmtree(side)
     reader.goto(reader.page.url.partition("#")[0])
     assert reader.tiles["Failed"] == "1"
-    assert "Keep the folder a #1 page.html.files beside" in reader.texts("#jobs td.text")[0]
+    assert "Keep the folder a #1 page.html.files beside" in reader.texts("#jobs td.text")[1]
     reader.problems[:] = [p for p in reader.problems if "ERR_FILE_NOT_FOUND" not in str(p)]
 
 

@@ -10,6 +10,7 @@ from tests.benchmarks.alone import run_plain
 def _visit(browser, settled, path, count):
     """Seconds to open the page, to read the last job, to search and to sort, each until drawn."""
     page = browser.new_page(offline=True)
+    page.set_default_timeout(120_000)
     page.goto("about:blank")
     last = f"j{count - 1}"
     for at, selector, text in (
@@ -33,6 +34,9 @@ def report(repeats):
         for count in (10_000, 100_000):
             (folder := top / str(count)).mkdir()
             run_plain(count, server, folder)
+            # Fifty misses, far apart, which the table must open on.
+            rule = "{{ 'absent' if id[1:] | int % " + str(count // 50) + " == 0 else 'done' }}"
+            harness.measure([*harness.BATCHRUN, "score", "out", "--fill", f"expect={rule}"], folder)
             cost = harness.measure([*harness.BATCHRUN, "report", "out"], folder)
             pages[count] = folder / "out/report.html"
             sizes = [path.stat().st_size for path in folder.glob("out/report.html.files/*")]

@@ -27,7 +27,7 @@ async function readPart(name) {
     document.head.append(script);
   });
   script.remove();
-  if ("data" in script) return /** @type {any} */ (script).data;
+  if ("data" in script) return JSON.parse(/** @type {any} */ (script).data);
   const folder = unescape(index.side.split("/")[0]);
   throw new Error(`The jobs' text cannot be read. Keep the folder ${folder} beside this page, or make the page again.`);
 }
@@ -40,7 +40,7 @@ async function entry(kind, row) {
 }
 
 /** @type {(row: number) => Promise<Fields>} */
-const fieldsOf = (row) => entry("rows", row);
+const fieldsOf = async (row) => index.early[row] ?? entry("rows", row);
 /** @type {(row: number) => Promise<Story>} */
 const storyOf = (row) => entry("stories", row);
 
@@ -60,7 +60,7 @@ async function scan(kinds, pick, isWanted = () => true) {
       const chunk = next++;
       const [first, second] = await Promise.all(kinds.map((kind) => readPart(`${kind}-${chunk}`)));
       for (let at = 0; at < first.length; at++) values[index.starts[chunk] + at] = pick(first[at], second?.[at]);
-      if (index.side !== null && isWanted()) say(`Reading every job: ${Math.round((100 * next) / chunks)}%`);
+      if (index.side !== null && chunk % 20 === 0 && isWanted()) say(`Reading every job: ${Math.round((100 * next) / chunks)}%`);
     }
   };
   await Promise.all(Array.from({ length: 8 }, work));

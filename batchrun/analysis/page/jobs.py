@@ -1,20 +1,24 @@
 """Each job in full, in chunks: its fields, and the story of its conversation and files."""
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 import msgspec
 
 from batchrun.analysis.conversation import Passage, story
 from batchrun.analysis.page.files import Files
+from batchrun.analysis.page.index import outcome_of
 from batchrun.analysis.page.parts import Parts
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
-from batchrun.core.result import Result
+from batchrun.core.result import Result, Status
 from batchrun.store.reader import StoredRun
 
-CHUNK_ROWS = 250
-CHUNK_BYTES = 2**20
+CHUNK_ROWS = 1000
+CHUNK_BYTES = 2**21
+EARLY_ROWS = 50
+EARLY_BYTES = 2**20
 MAX_FIELDS = 1000
 MAX_FACET_VALUES = 100
 _COMPARING = ("expect_exact", "expect_number", "expect_data")
@@ -35,6 +39,9 @@ class Jobs:
         self._fields: dict[str, None] = {}
         self._facets: dict[str, _Facet] = {}
         self._count = 0
+        self._early: dict[int, msgspec.Raw] = {}
+        self._early_room = EARLY_BYTES
+        self._seen: Counter[str] = Counter()
 
     def add(self, run: StoredRun, row: Result, columns: Json) -> None:
         """*columns* is the row as it was written, with any that this version does not know."""
@@ -57,6 +64,7 @@ class Jobs:
         for chunk, value in ((self._rows, fields), (self._stories, self._story(run, row))):
             chunk.append(msgspec.Raw(data := jsontext.encode(value)))
             self._bytes += len(data)
+        self._note_early(row)
         if len(self._rows) >= CHUNK_ROWS or self._bytes >= CHUNK_BYTES:
             self._flush()
 
@@ -69,6 +77,14 @@ class Jobs:
             codes.append(values.setdefault(fields.get(name), len(values)))
             if len(values) > MAX_FACET_VALUES:
                 del self._facets[name]
+
+    def _note_early(self, row: Result) -> None:
+        """The table opens on the worst rows, which could each be in another chunk."""
+        if row.status is not Status.OK or row.passed is False:
+            self._seen[outcome := outcome_of(row)] += 1
+            if self._seen[outcome] <= EARLY_ROWS and len(self._rows[-1]) <= self._early_room:
+                self._early[self._count - 1] = self._rows[-1]
+                self._early_room -= len(self._rows[-1])
 
     def _suggestion(self) -> Json | None:
         """The column that the page is first sliced by. It is in the index, to be drawn at once."""
@@ -88,6 +104,7 @@ class Jobs:
             self._flush()
         return {
             "suggested": self._suggestion(),
+            "early": self._early,
             "starts": self._starts,
             "fields": list(self._fields)[:MAX_FIELDS],
             "has_more_fields": len(self._fields) > MAX_FIELDS,

@@ -52,7 +52,9 @@ class Parts:
             folder.make_folder(folder.path)
             for name, data in pieces:
                 with folder.create(f"{self._stamp}-{name}.js") as file:
-                    file.write(b"document.currentScript.data = %b;\n" % data)
+                    # A browser parses JSON much faster than the same value as a script.
+                    text = data.replace(b"\\", b"\\\\").replace(b"'", b"\\'")
+                    file.write(b"document.currentScript.data = '%b';\n" % text)
         else:
             for name, data in pieces:
                 page.write(element(name, data))

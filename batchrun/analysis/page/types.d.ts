@@ -20,6 +20,7 @@ interface Index {
   causes: { reason: string; text: string }[];
   patterns: [string, boolean | null][][];
   suggested: { name: string; values: Value[]; codes: number[] } | null;
+  early: Record<number, Fields>; // the first rows that need attention
   starts: number[]; // the first row of each chunk, and then the number of rows
   fields: string[];
   has_more_fields: boolean;
