@@ -12,8 +12,9 @@ import anyio
 import msgspec
 
 from batchrun.agent.builtin import builtin_tool, clip
+from batchrun.agent.mcp.tools import McpCalls, McpTool
 from batchrun.core import jsontext, own_code
-from batchrun.core.errors import ToolError
+from batchrun.core.errors import ToolError, ToolUnavailable
 from batchrun.core.messages import Json, Recorder, ToolCall
 from batchrun.core.tool import Tool
 from batchrun.workspace.context import AttemptContext
@@ -32,6 +33,11 @@ class Toolbox:
             name: self._own.get(name) or builtin_tool(name) for name in context.job.tools
         }
         self.specs = [tool.spec for tool in self._tools.values()]
+        self.warning: str | None = None  # for the row
+        self._mcp = McpCalls(context)
+
+    async def aclose(self) -> None:
+        await self._mcp.aclose()
 
     async def run(self, call: ToolCall) -> Json:
         """Return the message that answers *call*."""
@@ -42,7 +48,9 @@ class Toolbox:
             event |= {"output": await self._call(call) or EMPTY_RESULT, "is_error": False}
         except (ToolError, SandboxError) as exc:
             event["output"] = clip(f"Error: {exc}", self._context)
-            if call.name in self._own and exc.__cause__:
+            if isinstance(exc, ToolUnavailable):
+                self.warning = self.warning or jsontext.shorten(str(exc))
+            elif call.name in self._own and exc.__cause__:
                 lines = traceback.format_exception(exc.__cause__)
                 event["traceback"] = clip("".join(lines), self._context)
         finally:
@@ -68,6 +76,8 @@ class Toolbox:
             miss := await self.matcher.first_miss(schema, arguments, jsontext.as_text(arguments))
         ):
             raise tool.refusal(miss)
+        if isinstance(tool, McpTool):
+            return clip((await self._mcp.call(tool, arguments))[0], self._context)
         if call.name in self._own:
             return await self._call_own(tool, arguments)
         function: Callable[[], Any] = partial(

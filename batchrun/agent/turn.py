@@ -16,7 +16,12 @@ async def run_turn(
     job: Job, model: Model, tools: Toolbox, clock: Clock, record: Recorder, outcome: Outcome
 ) -> None:
     """Fill in *outcome*. A timeout or a failed request raises JobFailed."""
-    await _converse(job, model, tools, clock, record, outcome)
+    try:
+        await _converse(job, model, tools, clock, record, outcome)
+    finally:
+        if tools.warning:
+            outcome.warn(tools.warning)
+        await tools.aclose()
     if outcome.reason and job.follow_ups:
         turn, turns = len(outcome.earlier_answers) + 1, len(job.follow_ups) + 1
         outcome.error = f"In turn {turn} of {turns}: {outcome.error}"

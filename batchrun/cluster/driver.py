@@ -12,6 +12,7 @@ import anyio
 import anyio.to_thread
 from msgspec.structs import replace
 
+from batchrun.agent.mcp.tools import McpTool
 from batchrun.cluster.pool import Pool
 from batchrun.cluster.relay import Relay
 from batchrun.cluster.worker import Input, Step
@@ -94,7 +95,8 @@ def _pickled(tools: Mapping[str, Tool]) -> bytes:
         if name.startswith(MODULE_PREFIX):
             cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps([tool.function for tool in tools.values()]))
+        sent = [tool if isinstance(tool, McpTool) else tool.function for tool in tools.values()]
+        return bytes(cloudpickle.dumps(sent))
     except (TypeError, pickle.PicklingError) as exc:
         cause = jsontext.shorten(str(exc))
         raise UsageError(

@@ -15,6 +15,7 @@ import anyio
 import anyio.to_thread
 import msgspec
 
+from batchrun.agent.mcp.tools import close_all, servers_of
 from batchrun.attempt import run_attempt
 from batchrun.core.clock import Clock
 from batchrun.core.errors import JobFailed
@@ -88,13 +89,18 @@ class _Attempt:
 
 class Worker:
     def __init__(self, settings: Settings, functions: bytes) -> None:
-        tools = {function.__name__: Tool(function) for function in pickle.loads(functions)}
+        made = [each if isinstance(each, Tool) else Tool(each) for each in pickle.loads(functions)]
+        tools = {tool.name: tool for tool in made}
+        self._mcp_servers = servers_of(made)
         self._host = Host(HostSettings.of(settings), tools, tempfile.gettempdir())
         self._attempts: dict[int, _Attempt] = {}
 
     async def probe(self, variables: Mapping[str, str] | None) -> Json | None:
         """Get ready. *variables* are for commands; None means that no job runs any."""
         await anyio.to_thread.run_sync(self._host.workspaces.sweep)
+        for server in self._mcp_servers:
+            if not server.entry.sandbox:
+                await server.connect()
         if variables is None:
             return None
         return await self._host.enable_commands(variables, os.environ.get("PATH", ""))
@@ -115,6 +121,7 @@ class Worker:
         return attempt.last
 
     async def close(self) -> None:
+        await close_all(self._mcp_servers)
         self._host.close()
 
     async def _next_step(self, key: int) -> Step:

@@ -23,6 +23,10 @@ class ToolError(BatchrunError):
     """A call failed. The model reads the message and may try something else."""
 
 
+class ToolUnavailable(ToolError):
+    """The tool's server is at fault, and not the call. The job's row gets a warning too."""
+
+
 class RunStopped(BatchrunError):
     """No further job can succeed, so the run ends with the rest pending."""
 

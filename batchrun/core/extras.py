@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from batchrun.core.errors import UsageError
 
-_PACKAGES = {"parquet": "pyarrow", "xlsx": "openpyxl xlsxwriter"}
+_PACKAGES = {"mcp": "mcp", "parquet": "pyarrow", "xlsx": "openpyxl xlsxwriter"}
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from batchrun.core import modelname
+from batchrun.core import modelname, toolnames
 from batchrun.core.errors import UsageError
 from batchrun.core.job import BUILTIN_TOOLS, FILE_TOOLS, Job, Limits
 from batchrun.core.messages import Json
@@ -254,17 +254,22 @@ class JobBuilder:
     def _tools(self, names: tuple[str, ...]) -> tuple[str, ...]:
         if any(name.lower() == "all" for name in names):
             return self._all_tools
-        names = tuple(dict.fromkeys(n.lower() if self._is_miscased(n) else n for n in names))
+        names = tuple(dict.fromkeys(tool for name in names for tool in self._meant_by(name)))
         for name in names:
             if name not in self._all_tools:
                 raise ValueError(
                     f"tools names {name[:60]!r}, which is not one of {', '.join(self._all_tools)}. "
-                    "Correct it, or load it with --tools-from."
+                    "Correct it, or load it with --tools-from or --mcp."
                 )
         return names
 
-    def _is_miscased(self, tool: str) -> bool:
-        return tool not in self._all_tools and tool.lower() in self._all_tools
+    def _meant_by(self, name: str) -> list[str]:
+        """A tool, in any case, or all those of an MCP server."""
+        for spelling in (name, name.lower()):
+            if spelling in self._all_tools:
+                return [spelling]
+        prefix = toolnames.prefix_of(name).lower()
+        return [tool for tool in self._all_tools if tool.lower().startswith(prefix)] or [name]
 
     def _apply_ceilings(self, own: Json, is_batch_line: bool) -> list[str]:
         if is_batch_line:

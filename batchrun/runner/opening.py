@@ -81,7 +81,8 @@ def make_plan(
         anyio.from_thread.run_sync(invocation.observer.warn, message)
 
     if earlier:
-        history = FolderHistory(earlier, invocation.config, prepared.host.own_tools, check)
+        tools = earlier.manifest.own_tools or prepared.host.own_tools
+        history = FolderHistory(earlier, invocation.config, tools, check)
         plan.compare(earlier, jobs, settings.retry_failed, history)
         changed = edits.changed_fields(plan, earlier, _without_secrets(settings))
     reuse = Reuse(invocation.config, jobs, prepared.tool_digests)

@@ -9,6 +9,7 @@ from functools import partial
 import anyio
 import msgspec
 
+from batchrun.agent.mcp.tools import McpTool, close_all, servers_of, start_servers
 from batchrun.agent.own_tools import own_tools
 from batchrun.attempt import run_attempt
 from batchrun.core import jsontext
@@ -48,7 +49,10 @@ class Prepared(msgspec.Struct, kw_only=True):
     @property
     def tool_digests(self) -> dict[str, str]:
         return {
-            name: fingerprint.of_bytes(jsontext.encode(tool.spec) + code_of(tool.function))
+            name: fingerprint.of_bytes(
+                jsontext.encode(tool.spec)
+                + (tool.origin if isinstance(tool, McpTool) else code_of(tool.function))
+            )
             for name, tool in self.host.own_tools.items()
         }
 
@@ -103,6 +107,8 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
             raise UsageError(f"--allow-read {folder}: there is no such folder. Check the path.")
     variables = command_variables(settings, config.environ)
     tools = own_tools(settings.tools_from, invocation.functions)
+    if settings.mcp:
+        tools |= await start_servers(config, tools, stack)
     scorers = own_scorers(settings.scorers_from, invocation.scorers)
     builder = JobBuilder(config, tools, {name: each.digest for name, each in scorers.items()})
     try:
@@ -131,14 +137,17 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
     if jobs.invalid:
         warnings.append(f"{jobs.invalid} bad line(s) get a failed row (--skip-invalid).")
     _fit_concurrency(prepared, settings.concurrency)
+    mcp_servers = servers_of(tools.values())
+    needs_sandbox = jobs.runs_commands or any(each.entry.sandbox for each in mcp_servers)
     if settings.ray:
         from batchrun.cluster.driver import Cluster
 
-        cluster = Cluster(settings, tools, variables if jobs.runs_commands else None)
+        await close_all(mcp_servers)  # each worker starts its own
+        cluster = Cluster(settings, tools, variables if needs_sandbox else None)
         stack.push_async_callback(cluster.aclose)
         prepared.sandbox = await cluster.start(prepared.concurrency, invocation.observer.status)
         prepared.engine = cluster.run_attempt
-    elif jobs.runs_commands:
+    elif needs_sandbox:
         prepared.sandbox = await host.enable_commands(variables, config.environ.get("PATH", ""))
     if prepared.sandbox and settings.sandbox == "none":
         warnings.append(UNCONFINED)

@@ -254,6 +254,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tools_from: Annotated[tuple[str, ...], Option(
         SANDBOX, p.texts, "FILE.py", "Load your own tools. They run outside the sandbox.",
         trusted=True, is_path=True, repeats=True)] = ()
+    mcp: Annotated[tuple[str, ...], Option(
+        SANDBOX, p.texts, "FILE", "Offer the tools of the MCP servers that this JSON file lists.",
+        trusted=True, is_path=True, repeats=True)] = ()
     sandbox: Annotated[str, Option(
         SANDBOX, p.one_of(*SANDBOXES), "NAME",
         "auto, bwrap, landlock, seatbelt or none.", trusted=True)] = "auto"
@@ -304,7 +307,7 @@ def job_fields(**declared: object) -> tuple[str, ...]:
     )
 
 
-_NOT_FOR_SCORE = ("tools_from", "keep_workspace")
+_NOT_FOR_SCORE = ("tools_from", "mcp", "keep_workspace")
 SCORE_SETTINGS = (
     *job_fields(shapes=SCORE),
     *("fill", "judge_model", "scorers_from", "model", "config", "deadline", "quiet"),

@@ -60,7 +60,9 @@ def resolve(given: Mapping[str, Any], environ: Mapping[str, str], jobs: Path | N
         environ = _with_env_file(environ, env_file := from_file.get("env_file"))
     values = from_file | _from_variables(environ) | flags
 
-    secret_files = [Path(file).resolve() for file in (path, env_file) if file]
+    secret_files = [
+        Path(file).resolve() for file in (path, env_file, *values.get("mcp", ())) if file
+    ]
     if values.get("cancel") and not values.get("batch"):
         raise UsageError("--cancel gives up a run's batches. Pass --batch with it.")
     if values.get("retry_failed") or values.get("cancel"):

@@ -71,9 +71,7 @@ class Commands:
             try:
                 async with self._slots:
                     with clock.running():
-                        done = await session.run(
-                            command, timeout_s, stdin, home_files
-                        )
+                        done = await session.run(command, timeout_s, stdin, home_files)
                 problem = "did not start in time"
                 if done.has_started:
                     if done.is_lost or done.was_killed:

@@ -1,6 +1,7 @@
 """Run these with tests/isolated, which gives them a network of their own."""
 
 import importlib.util
+import json
 import os
 import signal
 import subprocess
@@ -11,13 +12,14 @@ from unittest import mock
 
 import pytest
 
-from tests.support import ray_cluster
+from tests.support import mcp_server, ray_cluster
 from tests.support.helpers import (
     cli,
     column,
     manifest_of,
     missing,
     numbered,
+    processes_with,
     read_lines,
     rows_of,
     wait_until,
@@ -212,3 +214,18 @@ def test_a_conversation_with_a_picture_and_a_described_tool(server):
     assert (last.results, b"base64,iVBORw0KGgo=" in last.data) == (["42"], True)
     assert b"Doubles." in last.data
     assert "assistant: first\n\nuser: and?" in judged.prompt
+
+
+def test_each_worker_starts_the_mcp_servers_and_none_is_left(server):
+    mark = str(Path("marker").absolute())
+    entry = {"command": os.path.realpath(sys.executable), "args": [mcp_server.__file__, mark]}
+    servers = {"near": entry, "boxed": entry | {"sandbox": True}}
+    Path("mcp.json").write_text(json.dumps({"mcpServers": servers}))
+    calls = call("near__pid"), call("boxed__shell", command="cat mine")
+    server.script = lambda r: steps(*calls, Say(" ".join(r.results), delay=0.2))(r)
+    jobs = write_jobs([{"prompt": name, "files": {"mine": name}} for name in numbered(8)])
+    readable = ["--allow-read", sys.base_prefix, "--allow-read", Path(mcp_server.__file__).parent]
+    cli("run", jobs, "--mcp", "mcp.json", *readable, "-o", "out", *ON_RAY)
+    pids, seen = zip(*map(str.split, column(rows_of(), "output")), strict=True)
+    assert (len(set(pids)) > 1, list(seen)) == (True, numbered(8))
+    wait_until(lambda: not processes_with(mark), 10)

@@ -1,0 +1,152 @@
+"""The tools of a run's MCP servers."""
+
+import contextlib
+import importlib
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import anyio
+
+from batchrun.agent.mcp import confined, shapes
+from batchrun.agent.mcp.listing import Entry, read_entries
+from batchrun.agent.mcp.server import Server
+from batchrun.core import jsontext, toolnames
+from batchrun.core.errors import BatchrunError, ToolError, ToolUnavailable, UsageError
+from batchrun.core.extras import needing
+from batchrun.core.job import BUILTIN_TOOLS
+from batchrun.core.messages import Json
+from batchrun.core.tool import Tool
+from batchrun.settings.sources import Config
+from batchrun.workspace.context import AttemptContext
+from batchrun.workspace.host import Host, HostSettings, command_variables
+
+if TYPE_CHECKING:
+    from batchrun.agent.mcp.connection import Connection
+
+
+class McpTool(Tool):
+    given_schema = None
+
+    def __init__(self, server: Server, version: str, name: str, listed: Json) -> None:
+        self.server, self.name, self.own_name = server, name, listed["name"]
+        self.spec = {
+            "name": name,
+            "description": listed.get("description") or listed.get("title") or listed["name"],
+            "parameters": shapes.parameters_of(listed["inputSchema"]),
+        }
+        # Without `env` and `headers`, so that a new token makes no other tool of it.
+        self.origin = jsontext.encode([server.entry.argv, server.entry.url, version])
+
+    def check(self, arguments: Json) -> Json:
+        """The server checks them. Models write null for an argument that they mean to leave out."""
+        required = self.spec["parameters"]["required"]
+        return {k: v for k, v in arguments.items() if v is not None or k in required}
+
+
+class McpCalls:
+    """One attempt's. It has sandboxed servers of its own, which start at the first call."""
+
+    def __init__(self, context: AttemptContext) -> None:
+        self._context = context
+        self._confined: dict[Server, Server] = {}
+
+    async def call(self, tool: McpTool, arguments: Json) -> tuple[str, list[str]]:
+        """The result's text and pictures."""
+        context, server = self._context, tool.server
+        if server.entry.sandbox:
+            start = partial(confined.started, server.entry, context.host, context.workspace)
+            server = self._confined.setdefault(server, Server(server.entry, start))
+        timeout_s = context.job.limits.tool_timeout
+        result = await server.call(tool.own_name, arguments, timeout_s, context.clock)
+        text, pictures = shapes.read_result(result)
+        text = server.entry.mask(text, is_result=True)
+        if result.get("isError"):
+            raise ToolError(text or "the tool failed, and did not say why.")
+        return text, pictures
+
+    async def aclose(self) -> None:
+        if self._confined:
+            await close_all(self._confined.values())
+
+
+def servers_of(tools: Iterable[Tool]) -> set[Server]:
+    return {tool.server for tool in tools if isinstance(tool, McpTool)}
+
+
+async def start_servers(
+    config: Config, taken: Iterable[str], stack: contextlib.AsyncExitStack
+) -> dict[str, McpTool]:
+    """Start every server, until *stack* closes. Returns their tools, or raises UsageError."""
+    entries = read_entries(config.settings.mcp, config.environ)
+    with needing("mcp"):
+        importlib.import_module("mcp")
+    _check_names(entries, [*BUILTIN_TOOLS, "all", "none", *taken])
+    servers = [Server.unconfined(entry, config.environ) for entry in entries]
+    stack.push_async_callback(close_all, servers)
+    found: dict[Server, list[McpTool]] = {server: [] for server in servers}
+    failures: list[BatchrunError] = []
+
+    async def start(server: Server) -> None:
+        try:
+            is_confined = server.entry.sandbox
+            connection = await (_try_out(server.entry, config) if is_confined else server.connect())
+            found[server] = _tools_of(server, connection)
+        except BatchrunError as exc:
+            failures.append(exc)
+            tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        for server in servers:
+            tasks.start_soon(start, server)
+    if failures:
+        raise UsageError(f'{failures[0]}\nCorrect its entry, or mark it "disabled": true.')
+    return {tool.name: tool for tools in found.values() for tool in tools}
+
+
+async def _try_out(entry: Entry, config: Config) -> "Connection":
+    """Start a sandboxed server on an empty workspace, only to learn its tools."""
+    settings = config.settings
+    with contextlib.closing(Host(HostSettings.of(settings), {}, config.tmpdir)) as host:
+        variables = command_variables(settings, config.environ)
+        await host.enable_commands(variables, config.environ.get("PATH", ""))
+        workspace = host.workspaces.new()
+        server = Server(entry, partial(confined.started, entry, host, workspace))
+        try:
+            return await server.connect()
+        except ToolUnavailable as exc:
+            advice = "In the sandbox it sees only the system, --venv and --allow-read."
+            raise UsageError(f"{exc}\n{advice}") from exc
+        finally:
+            with anyio.CancelScope(shield=True):
+                await server.aclose()
+                await host.commands.end(workspace)
+                await host.disk.run(workspace.remove)
+
+
+async def close_all(servers: Iterable[Server]) -> None:
+    with anyio.CancelScope(shield=True):
+        async with anyio.create_task_group() as tasks:
+            for server in servers:
+                tasks.start_soon(server.aclose)
+
+
+def _tools_of(server: Server, connection: "Connection") -> list[McpTool]:
+    name = server.entry.name
+    if not (listed := connection.tools):
+        raise UsageError(f"The MCP server {name} has no tools.")
+    names = toolnames.names_of(name, [tool["name"] for tool in listed])
+    try:
+        return [McpTool(server, connection.version, names[tool["name"]], tool) for tool in listed]
+    except (TypeError, ValueError, RecursionError) as exc:
+        raise UsageError(f"The MCP server {name} has a tool whose schema is not valid.") from exc
+
+
+def _check_names(entries: list[Entry], taken: list[str]) -> None:
+    for entry in entries:
+        prefix = toolnames.prefix_of(entry.name)
+        for name in taken:
+            if name == entry.name.lower() or f"{name}{toolnames.SEPARATOR}".startswith(prefix):
+                raise UsageError(
+                    f"The MCP server {entry.name} is named like the tool {name}. Rename it."
+                )
