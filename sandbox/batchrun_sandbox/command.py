@@ -152,7 +152,7 @@ class Session:
         earlier = census.below(shell.launchers) if shell.is_inhabited else {}
         await shell.send(order, deadline)
         stopped = await self._watch(shell, deadline) or await self._check(shell)
-        if stopped == "timeout" and earlier:
+        if stopped == "timeout" and census.IS_POSSIBLE:
             await shell.interrupt(earlier)
         exit_code = shell.take_answer()
         # Any process may be the one that passed a limit, so then they all end.

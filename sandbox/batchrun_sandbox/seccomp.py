@@ -98,6 +98,7 @@ def for_landlock(network: bool, abi: int) -> bytes:
         + _when(1, [TIOCGPTPEER], ASK_BROKER)
         + _give(ERRNO | errno.ENOTTY)
     )
+    rules["open"] = _when(1, [0, os.O_CLOEXEC], ASK_BROKER) + _give(ALLOW)  # glibc never calls it
     rules["openat"] = _when(2, [O_TMPFILE_BIT], ASK_BROKER, mask=O_TMPFILE_BIT) + _give(ALLOW)
     rules["fcntl"] = _when(1, [F_SETOWN, F_SETOWN_EX, F_SETLEASE, F_NOTIFY], EPERM) + _give(ALLOW)
     if abi < confine.ABI_SCOPES:

@@ -3,8 +3,8 @@
 A call that names a path never continues in the caller, which could change the path after it
 was checked. The broker opens the object, checks that, and makes the change itself.
 
-It also opens two things that Landlock could grant only with much else: a nameless file in /tmp,
-and the other end of a terminal that the caller made.
+It also opens what Landlock could grant only with much else: a nameless file in /tmp, the other
+end of a terminal that the caller made, and what a sanitizer reads about its own process.
 """
 
 import errno
@@ -16,7 +16,8 @@ from batchrun_sandbox.launcher import syscalls
 
 FILE_CALLS = ("chmod", "fchmod", "fchmodat", "fchmodat2", "utimensat")
 SIGNAL_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
-OPEN_CALLS = ("openat", "ioctl")
+OPEN_CALLS = ("open", "openat", "ioctl")
+_ABOUT_ITSELF = (b"/proc/self/cmdline", b"/proc/self/environ", b"/proc/self/maps")
 _NAMES = {syscalls.number(name): name for name in FILE_CALLS + SIGNAL_CALLS + OPEN_CALLS}
 
 NOTIF_ADDFD, ADDFD_AND_ANSWER = 0x40182103, 2
@@ -44,17 +45,13 @@ def answer(listener: int, folders: list[str]) -> None:
         if name in SIGNAL_CALLS:
             _check_signal(name, _signed(arguments[0]))
             flags = FLAG_CONTINUE  # its target is a plain number, which cannot be swapped
-        elif name == "ioctl":
-            _hand_over(_open_peer(thread, _signed(arguments[0])), arguments[2], listener, ident)
-            return
-        elif name == "openat" and _read(thread, arguments[1], 5) == b"/tmp\0":
-            how = os.O_TMPFILE | arguments[2] & (os.O_ACCMODE | os.O_EXCL | os.O_APPEND)
-            _hand_over(os.open(folders[-1], how, 0o600), arguments[2], listener, ident)
-            return
-        elif name == "openat":
-            flags = FLAG_CONTINUE  # whatever path it names by then, Landlock governs it
-        else:
+        elif name not in OPEN_CALLS:
             _change_file(name, arguments, thread, folders, listener, ident)
+        elif (opened := _open_for(name, arguments, thread, folders[-1])) is not None:
+            _hand_over(opened, arguments[1 if name == "open" else 2], listener, ident)
+            return
+        else:
+            flags = FLAG_CONTINUE  # whatever path it names by then, Landlock governs it
     except OSError as exc:
         error = exc.errno or errno.EPERM
     except OverflowError:
@@ -63,6 +60,21 @@ def answer(listener: int, folders: list[str]) -> None:
         fcntl.ioctl(listener, NOTIF_SEND, struct.pack(RESPONSE_FORMAT, ident, 0, -error, flags))
     except OSError:
         return
+
+
+def _open_for(name: str, arguments: list[int], thread: int, home: str) -> int | None:
+    if name == "ioctl":
+        return _open_peer(thread, _signed(arguments[0]))
+    try:
+        path = _read(thread, arguments[name == "openat"], PATH_MAX).partition(b"\0")[0]
+    except OSError:
+        return None
+    if name == "openat" and path == b"/tmp":
+        how = arguments[2] & (os.O_ACCMODE | os.O_EXCL | os.O_APPEND)
+        return os.open(home, os.O_TMPFILE | how, 0o600)
+    if name == "open" and path in _ABOUT_ITSELF:
+        return os.open(path.replace(b"self", b"%d" % thread), os.O_RDONLY)
+    return None
 
 
 def _hand_over(opened: int, flags: int, listener: int, ident: int) -> None:
