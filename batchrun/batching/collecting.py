@@ -61,11 +61,12 @@ class Collector:
             async for answer in answers:
                 if answer.status == NOT_RUN or not (line := batch.line_of(answer.custom_id)):
                     continue
-                body = json.dumps(answer.body).encode()
+                is_served = answer.status == 200 and not _holds_error(answer)
+                text = json.dumps(answer.body)
+                body = (text if is_served else self._endpoint.redact(text)).encode()
                 if (guess := ledger.answer(batch, line, answer.status, body)) is None:
                     continue
                 came += 1
-                is_served = answer.status == 200 and not _holds_error(answer)
                 served += is_served
                 self._pay(answer, Usage(guess, len(body) // _BYTES_PER_TOKEN), is_served, spent)
                 match is_served or self._classify(answer.status, answer.body):
@@ -109,7 +110,9 @@ class Collector:
                 case (RunStopped() as cause, _) | (Refused(if_shared=RunStopped() as cause), _):
                     self.trouble = cause
                 case _, {"line": int(line)} if 1 <= line <= batch.requests:
-                    ledger.answer(batch, line, 400, json.dumps(body).encode())
+                    ledger.answer(
+                        batch, line, 400, self._endpoint.redact(json.dumps(body)).encode()
+                    )
                 case _:
                     fix = "Correct that, or run without --batch."
                     self.trouble = RunStopped(StopReason.UNSUPPORTED, f"{rejected} {fix}")

@@ -192,8 +192,9 @@ class Desk:
 
         async def by_its_first(state: State) -> bool:
             async with contextlib.aclosing(vendor.answers(state)) as answers:
-                first = await anext(answers, None)
-            return bool(first and batch.line_of(first.custom_id))
+                async for first in answers:
+                    return batch.line_of(first.custom_id) is not None
+            raise TransientModelError("No result of the batch arrived.")
 
         try:
             if not (state := await vendor.state(suspect)).has_ended:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from batchrun.batching.vendor import NOT_RUN, Batch
-from batchrun.core.errors import RunStopped, UsageError
+from batchrun.core.errors import RunStopped
 from batchrun.core.job import Job
 from batchrun.core.result import Spent, StopReason
 from batchrun.store.folder import LEDGER, RunFolder, sync_folder
@@ -253,4 +253,4 @@ class Ledger:
             if type(exc) is not sqlite3.DatabaseError:
                 raise
             fix = "Restore it, or delete it to ask again for all that it held."
-            raise UsageError(f"{self.path} is damaged: {exc}. {fix}") from exc
+            raise RunStopped(StopReason.DISK_FULL, f"{self.path} is damaged: {exc}. {fix}") from exc

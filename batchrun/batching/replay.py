@@ -19,6 +19,7 @@ from batchrun.core.job import CAP_FIELDS, Job
 from batchrun.core.messages import Finish, Recorder, Reply
 from batchrun.core.result import Reason, Spent
 from batchrun.core.stopping import Stop
+from batchrun.core.threads import run_abandonable
 from batchrun.providers import failures
 from batchrun.providers.intake import Intake
 from batchrun.providers.reading import Reader, ServerSaidError
@@ -91,7 +92,8 @@ class Replay(JobModel):
         if self._most_bytes is None:
             self._replies.clear()
             return await super()._send(clock, request, has_fallback)
-        body = jsontext.encode({k: v for k, v in exchange.body.items() if k != "stream"})
+        whole = await run_abandonable(exchange.whole_body) if self._job.attached else exchange.body
+        body = jsontext.encode({name: value for name, value in whole.items() if name != "stream"})
         if len(body) > self._most_bytes:
             message = f"A request of {len(body):,} bytes does not fit in a batch. Shorten the job."
             raise JobFailed(Reason.BAD_REQUEST, message)
@@ -155,7 +157,10 @@ def _step_of(exchange: Exchange) -> str:
 
 
 def _cap_of(exchange: Exchange) -> int:
-    caps = (exchange.body.get(name) for name in CAP_FIELDS)
-    return next(
-        (cap for cap in caps if type(cap) is int and 0 < cap < 2**32), exchange.ticket.max_tokens
-    )
+    """The most tokens that the reply may have, over all its choices."""
+
+    def given(*names: str) -> int | None:
+        values = map(exchange.body.get, names)
+        return next((value for value in values if type(value) is int and 0 < value < 2**31), None)
+
+    return (given(*CAP_FIELDS) or exchange.ticket.max_tokens) * (given("n") or 1)

@@ -4,6 +4,7 @@ A job that needs one more is put off, and leaves no row and no trace. Its reques
 when that batch has ended the job starts again. So a correction or a retry is just a later round.
 """
 
+import contextlib
 import os
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -86,10 +87,12 @@ class Rounds:
         )
         if not settings.batch:  # so it cannot be put off
             draft.release()
-        await replace(runner, writer=draft, new_model=model).run(job, name, has_failed_before)
-        if draft.has_used_replies:
-            self._done.append(job.index)
-        elif draft.is_deferred and (job.outputs or settings.keep_workspace != "never"):
+        try:
+            await replace(runner, writer=draft, new_model=model).run(job, name, has_failed_before)
+        finally:
+            if draft.has_used_replies:
+                self._done.append(job.index)
+        if draft.is_deferred and (job.outputs or settings.keep_workspace != "never"):
             await anyio.to_thread.run_sync(self._folder.forget_kept, name)
         return None
 
@@ -104,6 +107,12 @@ class Rounds:
         if cause is None:
             self._invocation.observer.warn(f"{told} --resume collects them.")
         return cause and RunStopped(cause.reason, f"{cause} {told}", cause.signal)
+
+    def close(self, are_rows_on_disk: bool) -> None:
+        if are_rows_on_disk:
+            with contextlib.suppress(RunStopped):  # the next invocation does it instead
+                self.ledger.retire(self._done)
+        self.ledger.close(may_go=are_rows_on_disk)
 
     async def _rounds(
         self, work: Callable[[bytearray], Awaitable[None]], writer: RunWriter

@@ -178,7 +178,7 @@ class _Session:
     def _finish(self) -> Ending:
         cause = self._close()
         if self._rounds:
-            self._rounds.ledger.close(may_go=not self._writer.error)
+            self._rounds.close(are_rows_on_disk=not self._writer.error)
         try:
             self._claim.point_latest(self._folder.path)
         except OSError as exc:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from batchrun.core import jsontext
 from batchrun.core.clock import Clock
 from batchrun.core.errors import Refused
-from batchrun.core.messages import Reply
+from batchrun.core.messages import Json, Reply
 from batchrun.providers.protocols.registry import PROTOCOLS, build_body
 from batchrun.providers.request import Connection, Request
 from batchrun.providers.sizes import guess_tokens
@@ -40,9 +40,11 @@ class Exchange:
 
     def load_attachments(self) -> None:
         """Put them in `data`. `body`, which is traced, keeps its references. This blocks."""
+        self.data = jsontext.encode(self.whole_body())
+
+    def whole_body(self) -> Json:
         contents = tuple(each.read_base64() for each in self.request.job.attached)
-        whole = replace(self.request, contents=contents)
-        self.data = jsontext.encode(build_body(self.protocol, whole))
+        return build_body(self.protocol, replace(self.request, contents=contents))
 
     def begin_try(self) -> None:
         self.reader = self.wire.reader(self.request)

@@ -136,11 +136,20 @@ def test_the_key_does_not_follow_a_results_url_or_a_redirect(server, other, batc
     server.before = once("results", Raw(302, headers={"location": f"{other.url}/results"}))
 
     batch(["a"], model="anthropic:m")
-    assert not any(b"secret-key" in f.read_bytes() for f in Path("out").iterdir() if f.is_file())
 
     assert all_ok(batch(["a"], model="anthropic:m"))
     assert {headers["x-api-key"] for _, headers in server.calls} == {"secret-key"}
     assert not other.connections
+
+
+def test_a_key_that_a_result_quotes_is_not_kept(server, batch, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "secret-key")
+    server.script = lambda request: error(401, "Incorrect API key: secret-key")
+
+    batch(["a"])
+
+    assert b"Incorrect API key: [hidden]" in Path("out/batches.sqlite").read_bytes()
+    assert not any(b"secret-key" in f.read_bytes() for f in Path("out").iterdir() if f.is_file())
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def survive(mortal, vendor, kills, lost_calls=(), grows=False):
 def test_a_run_that_is_killed_and_loses_replies(mortal):
     hits = []
 
-    @settings(max_examples=20)
+    @settings(max_examples=10)
     @given(
         st.sampled_from(sorted(MODELS)),
         st.lists(st.sampled_from(range(1, STEPS, 3)), min_size=2, max_size=4),

@@ -176,7 +176,7 @@ def test_a_damaged_ledger_is_named(server, submit):
     submit(["a"])
     Path("out/batches.sqlite").write_text("not a database" * 100)
 
-    assert "batches.sqlite is damaged" in cli(*COMMAND, "--resume", expect=2).stderr
+    assert "batches.sqlite is damaged" in cli(*COMMAND, "--resume", expect=3).stderr
     assert server.sizes == [1]
 
 

@@ -1,5 +1,6 @@
 """A run by batch gives what a live run gives."""
 
+import base64
 import json
 from pathlib import Path
 
@@ -141,6 +142,16 @@ def test_vendors_request_lines_go_as_they_are_in_a_batch_for_each_kind(server, b
     assert server.sizes == [1] * 4
     assert asked | {"tools": tools} in [request.body for request in server.batched]
     assert [(row["status"], row["tool_calls"]) for row in rows[:2]] == [("ok", 1)] * 2
+
+
+def test_an_attachment_is_submitted_whole_and_traced_by_reference(server, vendor, batch):
+    server.script = lambda request: Say("read")
+    Path("a.pdf").write_bytes(content := b"%PDF-1.4 a page")
+
+    done = batch([{"id": "a", "prompt": "a", "attach": "a.pdf"}])
+
+    assert base64.b64encode(content) in server.batched[0].data
+    assert base64.b64encode(content).decode() not in json.dumps(done.trace("a"))
 
 
 def test_batches_are_split_by_count_and_by_size(server, vendor, batch, monkeypatch):
