@@ -83,6 +83,8 @@ def test_the_verdict_comes_first_and_the_figures_follow_the_slice(night, reader)
     assert (reader.ids, reader.tiles["Ran"]) == (["spin", "refused"], "2")
     reader.click("#causes a:has-text('step_limit')")
     assert (reader.ids, reader.tiles["Failed"]) == (["spin"], "1")
+    reader.click("#slice button")
+    assert reader.texts("a:focus") == ["spin"]
     reader.click(".chip:has-text('cause')")
     reader.click(".chip")
 
@@ -106,6 +108,7 @@ def test_addresses_history_and_the_keyboard(night, reader):
     reader.key("j")
     reader.reload()
     assert reader.texts("h1:focus") == ["007 passed"]
+    assert reader.texts("[data-style=call] .block") == ["path: note"]
     assert reader.texts("[data-style=thinking] .block") == ["let me look"]
     assert reader.texts("[data-style=result] .block") == ["4711"]
     reader.go_back()

@@ -28,7 +28,7 @@ async function readPart(name) {
   });
   script.remove();
   if ("data" in script) return JSON.parse(/** @type {any} */ (script).data);
-  const folder = unescape(index.side.split("/")[0]);
+  const folder = decodeURIComponent(index.side.split("/")[0]);
   throw new Error(`The jobs' text cannot be read. Keep the folder ${folder} beside this page, or make the page again.`);
 }
 

@@ -26,6 +26,18 @@ function diffLines(patch) {
   });
 }
 
+/** A call's arguments, one to a line, so that code has its own line breaks.
+ * @param {string} text */
+function unfolded(text) {
+  try {
+    const given = Object.entries(text.startsWith("{") ? JSON.parse(text) : {});
+    const isPlain = given.length > 0 && given.every(([, value]) => typeof value === "string");
+    return isPlain ? given.map(([name, value]) => `${name}:${value.includes("\n") ? "\n" : " "}${value}`).join("\n") : text;
+  } catch {
+    return text;
+  }
+}
+
 /** @param {Kept} file */
 async function fileView({ name, text, note, type, part }) {
   const source = part && `data:${type};base64,${await readPart(part)}`;
@@ -46,11 +58,12 @@ function verdictCard(row, fields) {
     const of = (/** @type {string} */ side) => fields[`scores.${name}.${side}`];
     const outcome = passed === null ? UNDECIDED : passed ? PASSED : MISSED;
     const note = { check: "Output", expect_rubric: "The judge's reasons" }[name] ?? "Note";
+    const shown = (/** @type {string} */ side, /** @type {string} */ label) => of(side) != null && fact(label, block(of(side)));
     const score = Number(of("score"));
     return h(`div.rule.${tone(outcome)}`, {},
       h("h3", {}, name, " ", badge(outcome), score > 0 && score < 1 && ` score ${score.toFixed(3)}`),
-      h("dl.abreast", {}, [["expected", name === "check" ? "Command" : "Expected"], ["got", "Got"], ["note", note]]
-        .map(([side, label]) => of(side) != null && fact(label, block(of(side))))));
+      h("dl.abreast", {}, shown("expected", name === "check" ? "Command" : "Expected"), shown("got", "Got")),
+      h("dl", {}, shown("note", note)));
   });
   const said = (/** @type {string} */ title, /** @type {Value} */ text, colour = "plain") =>
     text != null && text !== "" && h(`div.rule.${colour}`, {}, h("h3", {}, title), block(text));
@@ -84,7 +97,7 @@ async function jobPage(row, rows) {
     files.length > 0 && card("files", "Files", null, await Promise.all(files.map(fileView))),
     (kin.shown.length > 1 || kin.pager) && card("kin", "Every answer to this job", null, await abreast(kin.shown, row), kin.pager),
     card("conversation", "Conversation", null, !passages.length && h("p.soft", {}, absence),
-      passages.map(([style, title, text]) => h("div.passage", { "data-style": style }, h("h3", {}, title), text && block(text)))),
+      passages.map(([style, title, text]) => h("div.passage", { "data-style": style }, h("h3", {}, title), text && block(style === "call" ? unfolded(text) : text)))),
     card("fields", "Columns", null, h("dl.fields", {}, Object.entries(fields)
       .filter(([name]) => !/^(scores\.|(output|error|warnings)$)/.test(name)).map(([name, value]) => fact(name, block(value))))),
   ];

@@ -17,12 +17,12 @@ async function jobTable(rows) {
   const lines = shown.map(async (row, at) => {
     const fields = await fieldsOf(row).catch((error) => /** @type {Fields} */ ({ output: error.message }));
     const rule = index.causes[index.cause[row]]?.reason;
-    const mistake = fields[`scores.${rule}.mistake`];
+    const expected = rule?.startsWith("expect") && fields[`scores.${rule}.expected`];
     const isFirst = at === 0 || index.job[shown[at - 1]] !== index.job[row];
     return h(isFirst ? "tr" : "tr.same", {},
       h("td.id", {}, jobLink(row, shorten(index.id[row], 200))),
       h("td.outcome", {}, rowBadge(row), isFirst && unsteady.has(index.job[row]) && [" ", h("span.badge.unsteady", {}, "unsteady")]),
-      h("td.text", {}, mistake && h("span.soft", {}, shorten(mistake, 80), " · "), shorten(fields.error ?? fields.output, 300)),
+      h("td.text", {}, expected && h("span.soft", {}, `expected ${shorten(expected, 40)} · `), shorten(fields.error ?? fields.output, 300)),
       extras.map((name) => h("td.extra", {}, shorten(QUICK.get(name)?.(row) ?? fields[name], 100))),
       measures.map(([name, , format]) => h("td.number", {}, format(index[name][row]))));
   });

@@ -7,7 +7,12 @@ function sliceBar(rows) {
   if (asked("q")) terms.push(["q", `text: ${asked("q")}`]);
   const chips = terms.map(([key, text]) =>
     h("a.chip", { href: address({ [key]: null }), "aria-label": `Remove ${shorten(text, 200)}` }, shorten(text, 60), " ✕"));
-  return terms.length > 0 && [h("b", {}, `${count(rows.length)} of ${count(everyRow.length)}`), chips];
+  const jump = h("button", {}, "Go to the jobs ↓");
+  jump.addEventListener("click", () => {
+    byId("listing").scrollIntoView();
+    /** @type {HTMLElement | null} */ (document.querySelector("#jobs td a"))?.focus({ preventScroll: true });
+  });
+  return terms.length > 0 && [h("b", {}, `${count(rows.length)} of ${count(everyRow.length)}`), chips, jump];
 }
 
 /** @param {number[]} rows @param {Figures} f */
