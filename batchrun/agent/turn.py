@@ -1,6 +1,7 @@
 """The loop: the model, then every call in its reply, until it answers or meets a limit."""
 
 from batchrun.agent import answers
+from batchrun.agent.compaction import Compactor
 from batchrun.agent.toolbox import Toolbox
 from batchrun.core.clock import Clock
 from batchrun.core.job import CAP_FIELDS, Job
@@ -34,15 +35,18 @@ async def _converse(
     history: list[Json | Reply] = list(job.messages)
     unsent = answers.follow_ups(job)
     tokens = corrections = 0
+    compactor = Compactor(job, model, history, record, outcome) if job.compact else None
     while outcome.steps < limits.max_steps:
         if limits.max_total_tokens is not None and tokens >= limits.max_total_tokens:
             message = f"No answer within {limits.max_total_tokens} tokens. Raise max_total_tokens."
             return outcome.fail(Reason.TOKEN_LIMIT, message)
         schema = None if unsent else job.schema
         conversation = Conversation(system, history, tools.specs, schema, corrections > 0)
-        reply = await model.reply(conversation, clock)
+        reply = await (compactor or model).reply(conversation, clock)
         _note(reply, outcome)
         tokens += reply.usage.tokens
+        if compactor and compactor.takes_back(reply, _ran_out_of_context(reply, job)):
+            continue
         history.append(reply)
         if failure := _incomplete(reply, job):
             return outcome.fail(*failure)
@@ -89,7 +93,10 @@ def _incomplete(reply: Reply, job: Job) -> tuple[Reason, str] | None:
         case Finish.LENGTH:
             return Reason.TRUNCATED, _why_cut(reply, job)
         case Finish.OVERFLOW:
-            return Reason.CONTEXT_OVERFLOW, "The model's context filled up. Shorten the job."
+            return (
+                Reason.CONTEXT_OVERFLOW,
+                "The model's context filled up. Shorten the job, or use --compact.",
+            )
         case Finish.REFUSED:
             return Reason.REFUSED, "The model or its filter refused to answer. Reword the job."
         case Finish.UNKNOWN:
@@ -98,13 +105,25 @@ def _incomplete(reply: Reply, job: Job) -> tuple[Reason, str] | None:
     return None
 
 
-def _why_cut(reply: Reply, job: Job) -> str:
+def _cap(job: Job) -> tuple[str, int]:
     name, cap = "max_tokens", job.limits.max_tokens
     for field in ("num_predict", *reversed(CAP_FIELDS)):
         if type(job.params.get(field)) is int and job.params[field] > 0:
             name, cap = f"params.{field}", job.params[field]
-    written, thought = reply.usage.output_tokens, reply.usage.reasoning_tokens or 0
-    if written is not None and written < cap - 1:
+    return name, cap
+
+
+def _ran_out_of_context(reply: Reply, job: Job) -> bool:
+    written = reply.usage.output_tokens
+    is_cut_early = (
+        reply.finish is Finish.LENGTH and written is not None and written < _cap(job)[1] - 1
+    )
+    return is_cut_early or reply.finish is Finish.OVERFLOW
+
+
+def _why_cut(reply: Reply, job: Job) -> str:
+    (name, cap), thought = _cap(job), reply.usage.reasoning_tokens or 0
+    if _ran_out_of_context(reply, job):
         fix = "The context may be full: raise --num-ctx or the server's context size."
         return f"The reply was cut short, below {name}. {fix}"
     if thought > cap / 2 or (reply.thinking and len(reply.thinking) > len(reply.text)):

@@ -55,6 +55,9 @@ def passages(event: Json) -> Iterator[Passage]:
         case "tool":
             title = f"{event['name']}, {wording.seconds(event['duration_s'])}"
             yield Passage("problem" if event["is_error"] else "result", title, event["output"])
+        case "compaction":
+            again = ", and the last reply asked for again" if event["takes_back"] else ""
+            yield Passage("note", f"the history was shortened to fit the context{again}")
         case "correction":
             yield Passage("user", "correction", event["text"])
         case "follow_up":
@@ -180,6 +183,8 @@ def training_example(events: Iterable[Json]) -> Json:
             case "tool":
                 result = {"tool_call_id": event["id"], "content": event["output"]}
                 messages.append({"role": "tool", **result})
+            case "compaction" if event["takes_back"]:
+                messages.pop()
             case "correction" | "follow_up":
                 messages.append({"role": "user", "content": event["text"]})
     opening = [{"role": "system", "content": system}] if system else []

@@ -75,6 +75,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
     check_timeout: float | None = None
     scorers: dict[str, str] = {}  # each one's name, and a digest of its code
     answered: tuple[str, Any] | None = None  # output and data, where only the check is left to do
+    compact: bool = False
     temperature: float | None = None
     seed: int | None = None
     think: bool | str | None = None

@@ -133,6 +133,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         JOB, COUNT, "N", "Output tokens of one reply.", untrusted=CAPPED)] = 4096
     max_total_tokens: Annotated[int | None, Option(
         JOB, COUNT, "N", "Input plus output tokens of one attempt.", untrusted=CAPPED)] = None
+    compact: Annotated[bool, Option(
+        JOB, p.boolean, "", "When the context fills, shorten the history and go on.")] = False
     temperature: Annotated[float | None, Option(
         JOB, p.number, "X", "Sampling temperature.", shapes=REQUEST)] = None
     seed: Annotated[int | None, Option(
