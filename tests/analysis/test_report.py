@@ -251,6 +251,7 @@ def test_samples_stand_together_and_unsteady_jobs_stand_out(server, run, reader)
         [row["id"] for row in rows_of(folder) if row["source_id"] == job]
         for job in ("firm", "shaky")
     )
+    shaky.insert(0, shaky.pop(1))  # the miss comes first
     assert reader.ids == shaky + firm and reader.texts("#jobs .unsteady") == ["unsteady"]
     reader.click(".legend .unsteady")
     assert reader.ids == shaky

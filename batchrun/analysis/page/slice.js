@@ -96,7 +96,11 @@ async function ordered(rows, sort) {
     const worst = new Uint8Array(index.jobs).fill(PASSED);
     for (const row of rows) worst[index.job[row]] = Math.min(worst[index.job[row]], index.outcome[row]);
     const keys = new Float64Array(rows.length);
-    rows.forEach((row, at) => (keys[at] = (worst[index.job[row]] * index.jobs + index.job[row]) * everyRow.length + row));
+    rows.forEach((row, at) => {
+      // One number holds the whole order, since numbers sort many times faster than by a function.
+      const side = (worst[index.job[row]] * index.jobs + index.job[row]) * index.groups.length + index.group[row];
+      keys[at] = (side * OUTCOMES.length + index.outcome[row]) * everyRow.length + row;
+    });
     keys.sort();
     return rows.map((_, at) => keys[at] % everyRow.length);
   }
