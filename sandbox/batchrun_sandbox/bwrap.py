@@ -12,8 +12,9 @@ from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.launcher import syscalls
 from batchrun_sandbox.policy import DEVICES, SYSTEM_FOLDERS, SYSTEM_PATH, Policy
 from batchrun_sandbox.process import Child, Launch, Places, Process, wrap
-from batchrun_sandbox.workspace import MOUNT_POINT, Workspace
+from batchrun_sandbox.workspace import MOUNT_POINT, Workspaces
 
+_NOBODY = 65534
 _PIPES = "/dev/.batchrun"
 _SMALL_TMPFS = ["--size", str(64 * 2**20), "--tmpfs"]
 _HOSTS = "127.0.0.1 localhost {0}\n::1 localhost ip6-localhost\n"
@@ -90,7 +91,7 @@ class Bubblewrap:
         argv = [self._argv[0], *_ISOLATION.split()]
         for number, place in enumerate(self._small):
             argv += ["--bind", workspace.add_folder(f"shm{number}"), place]
-        argv += [*self._argv[1:], *(self._own_devices(workspace) if os.geteuid() == 0 else [])]
+        argv += [*self._argv[1:], *(_own_devices(workspace.parent) if os.geteuid() == 0 else [])]
         argv += ["--bind", workspace.scratch, self._home, "--bind", workspace.path, self._work]
         argv += ["--ro-bind", workspace.add_folder("io"), _PIPES]
         if workspace.overlay and self._nsenter:
@@ -123,21 +124,26 @@ class Bubblewrap:
     def close(self) -> None:
         """Nothing is held between sandboxes."""
 
-    def _own_devices(self, workspace: Workspace) -> list[str]:
-        """Root owns the host's device files, and could chmod them through their mounts."""
-        folder, devices = f"{workspace.path}.dev", (*DEVICES, "/dev/tty")
-        if folder not in workspace.folders:
-            workspace.add_folder("dev")
-            if os.statvfs(folder).f_flag & os.ST_NODEV:
-                raise SandboxError("as root it needs a TMPDIR that is not mounted nodev")
-            for device in devices:
-                node = folder + device.removeprefix("/dev")
-                os.mknod(node, stat.S_IFCHR | 0o600, os.stat(device).st_rdev)
-        return [
-            word
-            for device in devices
-            for word in ("--dev-bind", folder + device.removeprefix("/dev"), device)
-        ]
+
+def _own_devices(workspaces: Workspaces) -> list[str]:
+    """Root owns the host's device files, and could chmod them through their mounts.
+
+    These belong to a user that does not exist inside, so all jobs can share them.
+    """
+    folder, devices = f"{workspaces.folder()}/dev", (*DEVICES, "/dev/tty")
+    nodes = {folder + device.removeprefix("/dev"): device for device in devices}
+    if not os.path.isdir(folder):
+        if os.statvfs(workspaces.tmpdir).f_flag & os.ST_NODEV:
+            raise SandboxError("as root it needs a TMPDIR that is not mounted nodev")
+        draft = workspaces.make_folder()
+        for node, device in nodes.items():
+            os.mknod(
+                path := draft + node.removeprefix(folder), stat.S_IFCHR, os.stat(device).st_rdev
+            )
+            os.chmod(path, 0o666)
+            os.chown(path, _NOBODY, _NOBODY)
+        os.rename(draft, folder)
+    return [word for node, device in nodes.items() for word in ("--dev-bind", node, device)]
 
 
 def _usage(program: str) -> str:

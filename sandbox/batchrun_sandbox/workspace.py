@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 MOUNT_POINT = "/workspace"  # where bubblewrap shows the folder to commands
 MAX_PATH_PARTS = 64
 _PREFIX = "batchrun-workspaces-"
-_NOT_THE_JOBS = (".io", ".dev", ".work")
+_NOT_THE_JOBS = (".io", ".work")
 _NEARLY_FULL_BYTES = 2**20
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
@@ -65,15 +65,17 @@ class Workspaces:
                 self.times_full += exc.errno in NO_ROOM
         return free
 
-    def make_folder(self) -> str:
+    def folder(self) -> str:
         with self._mutex:
             while self._held is None or not os.path.isdir(self._held[0]):
                 # Another run's sweep may take the folder before it is locked.
                 path = tempfile.mkdtemp(prefix=_PREFIX, dir=self.tmpdir)
                 with contextlib.suppress(BlockingIOError, FileNotFoundError):
                     self._held = path, _lock(path)
-            path = f"{self._held[0]}/{next(self._numbers)}"
-        os.mkdir(path, 0o700)
+            return self._held[0]
+
+    def make_folder(self) -> str:
+        os.mkdir(path := f"{self.folder()}/{next(self._numbers)}", 0o700)
         return path
 
     def sweep(self) -> None:

@@ -58,6 +58,45 @@ def test_a_failed_call_goes_back_as_text(use, made, told):
     assert told in result
 
 
+@pytest.mark.parametrize(
+    ("before", "old", "new", "after"),
+    [
+        (b"a\r\nb\r\nc\r\nd\r\n", "b\nc", "x\ny\nz", b"a\r\nx\r\ny\r\nz\r\nd\r\n"),
+        (b"a\r\nb\r\nc", "\nb\n", "\n", b"a\r\nc"),
+        (b"a\r\nb", "b", "b\nc", b"a\r\nb\r\nc"),
+        (b"a\r\nb\r\n", "a\r\nb\r\n", "a\nb\n", b"a\nb\n"),
+        (b"a\r\nb\r\n", "a\r", "c\r", b"c\r\nb\r\n"),
+        (b"\r\n" * 99 + b"a\nb\nc\r\n", "a\nb", "x\ny", b"\r\n" * 99 + b"x\ny\nc\r\n"),
+        (b"\xef\xbb\xbfcaf\xe9\r\na\r\nb", "a\nb", "c", b"\xef\xbb\xbfcaf\xe9\r\nc"),
+    ],
+)
+def test_an_edit_keeps_line_ends_and_other_bytes(use, before, old, new, after):
+    Path("f").write_bytes(before)
+    edit = call("edit_file", path="f", old=old, new=new)
+    assert use(edit, inputs=["f"], outputs=["f"], settings={"out": "out"}) == ["Edited f."]
+    assert Path("out/artifacts/1/f").read_bytes() == after
+
+
+def test_an_edit_keeps_the_mode(use):
+    results = use(
+        call("bash", command="chmod 654 a.txt"),
+        call("edit_file", path="a.txt", old="one", new="1"),
+        call("bash", command="stat -c %a a.txt"),
+        tools="all",
+    )
+    assert results[-1] == "654\n[exit code 0]"
+
+
+@pytest.mark.parametrize(
+    ("encoding", "told"),
+    [("utf-16", "UTF-16"), ("utf-16-be", "UTF-16"), ("utf-32", "UTF-32"), ("cp1252", "not UTF-8")],
+)
+def test_another_encoding_is_named_as_the_cause(use, encoding, told):
+    Path("f").write_text("a visit to the café", encoding)
+    edit = call("edit_file", path="f", old="caf\ufffd", new="bar")
+    assert all(told in result for result in use(call("read_file", path="f"), edit, inputs=["f"]))
+
+
 def test_no_path_leads_outside(use):
     canary = Path("canary").absolute()
     canary.write_text("secret")

@@ -21,7 +21,7 @@ _PACKAGES = {
     "lm-deluge": ["lm-deluge"],
     "inspect": ["inspect-ai", "openai"],
 }
-_TOOLS = {"files": ["write_file", "read_file"], "shell": ["bash"]}
+_TOOLS = {"files": ["write_file", "read_file"], "shell": ["bash"], "shells": ["bash"]}
 
 
 class Cost(NamedTuple):

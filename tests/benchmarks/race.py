@@ -7,7 +7,8 @@ from tests.benchmarks.harness import HERE, peer_python
 RACES = {
     "plain": ("plain", 5000, 64, {"lm-deluge": 1.0, "sdk": 0.5}),
     "files": ("files", 2000, 64, {"sdk": 0.5}),
-    "shell": ("shell", 500, 64, {"sdk": 1.5, "inspect": 0.2}),
+    "shell": ("shell", 500, 64, {"sdk": 1.0, "inspect": 0.2}),
+    "shells": ("shells", 100, 64, {"sdk": 0.7}),
     "wide": ("wide", 4000, 1000, {"lm-deluge": 1.0}),
     "one": ("plain", 1, 1, {"lm-deluge": 1.0}),
 }
@@ -20,7 +21,7 @@ OURS = {
 
 def contenders(kind, targets, with_inspect):
     names = ["floor", "batchrun", "batchrun streamed", "sdk"]
-    names += ["batchrun landlock"] if kind == "shell" else []
+    names += ["batchrun landlock"] if kind in ("shell", "shells") else []
     names += ["lm-deluge"] if kind in ("plain", "wide") else []
     return names + ["inspect"] * (with_inspect or "inspect" in targets)
 

@@ -30,6 +30,7 @@ def next_message(messages):
     plan = {
         "files": [("write_file", {"path": "a", "content": token}), ("read_file", {"path": "a"})],
         "shell": [("bash", {"command": f"echo {token}"})],
+        "shells": [("bash", {"command": f"echo {token}"})] * 10,
     }.get(kind, [])
     if len(results) == len(plan):
         return kind, {"content": f"done {results[-1].split()[0] if results else token}"}

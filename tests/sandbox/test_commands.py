@@ -74,6 +74,11 @@ async def test_the_harmless_files_of_etc_are_there(shell):
     assert (await shell("getent passwd 0 | cut -d: -f1")).output == "root\n"
 
 
+async def test_a_device_cannot_be_changed(shell):
+    # To the mode that it has already, so that a failure here harms nothing.
+    assert (await shell("chmod 666 /dev/full")).exit_code == 1
+
+
 async def test_a_python_built_for_an_old_c_library_will_do(shell, monkeypatch):
     for name in ("memfd_create", "pidfd_open"):
         monkeypatch.delattr(os, name, raising=False)
@@ -126,7 +131,7 @@ async def test_unreadable_and_very_deep_folders_are_removed(shell):
     assert (await shell("echo still works")).output == "still works\n"
     parent = Path(shell.workspace.path).parent
     shell.workspace.remove()
-    assert os.listdir(parent) == []
+    assert set(os.listdir(parent)) <= {"dev"}
 
 
 async def test_a_command_that_cannot_be_passed_is_refused(shell):
