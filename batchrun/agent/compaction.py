@@ -11,7 +11,7 @@ from batchrun.core import jsontext
 from batchrun.core.clock import Clock
 from batchrun.core.errors import JobFailed
 from batchrun.core.job import Job
-from batchrun.core.messages import Conversation, Json, Model, Recorder, Reply, text_of
+from batchrun.core.messages import Conversation, Json, Model, Recorder, Reply, has_pictures, text_of
 from batchrun.core.outcome import Outcome
 from batchrun.core.result import Reason
 
@@ -160,7 +160,7 @@ def _cut(item: Item) -> Item:
 def _is_long_result(item: Item) -> bool:
     if isinstance(item, Reply) or item["role"] != "tool":
         return False
-    return len(item["content"]) > _SHORT_CHARS or "pictures" in item
+    return len(item["content"]) > _SHORT_CHARS or has_pictures(item)
 
 
 def _replaced(item: Item, text: str) -> Item:
@@ -189,6 +189,6 @@ def _size(items: Iterable[Item]) -> int:
             text = item.thinking + item.text + jsontext.as_text(item.tool_calls)
         else:
             text = text_of(item.get("content"))
-            size += _PICTURE_TOKENS * len(item.get("pictures", ()))
+            size += _PICTURE_TOKENS * len(item["pictures"]) if has_pictures(item) else 0
         size += _TOKEN.subn("", text)[1] + 5
     return size

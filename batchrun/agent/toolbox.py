@@ -16,6 +16,7 @@ from batchrun.agent.mcp.tools import McpCalls, McpTool
 from batchrun.core import jsontext, own_code
 from batchrun.core.errors import ToolError, ToolUnavailable
 from batchrun.core.messages import Json, Recorder, ToolCall
+from batchrun.core.pictures import Picture
 from batchrun.core.tool import Tool
 from batchrun.workspace.context import AttemptContext
 from batchrun_sandbox.errors import SandboxError
@@ -44,8 +45,10 @@ class Toolbox:
         started = time.monotonic()
         event: Json = {"id": call.id, "name": call.name, "arguments": call.arguments}
         event |= {"output": "Error: the job ended during this call.", "is_error": True}
+        pictures: tuple[Picture, ...] = ()
         try:
-            event |= {"output": await self._call(call) or EMPTY_RESULT, "is_error": False}
+            output, pictures = await self._call(call)
+            event |= {"output": output or EMPTY_RESULT, "is_error": False}
         except (ToolError, SandboxError) as exc:
             event["output"] = clip(f"Error: {exc}", self._context)
             if isinstance(exc, ToolUnavailable):
@@ -61,9 +64,10 @@ class Toolbox:
             "name": call.name,
             "content": event["output"],
             "is_error": event["is_error"],
+            **({"pictures": pictures} if pictures else {}),
         }
 
-    async def _call(self, call: ToolCall) -> str:
+    async def _call(self, call: ToolCall) -> tuple[str, tuple[Picture, ...]]:
         if (tool := self._tools.get(call.name)) is None:
             offer = (
                 f"The tools are: {', '.join(self._tools)}." if self._tools else "There are none."
@@ -77,9 +81,12 @@ class Toolbox:
         ):
             raise tool.refusal(miss)
         if isinstance(tool, McpTool):
-            return clip((await self._mcp.call(tool, arguments))[0], self._context)
-        if call.name in self._own:
-            return await self._call_own(tool, arguments)
+            text, pictures = await self._mcp.call(tool, arguments)
+            return clip(text, self._context), pictures
+        run = self._call_own if call.name in self._own else self._call_builtin
+        return await run(tool, arguments), ()
+
+    async def _call_builtin(self, tool: Tool, arguments: Json) -> str:
         function: Callable[[], Any] = partial(
             tool.function, *([self._context] if tool.wants_context else []), **arguments
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from enum import StrEnum
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 import msgspec
 
@@ -74,6 +74,11 @@ class Reply(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     original: bytes | None = None  # as JSON: further choices, logprobs and the like
 
 
+def has_pictures(item: Json | Reply) -> TypeGuard[Json]:
+    # A tuple, which a job's own messages, being JSON, cannot hold.
+    return isinstance(item, dict) and isinstance(item.get("pictures"), tuple)
+
+
 class Conversation(msgspec.Struct, frozen=True, gc=False):
     """One request's content. History is messages in OpenAI's chat shape, and earlier replies."""
 
@@ -82,6 +87,11 @@ class Conversation(msgspec.Struct, frozen=True, gc=False):
     tools: Sequence[Json]  # each has name, description and parameters
     schema: Json | None = None  # to enforce, if the server can do so beside the tools
     answer_now: bool = False  # tools may be given up for the sake of the schema
+
+    @property
+    def has_pictures(self) -> bool:
+        """Whether a tool's result has some."""
+        return any(has_pictures(item) for item in self.history)
 
 
 class Model(Protocol):

@@ -9,6 +9,7 @@ from batchrun.core.attachments import prompt_at, with_parts
 from batchrun.core.errors import JobFailed
 from batchrun.core.job import Job
 from batchrun.core.messages import Conversation, Json, Reply, ToolCall
+from batchrun.core.pictures import as_parts
 from batchrun.core.result import Reason
 from batchrun.providers.calls import make_call
 from batchrun.providers.endpoints import Endpoint
@@ -38,6 +39,7 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     terms: Terms = Terms()
     schema_refusals: int = 0
     contents: tuple[str, ...] = ()  # the job's attachments in base64; without them, references
+    has_whole_pictures: bool = False  # the same, for those in tools' results
 
     @property
     def profile(self) -> Profile:
@@ -58,7 +60,11 @@ class Request(msgspec.Struct, frozen=True, gc=False):
 
     def turns(self) -> Iterator[Json | Reply]:
         """The history behind one system message, since many chat templates allow no more."""
-        history = iter(self._with_attachments())
+        items = self._with_attachments()
+        if self.conversation.has_pictures:
+            apart = self.endpoint.protocol(self.job) == "chat"  # whose results hold only text
+            items = as_parts(items, self.has_whole_pictures, apart)
+        history = iter(items)
         if system := self.conversation.system:
             match self.conversation.history[0]:
                 case {"role": "system", "content": str(given)}:

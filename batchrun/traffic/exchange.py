@@ -39,12 +39,17 @@ class Exchange:
         self.begin_try()
 
     def load_attachments(self) -> None:
-        """Put them in `data`. `body`, which is traced, keeps its references. This blocks."""
+        """Put them, and tools' pictures, in `data`. `body`, which is traced, keeps its references.
+
+        This blocks.
+        """
         self.data = jsontext.encode(self.whole_body())
 
     def whole_body(self) -> Json:
         contents = tuple(each.read_base64() for each in self.request.job.attached)
-        return build_body(self.protocol, replace(self.request, contents=contents))
+        return build_body(
+            self.protocol, replace(self.request, contents=contents, has_whole_pictures=True)
+        )
 
     def begin_try(self) -> None:
         self.reader = self.wire.reader(self.request)

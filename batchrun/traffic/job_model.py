@@ -10,6 +10,7 @@ from batchrun.core.clock import Clock
 from batchrun.core.errors import JobFailed, Refused, TransientModelError
 from batchrun.core.job import Job
 from batchrun.core.messages import Conversation, Recorder, Reply, Usage
+from batchrun.core.pictures import without_pictures
 from batchrun.core.result import Reason
 from batchrun.core.threads import run_abandonable
 from batchrun.providers.protocols.registry import under_its_line
@@ -26,6 +27,7 @@ from batchrun.traffic.tracing import Traced
 from batchrun.traffic.vision import UNSURE
 
 _CONTROL_S = 60.0
+_BLIND = "The model did not take a tool's pictures, so it got only the text."
 
 
 class JobModel:
@@ -35,6 +37,7 @@ class JobModel:
         self.usage = Usage()
         self._job = under_its_line(job)
         self._has_failed_before = has_failed_before
+        self._is_blind = modelname.endpoint_of(job.model) == "local"  # to tools' pictures
         self._server = server = servers.by_model[job.model]
         self._bargain = Bargain(server.agreed, record)
         self._budget, self._record, self._price = budget, record, servers.prices[job.model]
@@ -50,6 +53,21 @@ class JobModel:
         return self._retried.retries
 
     async def reply(self, conversation: Conversation, clock: Clock) -> Reply:
+        if not conversation.has_pictures:
+            return await self._ask(conversation, clock)
+        if not self._is_blind:
+            try:
+                return await self._ask(conversation, clock)
+            except JobFailed as exc:
+                if exc.reason is not Reason.BAD_REQUEST:
+                    raise
+                self._is_blind = True
+                self._record("retry", {"error": str(exc)})
+        history = without_pictures(conversation.history)
+        reply = await self._ask(replace(conversation, history=history), clock)
+        return replace(reply, warnings=(*reply.warnings, _BLIND))
+
+    async def _ask(self, conversation: Conversation, clock: Clock) -> Reply:
         job, server = self._job, self._server
         name = modelname.split(job.model)[1]
         request = Request(job, conversation, name, server.endpoint, server.rules.stream)
@@ -62,7 +80,8 @@ class JobModel:
         case = Case(self._job.source_id, is_later_step, self._has_failed_before)
         exchange = Exchange(request, clock, case, self._server.replicas.all[0].connection)
         exchange.has_fallback = has_fallback
-        reply = await (self._send_attached if self._job.attached else self._sender.send)(exchange)
+        has_files = self._job.attached or request.conversation.has_pictures
+        reply = await (self._send_attached if has_files else self._sender.send)(exchange)
         if not reply.tool_calls:
             self._server.controls.note_worked(request)
         return reply

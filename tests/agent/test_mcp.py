@@ -24,7 +24,7 @@ from tests.support.helpers import (
     wait_until,
     write_jobs,
 )
-from tests.support.server import steps
+from tests.support.server import Raw, steps
 from tests.support.wire import Say, call
 
 SECRET = "canary-5ecret-value"
@@ -134,6 +134,9 @@ def test_results_of_each_kind_become_text(results):
         "Error: no such city": call("lab__refuse"),
         "inside": give({"type": "resource", "resource": {"uri": "a:b", "text": "inside"}}),
         "[n: a:b]": give({"type": "resource_link", "name": "n", "uri": "a:b"}),
+        "[image/png, 3 bytes, not shown]": give(
+            {"type": "image", "mimeType": "image/png", "data": "AAAA"}
+        ),
         "[audio/wav, 3 bytes, not shown]": give(
             {"type": "audio", "mimeType": "audio/wav", "data": "AAAA"}
         ),
@@ -142,6 +145,51 @@ def test_results_of_each_kind_become_text(results):
     assert told == list(cases)
     assert len(long) < 17_000
     assert odd.startswith("Error: ")
+
+
+NOTE, URL = "[image/png, 67 bytes]", f"data:image/png;base64,{mcp_server.PIXEL}"
+SOURCE = {"type": "base64", "media_type": "image/png", "data": mcp_server.PIXEL}
+
+
+@pytest.mark.parametrize(
+    ("model", "at", "key", "last_part"),
+    [
+        ("openai:m", -1, "content", {"type": "image_url", "image_url": {"url": URL}}),
+        (
+            "openai-responses:m",
+            -2,
+            "output",
+            {"type": "input_image", "image_url": URL, "detail": "auto"},
+        ),
+        ("anthropic:m", 0, "content", {"type": "image", "source": SOURCE}),
+        ("ollama:m", -2, "images", mcp_server.PIXEL),
+    ],
+)
+def test_a_picture_reaches_the_model_and_not_the_trace(one, server, model, at, key, last_part):
+    server.script = steps(Say(calls=[("lab__draw", {}), ("lab__a_b", {})]), Say("seen"))
+    row = one(lab(), model=model)
+    messages = server.requests[-1].messages
+    holders = messages[-1]["content"] if model == "anthropic:m" else messages
+    assert (holders[at][key][-1], row["output"], row["warnings"]) == (last_part, "seen", [])
+    if model == "openai:m":
+        assert column(messages, "role") == ["user", "assistant", "tool", "tool", "user"]
+    written = everything_in("run0").decode(errors="replace")
+    assert NOTE in written and mcp_server.PIXEL not in written
+
+
+@pytest.mark.parametrize("model", ["openai:m", "ollama:m"])
+def test_a_model_without_vision_is_told_of_the_picture_and_goes_on(one, server, model):
+    def script(request):
+        if mcp_server.PIXEL.encode() in request.data:
+            return Raw(400, {"error": {"message": "unknown variant `image_url`"}})
+        return then_repeat(call("lab__draw"), call("lab__draw"))(request)
+
+    server.script, server.shown = script, Raw(body={"capabilities": ["completion"]})
+    row = one(lab(), model=model)
+    assert json.loads(row["output"]) == [f"{NOTE}\n[These pictures cannot be shown to you.]"] * 2
+    assert "did not take a tool's pictures" in row["warnings"][0]
+    sent = sum(mcp_server.PIXEL.encode() in request.data for request in server.requests)
+    assert sent == (model == "openai:m")
 
 
 @pytest.mark.parametrize(

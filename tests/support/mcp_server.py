@@ -12,13 +12,29 @@ import sys
 import threading
 import time
 
+PIXEL = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
+)
 TREE = {
     "type": "object",
     "properties": {"root": {"$ref": "#/$defs/Node"}, "$ref": {"type": "string"}},
     "$defs": {"Node": {"type": "object", "properties": {"next": {"$ref": "#/$defs/Node"}}}},
     "anyOf": [{"required": ["root"]}],
 }
-NAMES = ["give", "pid", "env", "shell", "nap", "die", "refuse", "a.b", "a_b", "long" * 20, "tree"]
+NAMES = [
+    "give",
+    "draw",
+    "pid",
+    "env",
+    "shell",
+    "nap",
+    "die",
+    "refuse",
+    "a.b",
+    "a_b",
+    "long" * 20,
+    "tree",
+]
 writing = threading.Lock()
 
 
@@ -30,6 +46,8 @@ def call(name, arguments):
     match name:
         case "give":
             return arguments
+        case "draw":
+            return {"content": [{"type": "image", "mimeType": "image/png", "data": PIXEL}]}
         case "pid":
             return text(os.getpid())
         case "env":

@@ -71,7 +71,7 @@ class Connection:
         """Hold a call back from a process that is stuck in another, and may have to be ended."""
         if self._entry.type == "stdio":
             async with self._turn:
-                if self._in_flight or self._is_doubted:
+                if (self._in_flight or self._is_doubted) and not self.is_over:
                     await self._await_life_sign()
         elif self._entry.type == "sse":  # whose stream may have broken unnoticed
             with anyio.move_on_after(_LIFE_SIGN_S) as waiting:

@@ -6,8 +6,10 @@ from typing import Any
 
 from batchrun.core import jsontext
 from batchrun.core.messages import Json
+from batchrun.core.pictures import Picture, picture_of
 
 _MAX_REFERENCES = 2000
+_MAX_PICTURES = 8
 _UNREAD = ("$schema", "$id", "$defs", "definitions")
 
 
@@ -61,10 +63,10 @@ def _target(schema: Json, reference: str) -> Json:
     return node if isinstance(node, dict) else {}
 
 
-def read_result(result: Json) -> tuple[str, list[str]]:
-    """Its text, which notes whatever is not text, and its pictures as data URLs."""
+def read_result(result: Json) -> tuple[str, tuple[Picture, ...]]:
+    """Its text, which notes whatever is not text, and its pictures."""
     texts: list[str] = []
-    pictures: list[str] = []
+    pictures: list[Picture] = []
     for block in result.get("content", ()):
         match block:
             case {"text": str(text)} | {"resource": {"text": str(text)}}:
@@ -74,11 +76,14 @@ def read_result(result: Json) -> tuple[str, list[str]]:
             case {"data": str(data)} | {"resource": {"blob": str(data)}}:
                 kind = block.get("resource", block).get("mimeType") or "data"
                 note = f"{jsontext.shorten(kind, 60)}, {len(data.rstrip('=')) * 3 // 4:,} bytes"
-                texts.append(f"[{note}, not shown]")
+                has_room = kind.startswith("image/") and len(pictures) < _MAX_PICTURES
+                if picture := has_room and picture_of(data):
+                    pictures.append(picture)
+                texts.append(f"[{note}]" if picture else f"[{note}, not shown]")
     structured = result.get("structuredContent")
     if structured is not None and not _is_told(structured, texts):
         texts.append(jsontext.as_text(structured))
-    return "\n".join(texts), pictures
+    return "\n".join(texts), tuple(pictures)
 
 
 def _is_told(data: Any, texts: list[str]) -> bool:

@@ -16,6 +16,7 @@ from batchrun.core.errors import BatchrunError, ToolError, ToolUnavailable, Usag
 from batchrun.core.extras import needing
 from batchrun.core.job import BUILTIN_TOOLS
 from batchrun.core.messages import Json
+from batchrun.core.pictures import Picture
 from batchrun.core.tool import Tool
 from batchrun.settings.sources import Config
 from batchrun.workspace.context import AttemptContext
@@ -51,7 +52,7 @@ class McpCalls:
         self._context = context
         self._confined: dict[Server, Server] = {}
 
-    async def call(self, tool: McpTool, arguments: Json) -> tuple[str, list[str]]:
+    async def call(self, tool: McpTool, arguments: Json) -> tuple[str, tuple[Picture, ...]]:
         """The result's text and pictures."""
         context, server = self._context, tool.server
         if server.entry.sandbox:
