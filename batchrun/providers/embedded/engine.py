@@ -1,5 +1,6 @@
-"""The embedded engine's process: `engine.py MODEL PARENT_PID`, one JSON message a line.
+"""The embedded engine's process: `engine.py TASK MODEL PARENT_PID`, one JSON message a line.
 
+It fetches a model, quantizes one or serves one, so each step's memory goes with its process.
 It is run as a script and imports nothing from batchrun.
 """
 
@@ -20,7 +21,7 @@ Json = dict[str, Any]
 
 PR_SET_PDEATHSIG = 1
 _WEIGHT_FILES = ["*.safetensors", "*.json", "*.txt", "*.jinja", "*.model"]
-_SMALL_WEIGHTS_BYTES = 2**30
+_QUANTIZATION = "Q4K"
 _SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "min_p")
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 _CALL_MARK = "<tool_call>"
@@ -68,27 +69,38 @@ def download(name: str, channel: Channel) -> Path:
     return Path(snapshot_download(name, tqdm_class=Progress, **options))
 
 
-def load(name: str, channel: Channel) -> Any:
+def quantize(folder: Path, into: str) -> None:
     from mistralrs import ModelDType, Runner, Which
 
-    folder = Path(name) if os.path.isdir(name) else download(name, channel)
-    config = json.loads((folder / "config.json").read_text())
-    size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-    channel.send(status=f"Loading {name}")
-    # 16-bit arithmetic is very slow on a CPU. Large models are quantized; small ones, which
-    # would not survive that, run in 32 bits.
-    is_small = size < _SMALL_WEIGHTS_BYTES
+    # The engine holds all the weights at once, and would widen them to 32 bits first.
+    config = _config(folder)
+    stored = {"bfloat16": ModelDType.BF16, "float16": ModelDType.F16}
+    dtype = stored.get(config.get("dtype") or config.get("torch_dtype", ""), ModelDType.Auto)
+    which: Any = Which.Plain(str(folder), dtype=dtype, write_uqff=f"{into}/weights.uqff")
+    Runner(which=which, in_situ_quant=_QUANTIZATION, token_source="none")
+
+
+def load(name: str, folder: Path, is_small: bool, kept: str | None) -> Any:
+    from mistralrs import ModelDType, Runner, Which
+
     # SmolLM2's own chat template ignores tools.
-    is_smollm2 = "smollm2" in f"{name} {config.get('_name_or_path')}".lower()
-    which: Any = Which.Plain(str(folder), dtype=ModelDType.F32 if is_small else ModelDType.Auto)
-    runner = Runner(
+    is_smollm2 = "smollm2" in f"{name} {_config(folder).get('_name_or_path')}".lower()
+    which: Any = Which.Plain(
+        kept or str(folder),
+        dtype=ModelDType.F32 if is_small else ModelDType.Auto,
+        from_uqff="weights-0.uqff" if kept else None,  # the first shard leads to the rest
+    )
+    return Runner(
         which=which,
-        in_situ_quant=None if is_small else "Q4K",
+        in_situ_quant=None if is_small or kept else _QUANTIZATION,
         jinja_explicit=str(Path(__file__).with_name("smollm2.jinja")) if is_smollm2 else None,
         token_source="none",
     )
-    channel.send(context_tokens=config.get("max_position_embeddings"))
-    return runner
+
+
+def _config(folder: Path) -> Json:
+    config: Json = json.loads((folder / "config.json").read_text())
+    return config
 
 
 def generate(runner: Any, body: Json) -> Iterator[Json]:
@@ -142,7 +154,7 @@ def _as_plain_text(message: Json) -> Json:
 
 
 def main() -> None:
-    name, parent = sys.argv[1:]
+    task, name, parent = json.loads(sys.argv[1]), *sys.argv[2:]
     if sys.platform == "linux":
         # The listening thread cannot run while the engine loads.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -150,8 +162,20 @@ def main() -> None:
         return
     channel = Channel()
     try:
-        runner = load(name, channel)
-    except Exception as exc:  # noqa: BLE001
+        if task["step"] == "fetch":
+            folder = Path(name) if os.path.isdir(name) else download(name, channel)
+            channel.send(
+                folder=str(folder),
+                bytes=sum(path.stat().st_size for path in folder.glob("*.safetensors")),
+                context_tokens=_config(folder).get("max_position_embeddings"),
+            )
+        elif task["step"] == "quantize":
+            quantize(Path(task["folder"]), task["into"])
+            channel.send()
+        else:
+            runner = load(name, Path(task["folder"]), task["is_small"], task["kept"])
+            channel.send()
+    except BaseException as exc:  # noqa: BLE001 (the engine's panics are no Exception)
         is_full = getattr(exc, "errno", None) == errno.ENOSPC
         channel.send(failed=str(exc), reason="disk_full" if is_full else "unknown_model")
         os._exit(1)
