@@ -1,6 +1,7 @@
 """The Python interface. It prints nothing, and installs no signal handler."""
 
 import contextlib
+import json
 import os
 import tempfile
 import time
@@ -229,13 +230,14 @@ def _scorers(given: dict[str, Any]) -> list[Callable[..., Any]]:
 
 
 def _write_lines(jobs: Any, file: IO[bytes], row_name: Callable[[int], str] | None) -> None:
-    from batchrun.jobfile.readers.rows import line_of
+    from batchrun.jobfile.readers.rows import as_json, line_of
 
     if isinstance(jobs, Mapping) or hasattr(jobs, "columns"):
         raise UsageError("jobs takes a path, a pandas or polars frame, or dicts: [job].")
     for number, job in enumerate(jobs, 1):
         try:
-            file.write(line_of(job) + b"\n")
+            line = line_of(job) if row_name else json.dumps(job, default=as_json).encode()
+            file.write(line + b"\n")
         except (TypeError, ValueError, RecursionError) as exc:
             where = f"jobs: {row_name(number)}" if row_name else f"jobs:{number}"
             raise UsageError(f"{where}: {exc}. Give values that JSON can hold.") from exc

@@ -163,12 +163,14 @@ def test_columns_are_job_fields_and_an_empty_cell_is_unset(run, write):
         ("t.csv", b"prompt\nHi, you\nHi; me\n", [{"prompt": "Hi, you"}, {"prompt": "Hi; me"}]),
         ("t.csv", b'id, prompt\n1, "a, b"\n', [{"id": "1", "prompt": "a, b"}]),
         ("t.csv", b",prompt\n0,a\n", [{"column_1": "0", "prompt": "a"}]),
+        ("t.csv", b"PAR1,x\na,b\n", [{"PAR1": "a", "x": "b"}]),
+        ("t.parquet", parquet(pa.table({"x": [[float("nan")]]})), [{"x": [None]}]),
         ("t.csv", b"prompt,x\na\n", [{"prompt": "a", "x": ""}]),
         ("t.csv", b"Title\na;b\n1,5;2,5\n", [{"a": "1,5", "b": "2,5"}]),
         ("t.tsv", b'prompt\tx\n"Hi" I said\t"\n', [{"prompt": '"Hi" I said', "x": '"'}]),
         ("t.csv", b"prompt\n" + b"x" * 200_000, [{"prompt": "x" * 200_000}]),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_odd_tables(name, data, records):
     assert read(name, data) == records

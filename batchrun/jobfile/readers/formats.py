@@ -12,7 +12,10 @@ from batchrun.jobfile import lines
 from batchrun.jobfile.readers.rows import Reading, Row, Unreadable
 
 _GZIP = b"\x1f\x8b"
-_BINARY = {b"PK\x03\x04": "xlsx", b"PAR1": "parquet"}
+_BINARY = {
+    "xlsx": re.compile(rb"PK\x03\x04").match,
+    "parquet": re.compile(rb"PAR1[^ -~\t\r\n]").match,  # and not a column of that name
+}
 _REFUSED = {
     b"\xd0\xcf\x11\xe0": "is an .xls workbook, or has a password. Save it as a plain .xlsx.",
     b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it first.",
@@ -55,8 +58,8 @@ def _format(start: bytes, suffix: str) -> str:
     for magic, advice in _REFUSED.items():
         if start.startswith(magic):
             raise Unreadable(f"the file {advice}")
-    for magic, kind in _BINARY.items():
-        if start.startswith(magic) and not start[4:8].isalnum():
+    for kind, begins in _BINARY.items():
+        if begins(start):
             return kind
     # JSONL is JSONL under any name.
     if _is_json_line(start.removeprefix(codecs.BOM_UTF8)) or not start:

@@ -47,9 +47,16 @@ def as_json(value: Any) -> Any:
     return msgspec.to_builtins(value)
 
 
-_encode = json.JSONEncoder(default=as_json, ensure_ascii=False).encode
+_encode = json.JSONEncoder(default=as_json, ensure_ascii=False, allow_nan=False).encode
 
 
 def line_of(value: object) -> bytes:
+    """Strict JSON, in which NaN is null."""
+    try:
+        text = _encode(value)
+    except ValueError:
+        text = _encode(
+            json.loads(json.dumps(value, default=as_json), parse_constant=lambda _: None)
+        )
     # A lone surrogate can only be within a string, where its backslash form is JSON's too.
-    return _encode(value).encode(errors="backslashreplace")
+    return text.encode(errors="backslashreplace")
