@@ -18,7 +18,8 @@ import msgspec
 from batchrun.batching.vendor import NOT_RUN, Batch
 from batchrun.core.errors import RunStopped
 from batchrun.core.job import Job
-from batchrun.core.result import Spent, StopReason
+from batchrun.core.result import Result, Spent, Status, StopReason, timestamp
+from batchrun.core.verdicts import has_answer
 from batchrun.store.folder import LEDGER, RunFolder, sync_folder
 
 # The folder's lock already keeps others out. A request's status is null until it is collected.
@@ -67,7 +68,7 @@ class Collected(NamedTuple):
     body: bytes | None
 
 
-def _identity(job: Job) -> tuple[str, str]:
+def _identity(job: Job | Result) -> tuple[str, str]:
     return f"{job.request_key}#{job.sample}", job.id
 
 
@@ -104,7 +105,7 @@ class Ledger:
     def fact(self, name: str) -> Any:
         return self._value("SELECT value FROM facts WHERE name = ?", name)
 
-    def note(self, name: str, value: float) -> None:
+    def note(self, name: str, value: float | str) -> None:
         self._run("REPLACE INTO facts VALUES (?, ?)", name, value)
 
     def note_spent(self, spent: Spent) -> None:
@@ -118,14 +119,18 @@ class Ledger:
 
     # Jobs
 
-    def enrol(self, wanted: Iterable[Job], finished: Iterable[Job]) -> None:
-        """Name the jobs that this invocation asks for, and those that need nothing more."""
+    def enrol(self, wanted: Iterable[Job], rows: Iterable[Result]) -> None:
+        """Name the jobs that this invocation asks for. *rows* are as the last one left them."""
         with self.change():
             if self._value("SELECT 1 FROM requests"):
+                # A kill can come between a row and `retire`. Older rows may have other ids.
+                since = self.fact("enrolled_at")
+                new = (row for row in rows if (row.started_at or "") >= since)
                 self._db.executemany(
                     "DELETE FROM requests WHERE task = ? AND job = ? AND status NOT NULL",
-                    map(_identity, finished),
+                    (_identity(r) for r in new if r.status is Status.FAILED or has_answer(r)),
                 )
+            self.note("enrolled_at", timestamp())
             listed = ((job.index, *_identity(job)) for job in wanted)
             self._db.executemany("INSERT INTO jobs VALUES (?, ?, ?)", listed)
             self._run(_RENAMED)

@@ -6,7 +6,7 @@ when that batch has ended the job starts again. So a correction or a retry is ju
 
 import contextlib
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
 import anyio
@@ -25,6 +25,7 @@ from batchrun.runner.invocation import Invocation
 from batchrun.runner.job_runner import JobRunner, Writer
 from batchrun.runner.preflight import Prepared
 from batchrun.store.folder import RESULTS, RunFolder
+from batchrun.store.reader import StoredRun, decode_row, read_lines
 from batchrun.store.resume import Plan, Why
 from batchrun.store.writer import RunWriter
 from batchrun.traffic.metering import Budget
@@ -38,7 +39,12 @@ _ASKS = bytes(why not in (Why.NOT, Why.SCORING) for why in range(256))
 
 class Rounds:
     def __init__(
-        self, invocation: Invocation, prepared: Prepared, folder: RunFolder, plan: Plan
+        self,
+        invocation: Invocation,
+        prepared: Prepared,
+        folder: RunFolder,
+        earlier: StoredRun | None,
+        plan: Plan,
     ) -> None:
         """This blocks."""
         self._invocation, self._prepared, self._folder = invocation, prepared, folder
@@ -49,9 +55,8 @@ class Rounds:
         try:
             for batch in ledger.batches:
                 endpoint_of(batch, prepared.servers)
-            jobs, asks = prepared.jobs, plan.why.translate(_ASKS)
-            finished = bytes(s and not a for s, a in zip(jobs.selected, asks, strict=True))
-            ledger.enrol(plan.checked(jobs.where(asks)), plan.checked(jobs.where(finished)))
+            wanted = prepared.jobs.where(plan.why.translate(_ASKS))
+            ledger.enrol(plan.checked(wanted), plan.checked(_rows_of(earlier)))
         except BaseException:
             ledger.close(may_go=False)
             raise
@@ -182,6 +187,12 @@ class Rounds:
         if told != self._told:
             self._invocation.observer.status(told)
         self._told = told
+
+
+def _rows_of(run: StoredRun | None) -> Iterator[Result]:
+    if run:
+        with run.open_rows(RESULTS) as file:
+            yield from (row for _, row in read_lines(file, decode_row))
 
 
 class _Draft:

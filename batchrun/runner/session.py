@@ -71,7 +71,7 @@ class _Session:
         if self._settings.batch or (folder.path / LEDGER).exists():
             from batchrun.runner.rounds import Rounds
 
-            self._rounds = Rounds(invocation, prepared, folder, self._plan)
+            self._rounds = Rounds(invocation, prepared, folder, earlier, self._plan)
         self._manifest, self._index, self._waiting = open_folder(
             invocation, prepared, folder, earlier, self._plan, self._count
         )

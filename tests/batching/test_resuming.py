@@ -1,5 +1,6 @@
 """Leaving a batch with the vendor, and coming back for it."""
 
+import itertools
 import re
 import shlex
 import signal
@@ -131,6 +132,23 @@ def test_replies_of_edited_and_deselected_jobs_are_counted_and_kept(server, subm
     assert column(batch(["a", "b", "c"]).results(), "output") == ["echo: a", "echo: b", "echo: c"]
     assert server.paid == ["a", "b", "c", "edited"]
     assert manifest_of()["spent"]["tokens"] == 4 * 15
+    assert not Path("out/batches.sqlite").exists()
+
+
+def test_replies_that_a_kill_left_behind_are_not_used_again(server, submit, batch, monkeypatch):
+    serials, failure = itertools.count(), error(500, "Oops.")
+    server.script = lambda r: (
+        failure if (r.prompt, r.tries) == ("x", 1) else Say(str(next(serials)))
+    )
+    jobs = [{"prompt": "twin"}, {"prompt": "twin"}, {"prompt": "x"}]
+    submit(jobs)
+    with monkeypatch.context() as patch:
+        patch.setattr("batchrun.batching.ledger.Ledger.retire", lambda *_: None)
+        batch(jobs, only=["1", "3"], retries=0)
+
+    rows = list(batch([{"prompt": "new"}, *jobs], retries=0).results())
+
+    assert sorted(column(rows, "output")) == ["0", "1", "2", "3"]
     assert not Path("out/batches.sqlite").exists()
 
 
