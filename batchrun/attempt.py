@@ -1,47 +1,47 @@
-"""One try at a job: fill a fresh workspace, take the turn, keep the outputs, check, clean up."""
+"""One try at a job: lay out a workspace, take the turn, keep what it made, check, clean up."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 
-import anyio.to_thread
+import anyio
+from msgspec.structs import replace
 
 from batchrun.agent.toolbox import Toolbox
 from batchrun.agent.turn import run_turn
-from batchrun.core import jsontext
 from batchrun.core.clock import Clock
 from batchrun.core.errors import JobFailed
 from batchrun.core.job import Job
 from batchrun.core.messages import Model, Recorder
 from batchrun.core.outcome import Outcome
-from batchrun.core.result import Reason
+from batchrun.core.result import LIMITS, Reason
 from batchrun.scoring.check import run_check
+from batchrun.scoring.isolation import run_check_apart
 from batchrun.scoring.stage import decide
-from batchrun.workspace import snapshot, staging
+from batchrun.workspace.changes import Baseline
 from batchrun.workspace.context import AttemptContext
-from batchrun.workspace.host import Host
+from batchrun.workspace.harvest import Harvest
 from batchrun.workspace.room import NoRoom
-from batchrun_sandbox.errors import SandboxError
+from batchrun.workspace.staging import Transfer
+from batchrun.workspace.starting.start import Start
+from batchrun.workspace.starting.states import States
 from batchrun_sandbox.workspace import NO_ROOM
 
 
 async def run_attempt(
-    host: Host,
-    job: Job,
-    model: Model,
-    record: Recorder,
-    transfer: staging.Transfer,
-    outcome: Outcome,
+    states: States, job: Job, model: Model, record: Recorder, transfer: Transfer, outcome: Outcome
 ) -> None:
-    """Fill in *outcome*. However this ends, outputs are kept and the workspace is removed."""
-    async with host.room.lend(job, outcome) as workspace:
-        context = AttemptContext(job, host, workspace, Clock(job.limits.timeout))
-        outputs = job.outputs
+    """Fill in *outcome*. However this ends, artifacts are kept and the workspace is removed."""
+    async with _lent(states, job, transfer, record, outcome) as (context, start):
+        harvest = Harvest(start, context.workspace, outcome)
+        baseline, outputs = None, job.outputs
         try:
             with _failing(outcome):
-                if job.files or job.inputs:
-                    await _stage(context, transfer)
+                baseline = await start.lay_out(context.workspace)
+                for warning in start.warnings:
+                    outcome.warn(warning)
                 if job.answered:
+                    await start.restore(context.workspace)
                     outcome.output, outcome.data = job.answered
                 else:
                     toolbox = Toolbox(context, record)
@@ -50,23 +50,61 @@ async def run_attempt(
             outputs = ()  # they may be cut short
             raise
         finally:
-            # Before the check, whose hidden files are not the job's outputs.
-            if outputs:
-                outcome.artifacts = await _keep(context, outputs, "artifacts", transfer, outcome)
-        when, before = "never" if job.answered else host.settings.keep_workspace, None
-        if when != "never" and workspace.folders:
-            before = await host.disk.run(snapshot.take, workspace)
-        if job.check and outcome.reason is None:
-            record("scoring", {})
-            with _failing(outcome):
-                rules = {"check": partial(run_check, context, record, outcome)}
-                answer = outcome.output or "", outcome.data
-                [outcome.check] = await decide(job, *answer, rules, host.matcher)
-        if when == "always" or (when == "failed" and _may_not_pass(job, outcome)):
-            kept = await _keep(context, ("**",), "workspaces", transfer, outcome)
-            if workspace.folders:
-                described = await host.disk.run(snapshot.describe, before or {}, workspace, kept)
-                record("workspace", described)
+            await _end_processes(context)
+            # Before the check, whose hidden files are not the job's.
+            if not job.answered and (outputs or job.from_repo):
+                event = await states.host.disk.run(harvest.keep_artifacts, outputs, baseline)
+                if event:
+                    record("patch", event)
+        when = "never" if job.answered else states.host.settings.keep_workspace
+        if when != "never" and baseline:
+            await states.host.disk.run(harvest.note_turns_end, baseline)
+        may_check = outcome.reason is None or (job.check_always and outcome.reason in LIMITS)
+        if job.check and baseline and may_check:
+            await _check(context, start, baseline, record, outcome)
+        is_kept = when == "always" or (when == "failed" and _may_not_pass(job, outcome))
+        if is_kept and (event := await states.host.disk.run(harvest.keep_workspace)):
+            record("workspace", event)
+
+
+async def run_shell(states: States, job: Job, transfer: Transfer, term: str) -> int:
+    """A shell on the terminal, in the workspace that *job* restores. Raises JobFailed."""
+    async with _lent(states, job, transfer, lambda *_: None, Outcome()) as (context, start):
+        await start.lay_out(context.workspace)
+        await start.restore(context.workspace)
+        return await states.host.commands.interact(context.workspace, term)
+    raise JobFailed(Reason.DISK_LIMIT, "TMPDIR is full. Set it to a larger disk.")
+
+
+@contextlib.asynccontextmanager
+async def _lent(
+    states: States, job: Job, transfer: Transfer, record: Recorder, outcome: Outcome
+) -> AsyncIterator[tuple[AttemptContext, Start]]:
+    # The room lends a real folder only to a job that has tools or files.
+    asking = replace(job, inputs=("start",)) if job.is_built else job
+    with contextlib.closing(Start(states, job, transfer, record)) as start:
+        async with states.host.room.lend(asking, outcome) as workspace:
+            yield AttemptContext(job, states.host, workspace, Clock(job.limits.timeout)), start
+
+
+async def _check(
+    context: AttemptContext, start: Start, baseline: Baseline, record: Recorder, outcome: Outcome
+) -> None:
+    job = context.job
+    if outcome.reason is None:
+        record("scoring", {})
+    with _failing(outcome):
+        run = run_check_apart if job.check_from else run_check
+        rules = {"check": partial(run, context, start, baseline, record, outcome)}
+        answer = outcome.output or "", outcome.data
+        [outcome.check] = await decide(job, *answer, rules, context.host.matcher)
+    await _end_processes(context)
+
+
+async def _end_processes(context: AttemptContext) -> None:
+    if context.job.runs_commands:
+        with anyio.CancelScope(shield=True):
+            await context.host.commands.end(context.workspace)
 
 
 def _may_not_pass(job: Job, outcome: Outcome) -> bool:
@@ -87,24 +125,3 @@ def _failing(outcome: Outcome) -> Iterator[None]:
         if exc.errno in NO_ROOM:
             raise NoRoom(*exc.args) from exc
         raise
-
-
-async def _stage(context: AttemptContext, transfer: staging.Transfer) -> None:
-    try:
-        await anyio.to_thread.run_sync(staging.fill, context.workspace, context.job.files, transfer)
-    except (SandboxError, ValueError) as exc:
-        message = jsontext.repair_text(f"The job's files cannot be put in place: {exc}")
-        raise JobFailed(Reason.INVALID_JOB, message) from exc
-
-
-async def _keep(
-    context: AttemptContext,
-    globs: tuple[str, ...],
-    area: str,
-    transfer: staging.Transfer,
-    outcome: Outcome,
-) -> list[str]:
-    max_bytes = context.host.settings.max_workspace_size
-    return await context.host.disk.run(
-        staging.keep, context.workspace, globs, area, transfer, max_bytes, outcome
-    )

@@ -60,7 +60,7 @@ def test_every_link_leads_somewhere():
 
 def test_every_flag_exists(monkeypatch):
     monkeypatch.setenv("COLUMNS", "300")
-    commands = ["run", "check", "summary", "show", "diff", "export"]
+    commands = ["run", "check", "summary", "show", "diff", "export", "cache"]
     offered = set(re.findall(r"--[a-z-]+", "".join(cli(c, "--help").stdout for c in commands)))
     of_other_programs = r".*(ray start|get-auth-token|SBATCH|systemctl|tests\.benchmarks).*"
     for page in PAGES:

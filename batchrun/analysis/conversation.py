@@ -65,8 +65,8 @@ def passages(event: Json) -> Iterator[Passage]:
         case "retry":
             title = "another attempt" if "next_attempt" in event else "retry"
             yield Passage("problem", title, event["error"] or "")
-        case "check":
-            title = f"check, {event['stopped'] or 'exit code ' + str(event['exit_code'])}"
+        case "check" | "setup" as kind:
+            title = f"{kind}, {event['stopped'] or 'exit code ' + str(event['exit_code'])}"
             text = f"$ {event['command']}\n{event['output']}"
             yield Passage("result" if event["exit_code"] == 0 else "problem", title, text)
         case "error":

@@ -95,8 +95,9 @@ def _closing_lines(ending: "Ending") -> list[str]:
     facts += [f"{tally.pending:,} pending"] if tally.pending else []
     facts += [f"{tally.passed:,} of {tally.checked:,} passed"] if tally.checked else []
     facts += [f"{tally.warned:,} with warnings"] if tally.warned else []
-    facts += [f"{tally.tokens:,} tokens"] if tally.tokens else []
-    facts += [wording.dollars(tally.cost_usd)] if tally.cost_usd else []
+    if not ending.is_idle:
+        facts += [f"{tally.tokens:,} tokens"] if tally.tokens else []
+        facts += [wording.dollars(tally.cost_usd)] if tally.cost_usd else []
     lines = [f"{', '.join(facts)} in {wording.seconds(ending.duration_s)}"]
     if tally.reused:
         lines.append(

@@ -6,7 +6,7 @@ import io
 import itertools
 import pickle
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import anyio
 import anyio.to_thread
@@ -15,18 +15,18 @@ from msgspec.structs import replace
 from batchrun.agent.mcp.tools import McpTool
 from batchrun.cluster.pool import Pool
 from batchrun.cluster.relay import Relay
-from batchrun.cluster.worker import Input, Step
+from batchrun.cluster.worker import Sent, Step
 from batchrun.core import jsontext
 from batchrun.core.clock import Clock
+from batchrun.core.entries import Entry
 from batchrun.core.errors import JobFailed, RunStopped, UsageError
 from batchrun.core.job import Job
 from batchrun.core.messages import Json, Model, Recorder
 from batchrun.core.outcome import Outcome
 from batchrun.core.own_code import MODULE_PREFIX
-from batchrun.core.result import Reason
 from batchrun.core.tool import Tool
 from batchrun.settings.declarations import Settings
-from batchrun.workspace.staging import Transfer
+from batchrun.workspace.staging import Part, Transfer
 
 _COMMANDS_PER_CORE = 4
 
@@ -59,15 +59,16 @@ class Cluster:
     async def run_attempt(
         self, job: Job, model: Model, record: Recorder, transfer: Transfer, outcome: Outcome
     ) -> None:
-        try:
-            inputs = await anyio.to_thread.run_sync(_read_inputs, transfer) if job.inputs else []
-        except ValueError as exc:
-            return outcome.fail(Reason.INVALID_JOB, f"The job's files cannot be read: {exc}")
         key, clock = next(self._keys), Clock(job.limits.timeout)
         is_open = True
         try:
-            step = await self._pool.call("begin", key, job, inputs)
+            step = await self._pool.call("begin", key, job)
             while await _absorb(step, record, transfer, outcome):
+                if step.wants:
+                    step = await self._pool.call(
+                        "answer", key, await _read(transfer, step.wants), 0
+                    )
+                    continue
                 clock.left_s = step.left_s
                 try:
                     answer = await model.reply(step.conversation, clock)
@@ -104,23 +105,33 @@ def _pickled(tools: Mapping[str, Tool]) -> bytes:
         ) from exc
 
 
-def _read_inputs(transfer: Transfer) -> list[Input]:
-    inputs = []
-    for name, is_executable, file in transfer.inputs():
-        with file:
-            inputs.append((name, is_executable, file.read()))
-    return inputs
+async def _read(transfer: Transfer, part: Part) -> list[Sent] | ValueError:
+    def read(entries: Iterable[Entry]) -> list[Sent]:
+        sent = []
+        for name, mode, file in entries:
+            with file:
+                sent.append((name, mode, file.read()))
+        return sent
+
+    try:
+        return await anyio.to_thread.run_sync(read, await transfer.fetch(part))
+    except ValueError as exc:
+        return ValueError(str(exc))
 
 
 async def _absorb(step: Step, record: Recorder, transfer: Transfer, outcome: Outcome) -> bool:
     """Take a worker's news into the run. Returns whether the attempt goes on."""
     for kind, fields in step.events:
         record(kind, fields)
+    # The worker knows an artifact only by its name.
+    paths = {path.split("/", 2)[-1]: path for path in outcome.artifacts}
     for field in outcome.__struct_fields__:
         setattr(outcome, field, getattr(step.outcome, field))
-    outcome.artifacts = []
-    for area, name, content in sorted(step.kept):
+    names, outcome.artifacts = outcome.artifacts, []
+    for area, (name, mode, content) in step.kept:
+        entry = Entry(name, mode, io.BytesIO(content))
         with anyio.CancelScope(shield=True):
-            path = await anyio.to_thread.run_sync(transfer.keep, area, name, io.BytesIO(content))
-        outcome.artifacts += [path] if area == "artifacts" else []
-    return step.conversation is not None
+            path = await anyio.to_thread.run_sync(transfer.keep, area, entry)
+        paths |= {name: path} if area == "artifacts" else {}
+    outcome.artifacts = [paths[name] for name in names if name in paths]
+    return step.asks

@@ -10,11 +10,11 @@ from typing import Any
 import anyio
 import anyio.to_thread
 
-from batchrun.cluster.worker import Input, Step, Worker
+from batchrun.cluster.worker import Answer, Step, Worker
 from batchrun.core import jsontext
-from batchrun.core.errors import JobFailed, RunStopped, UsageError, WorkerLost
+from batchrun.core.errors import RunStopped, UsageError, WorkerLost
 from batchrun.core.job import Job
-from batchrun.core.messages import Json, Reply
+from batchrun.core.messages import Json
 from batchrun.core.result import StopReason
 from batchrun.core.threads import run_abandonable
 from batchrun.settings.declarations import Settings
@@ -112,16 +112,16 @@ class Pool:
         message = f"Ray has had no free CPU for {patience_s:g} s. Check `ray status`."
         raise RunStopped(StopReason.SERVER_DOWN, message)
 
-    async def begin(self, key: int, job: Job, inputs: list[Input]) -> Step:
+    async def begin(self, key: int, job: Job) -> Step:
         try:
             handle = await self._least_busy(self._settings.outage_timeout)
         except UsageError as exc:
             raise RunStopped(StopReason.SERVER_DOWN, str(exc)) from exc
         self._by_attempt[key] = handle
         handle.attempts += 1
-        return await self._step(key, handle.actor.begin, job, inputs)
+        return await self._step(key, handle.actor.begin, job)
 
-    async def answer(self, key: int, answer: Reply | JobFailed, left_s: float) -> Step:
+    async def answer(self, key: int, answer: Answer, left_s: float) -> Step:
         return await self._step(key, self._by_attempt[key].actor.answer, answer, left_s)
 
     async def abort(self, key: int) -> Step | None:
@@ -140,7 +140,7 @@ class Pool:
         except self._ray.exceptions.RayError as exc:
             await self._replace(self._forget(key))
             raise WorkerLost("The Ray worker died, perhaps for want of memory.") from exc
-        if step.conversation is None:
+        if not step.asks:
             self._forget(key)
         return step
 

@@ -8,8 +8,7 @@ import io
 import os
 import pickle
 import tempfile
-from collections.abc import Iterator, Mapping
-from typing import BinaryIO
+from collections.abc import Iterable, Mapping
 
 import anyio
 import anyio.to_thread
@@ -18,6 +17,7 @@ import msgspec
 from batchrun.agent.mcp.tools import close_all, servers_of
 from batchrun.attempt import run_attempt
 from batchrun.core.clock import Clock
+from batchrun.core.entries import Entry
 from batchrun.core.errors import JobFailed
 from batchrun.core.job import Job
 from batchrun.core.messages import Conversation, Json, Reply
@@ -26,8 +26,12 @@ from batchrun.core.result import timestamp
 from batchrun.core.tool import Tool
 from batchrun.settings.declarations import Settings
 from batchrun.workspace.host import Host, HostSettings
+from batchrun.workspace.staging import Part
+from batchrun.workspace.starting.states import States
 
-Input = tuple[str, bool, bytes]
+# An entry's name, mode and content.
+Sent = tuple[str, int, bytes]
+Answer = Reply | JobFailed | list[Sent] | ValueError
 
 
 class Step(msgspec.Struct):
@@ -35,28 +39,32 @@ class Step(msgspec.Struct):
 
     outcome: Outcome
     events: list[tuple[str, Json]] = []
-    kept: list[tuple[str, str, bytes]] = []
+    kept: list[tuple[str, Sent]] = []
     conversation: Conversation | None = None
     left_s: float = 0.0
+    wants: Part | None = None
     error: Exception | None = None
+
+    @property
+    def asks(self) -> bool:
+        return self.conversation is not None or self.wants is not None
 
 
 class _Attempt:
     """An attempt's model, recorder and transfer, all three of which lead to the driver."""
 
-    def __init__(self, host: Host, job: Job, inputs: list[Input]) -> None:
-        self._inputs = inputs
+    def __init__(self, states: States, job: Job) -> None:
         self._step = Step(Outcome())
         self._steps: asyncio.Queue[Step] = asyncio.Queue()
-        self.answers: asyncio.Queue[tuple[Reply | JobFailed, float]] = asyncio.Queue()
+        self.answers: asyncio.Queue[tuple[Answer, float]] = asyncio.Queue()
         self.scope = anyio.CancelScope()
-        self.task = asyncio.create_task(self._run(host, job))
+        self.task = asyncio.create_task(self._run(states, job))
         self.last = self._step
 
-    async def _run(self, host: Host, job: Job) -> None:
+    async def _run(self, states: States, job: Job) -> None:
         try:
             with self.scope:
-                await run_attempt(host, job, self, self._record, self, self._step.outcome)
+                await run_attempt(states, job, self, self._record, self, self._step.outcome)
         except Exception as exc:  # noqa: BLE001
             self._step.error = exc
         self.last = self._step
@@ -72,19 +80,25 @@ class _Attempt:
         answer, clock.left_s = await self.answers.get()
         if isinstance(answer, JobFailed):
             raise answer
+        assert isinstance(answer, Reply)
         return answer
+
+    async def fetch(self, part: Part) -> Iterable[Entry]:
+        step, self._step = self._step, Step(self._step.outcome)
+        step.wants = part
+        self._steps.put_nowait(step)
+        answer, _ = await self.answers.get()
+        if isinstance(answer, ValueError):
+            raise answer
+        assert isinstance(answer, list)
+        return [Entry(name, mode, io.BytesIO(content)) for name, mode, content in answer]
 
     def _record(self, kind: str, fields: Json) -> None:
         self._step.events.append((kind, {**fields, "at": timestamp()}))
 
-    def inputs(self) -> Iterator[tuple[str, bool, BinaryIO]]:
-        while self._inputs:
-            name, is_executable, content = self._inputs.pop(0)
-            yield name, is_executable, io.BytesIO(content)
-
-    def keep(self, area: str, name: str, file: BinaryIO) -> str:
-        self._step.kept.append((area, name, file.read()))
-        return name
+    def keep(self, area: str, entry: Entry) -> str:
+        self._step.kept.append((area, (entry.name, entry.mode, entry.file.read())))
+        return entry.name
 
 
 class Worker:
@@ -93,6 +107,7 @@ class Worker:
         tools = {tool.name: tool for tool in made}
         self._mcp_servers = servers_of(made)
         self._host = Host(HostSettings.of(settings), tools, tempfile.gettempdir())
+        self._settings = settings
         self._attempts: dict[int, _Attempt] = {}
 
     async def probe(self, variables: Mapping[str, str] | None) -> Json | None:
@@ -101,15 +116,16 @@ class Worker:
         for server in self._mcp_servers:
             if not server.entry.sandbox:
                 await server.connect()
+        self._states = States(self._host, self._settings, variables or {}, os.environ)
         if variables is None:
             return None
         return await self._host.enable_commands(variables, os.environ.get("PATH", ""))
 
-    async def begin(self, key: int, job: Job, inputs: list[Input]) -> Step:
-        self._attempts[key] = _Attempt(self._host, job, inputs)
+    async def begin(self, key: int, job: Job) -> Step:
+        self._attempts[key] = _Attempt(self._states, job)
         return await self._next_step(key)
 
-    async def answer(self, key: int, answer: Reply | JobFailed, left_s: float) -> Step:
+    async def answer(self, key: int, answer: Answer, left_s: float) -> Step:
         self._attempts[key].answers.put_nowait((answer, left_s))
         return await self._next_step(key)
 
@@ -123,9 +139,10 @@ class Worker:
     async def close(self) -> None:
         await close_all(self._mcp_servers)
         self._host.close()
+        self._states.close()
 
     async def _next_step(self, key: int) -> Step:
         step = await self._attempts[key].next_step()
-        if step.conversation is None:
+        if not step.asks:
             self._attempts.pop(key, None)
         return step

@@ -1,7 +1,7 @@
 """A job, with every setting resolved."""
 
 import operator
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -9,6 +9,7 @@ from batchrun.core.attachments import Attachment
 
 FILE_TOOLS = ("read_file", "write_file", "edit_file", "list_files")
 BUILTIN_TOOLS = (*FILE_TOOLS, "bash", "get_current_time")
+START_FIELDS = ("from_repo", "files", "inputs", "inputs_digest", "setup_command", "setup_timeout")
 TEXT_RULES = ("expect", "expect_regex", "expect_exact", "expect_number", "expect_data")
 RULE_FIELDS = (*TEXT_RULES, "check", "expect_rubric")
 _rule_values, _NO_RULES = operator.attrgetter(*RULE_FIELDS), (None,) * len(RULE_FIELDS)
@@ -60,7 +61,11 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
     tools: tuple[str, ...] = ()
     files: dict[str, str] = {}
     inputs: tuple[str, ...] = ()
+    inputs_digest: str | None = None  # of their exact content, where a set-up is cached by it
     outputs: tuple[str, ...] = ()
+    from_repo: str | None = None  # as REAL_PATH@COMMIT
+    setup_command: str | None = None
+    setup_timeout: float = 600.0
     schema: dict[str, Any] | None = None
     expect: str | None = None
     expect_regex: str | None = None
@@ -73,8 +78,13 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
     check: str | None = None
     check_files: dict[str, str] = {}
     check_timeout: float | None = None
+    check_from: tuple[str, ...] = ()
+    check_inputs: tuple[str, ...] = ()
+    check_inputs_digest: str | None = None
+    check_always: bool | None = None  # never False, which would change fingerprints
     scorers: dict[str, str] = {}  # each one's name, and a digest of its code
     answered: tuple[str, Any] | None = None  # output and data, where only the check is left to do
+    restore: Literal["patch", "kept", "all"] | None = None  # and where that finds the turn's work
     compact: bool = False
     temperature: float | None = None
     seed: int | None = None
@@ -96,4 +106,13 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
 
     @property
     def runs_commands(self) -> bool:
-        return "bash" in self.tools or self.check is not None
+        return "bash" in self.tools or self.check is not None or self.setup_command is not None
+
+    @property
+    def commit(self) -> str:
+        return (self.from_repo or "").rpartition("@")[2]
+
+    @property
+    def is_built(self) -> bool:
+        """Whether its starting state comes from the cache."""
+        return bool(self.from_repo or self.setup_command)

@@ -27,6 +27,7 @@ class Reason(StrEnum):
     EMPTY_ANSWER = "empty_answer"
     INVALID_OUTPUT = "invalid_output"
     CHECK_ERROR = "check_error"
+    SETUP_ERROR = "setup_error"
     DISK_LIMIT = "disk_limit"
     BAD_REQUEST = "bad_request"
     SERVER_ERROR = "server_error"
@@ -34,6 +35,11 @@ class Reason(StrEnum):
     INTERNAL_ERROR = "internal_error"
 
 
+# A turn that ends so has left work that `check_always` can judge.
+LIMITS = (
+    *(Reason.STEP_LIMIT, Reason.TOOL_LIMIT, Reason.TOKEN_LIMIT, Reason.TIMEOUT),
+    *(Reason.TRUNCATED, Reason.CONTEXT_OVERFLOW),
+)
 # How a check_error begins when the check was not at fault, so that a resume repeats it.
 NO_VERDICT = "The check gave no verdict."
 

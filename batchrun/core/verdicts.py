@@ -1,6 +1,7 @@
 """How verdicts, and the wait for them, are written in a row."""
 
-from batchrun.core.result import Reason, Result, Status, Verdict
+from batchrun.core.job import Job
+from batchrun.core.result import LIMITS, Reason, Result, Status, Verdict
 
 # How the error began in rows of version 0.1 whose answer was whole, and which have no verdicts.
 _OF_A_RULE = ("The check ", "The answer could not be matched against expect")
@@ -8,7 +9,7 @@ _OF_A_RULE = ("The check ", "The answer could not be matched against expect")
 
 def has_answer(row: Result) -> bool:
     """Whether the turn ended well, whatever has become of the scoring."""
-    if row.status is Status.OK or row.scores:
+    if row.status is Status.OK or (row.scores and row.reason not in LIMITS):
         return True
     return row.reason == Reason.CHECK_ERROR and (row.error or "").startswith(_OF_A_RULE)
 
@@ -25,6 +26,16 @@ def settle(row: Result, verdicts: list[Verdict]) -> None:
     if verdicts:
         row.passed = all(verdict.passed for verdict in verdicts)
         row.score = sum(verdict.score or 0.0 for verdict in verdicts) / len(verdicts)
+
+
+def is_checked_anyway(job: Job, row: Result) -> bool:
+    return bool(job.check_always) and row.status is Status.FAILED and row.reason in LIMITS
+
+
+def settle_at_limit(row: Result, check: Verdict | None) -> None:
+    """Give a row that stays failed the verdict of its check, if there is one."""
+    row.scores = [check] if check else []
+    row.passed, row.score = bool(check and check.passed), check.score if check else None
 
 
 def await_scores(row: Result, rules: list[str]) -> None:

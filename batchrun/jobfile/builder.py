@@ -15,6 +15,7 @@ from batchrun.jobfile import advice, batch_lines, fingerprint
 from batchrun.jobfile.attachments import Attachments
 from batchrun.jobfile.inputs import Inputs
 from batchrun.jobfile.messages import check_messages
+from batchrun.jobfile.repos import Repos
 from batchrun.jobfile.rules import RunRules
 from batchrun.jobfile.variants import Variant, overrule, variants_of
 from batchrun.providers.profiles import PROFILES
@@ -42,6 +43,16 @@ _PARSERS = {name: OPTIONS[name].parse for name in JOB_FIELDS} | {
     "model": parsers.filled_text,
     "expect_regex": parsers.regex,
 }
+_LOOK_ALIKES = {
+    "repo": "To start from a checkout, use from_repo.",
+    "repository": "To start from a checkout, use from_repo.",
+    "cwd": "To start from a folder, use from_repo or inputs.",
+    "setup": "To run a command before the turn, use setup_command.",
+    "patch": "A job with from_repo leaves its own as changes.patch.",
+    **dict.fromkeys(
+        ("image", "images"), "To send pictures to the model, name their files in attach."
+    ),
+}
 _TASK = frozenset(("prompt", "messages"))
 _KNOWN = frozenset((*_PARSERS, *_TASK))
 
@@ -65,8 +76,9 @@ class JobBuilder:
         self._all_tools = (*BUILTIN_TOOLS, *own_tools)
         self._odd_names: set[str] = set()
         self.warnings: list[str] = []
-        self.inputs = Inputs(config)
         self._attachments = Attachments(config)
+        self.inputs = Inputs(config, self._warn_once)
+        self._repos = Repos(config, self.inputs, self._warn_once)
         self._fillers: dict[bytes, Any] = {}
         self.variant: Variant | None = None
         self.variants = [self]
@@ -175,6 +187,10 @@ class JobBuilder:
             values["params"] = params | values.get("params", {})
         self._rules.complete(values)
         _check_turns(values, limits, is_batch_line=batch_line is not None)
+        if "from_repo" in values:
+            values["from_repo"] = self._repos.pin(values["from_repo"])
+        if "setup_command" in values and values["inputs"]:
+            values["inputs_digest"] = self.inputs.exact_digest("inputs", values["inputs"])
         if extra:
             self._note_odd_names(extra)
             values["metadata"] = (
@@ -298,8 +314,8 @@ class JobBuilder:
                 continue
             self._odd_names.add(name)
             word = name.lower()[:40]
-            if word in ("image", "images"):
-                advice = "To send pictures to the model, name their files in attach."
+            if word in _LOOK_ALIKES:
+                advice = _LOOK_ALIKES[word]
             elif near := difflib.get_close_matches(word, _KNOWN, n=1, cutoff=0.8):
                 advice = f"Did you mean {near[0]}?"
             elif word in OPTIONS:

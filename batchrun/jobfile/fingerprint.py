@@ -15,7 +15,7 @@ from batchrun.settings.declarations import Shapes, job_fields
 
 VERSION = "v1"
 _ASKED = ("messages", *job_fields(shapes=Shapes.REQUEST))
-_RULES = (*job_fields(shapes=Shapes.SCORE), "judge_model", "scorers")
+_RULES = (*job_fields(shapes=Shapes.SCORE), "check_inputs_digest", "judge_model", "scorers")
 _OF_THE_CHECK = tuple(name for name in _RULES if name.startswith(("check", "answer_from")))
 # Not job.CAP_FIELDS: a name added there must not change any fingerprint.
 _CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -31,6 +31,8 @@ def with_keys(job: Job, inputs_digest: str | None) -> Job:
         asked["inputs"] = inputs_digest
     if job.attach:
         asked["attach"] = [each.part(each.sha256) for each in job.attached]
+    if job.from_repo:
+        asked["from_repo"] = job.commit
     if job.batch_line:
         asked["request"] = {k: v for k, v in job.batch_line.body.items() if k not in _CAPS}
     key, rules = of_value(asked), _set_fields(job, _RULES)

@@ -1,57 +1,109 @@
-"""Which files a job's `inputs` name.
+"""Which files a job's `inputs` or `check_inputs` name.
 
 They lie under the jobs file's folder or an --allow-read folder, also after links are followed.
 Secrets and run folders are refused when named, and left out of a folder that holds them.
 """
 
+import contextlib
 import functools
 import hashlib
+import io
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from batchrun.core import jsontext
+from batchrun.core.entries import EXECUTABLE, FILE, LINK, Entry, stays_inside
 from batchrun.settings.sources import CONFIG_NAME, Config
 
 MAX_DEPTH = 60
+_SAMPLES = (".env.example", ".env.sample", ".env.template", ".env.dist")
 
 
 class Inputs:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, warn: Callable[[str], None] = lambda warning: None) -> None:
         self._settings = settings = config.settings
+        self.tmpdir = config.tmpdir
         self._base = config.base.resolve()
         self._secret_files = config.secret_files
         self._roots = [Path(folder).resolve() for folder in settings.allow_read]
         self._trusted_roots = [*self._roots, self._base]
+        self._warn, self._has_warned = warn, False
         self.digest = functools.lru_cache(maxsize=1024)(self._digest)
+        self.exact_digest = functools.lru_cache(maxsize=1024)(self._exact_digest)
+
+    def entries(
+        self, field: str, names: tuple[str, ...], digest: str | None = None
+    ) -> Iterator[Entry]:
+        """What is copied in. Raises ValueError, also if *digest* is no longer its exact one."""
+        for name, path, target in self._files(field, names, is_exact=True):
+            if target:
+                yield Entry(name, LINK, io.BytesIO(os.fsencode(target)))
+                continue
+            try:
+                file = path.open("rb")
+            except (FileNotFoundError, PermissionError) as exc:
+                raise ValueError(f"{path}: {exc.strerror}.") from exc
+            yield Entry(name, EXECUTABLE if os.access(path, os.X_OK) else FILE, file)
+        if digest and digest != self._exact_digest(field, names):
+            raise ValueError(f"{field} have changed since the run began. Resume it.")
 
     def files(self, names: Iterable[str]) -> Iterator[tuple[str, Path]]:
-        """Yield each file's name in the workspace and its real path. Raises ValueError."""
+        """Each file's name and real path, with every link followed. Raises ValueError."""
+        return ((name, path) for name, path, _ in self._files("inputs", names, is_exact=False))
+
+    def folder(self, field: str, name: str, is_the_runs: bool) -> Path:
+        """The real path of a folder that jobs may read. Raises ValueError."""
+        with self._naming(field, name):
+            return self._named(name, is_the_runs)[1]
+
+    def _files(
+        self, field: str, names: Iterable[str], is_exact: bool
+    ) -> Iterator[tuple[str, Path, str | None]]:
+        """Each file's name in the workspace, its real path and, if it stays a link, its target.
+
+        Fingerprints were fixed when links were followed and samples of .env left out. So that
+        they stand, `inputs` are still listed that way for them, which is not *is_exact*.
+        """
         for name in names:
-            path = Path(os.path.normpath(self._base / name))
-            try:
-                real = self._allowed(name, path)
-                if self._is_private(path, real) or any(map(_is_run, real.parents)):
-                    raise ValueError(
-                        f"inputs: {name} is a .env file, a config file or part of a run, which "
-                        "are never copied in. Copy what the job needs to another file."
-                    )
+            with self._naming(field, name):
+                is_the_runs = name in getattr(self._settings, field)
+                path, real = self._named(name, is_the_runs)
                 inside = Path(os.path.relpath(path, self._base)).parts
                 if os.path.isabs(name) and ".." in inside:
                     inside = (path.name,)
-                yield from self._expand(name, real, [p for p in inside if p != ".."], ())
-            except (OSError, RuntimeError) as exc:
-                cause = getattr(exc, "strerror", None) or exc
-                raise ValueError(
-                    f"inputs: cannot read {name}: {cause}. Paths are relative to {self._base}."
-                ) from exc
+                parts = [part for part in inside if part != ".."]
+                yield from self._expand(real, parts, (), is_the_runs, is_exact)
 
-    def _allowed(self, name: str, path: Path) -> Path:
-        # A run's own --inputs are the caller's word, even when the lines are not trusted.
-        is_trusted = not self._settings.untrusted or name in self._settings.inputs
+    @contextlib.contextmanager
+    def _naming(self, field: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError) as exc:
+            cause = getattr(exc, "strerror", None) or exc
+            raise ValueError(
+                f"{field}: cannot read {name}: {cause}. Paths are relative to {self._base}."
+            ) from exc
+        except ValueError as exc:
+            raise ValueError(f"{field}: {exc}") from exc
+
+    def _named(self, name: str, is_the_runs: bool) -> tuple[Path, Path]:
+        path = Path(os.path.normpath(self._base / name))
+        real = self._allowed(path, is_the_runs)
+        if self._is_private(path, real) or any(map(_is_run, real.parents)):
+            raise ValueError(
+                f"{name} is a .env file, a config file or part of a run, which "
+                "are never copied in. Copy what the job needs to another file."
+            )
+        return path, real
+
+    def _allowed(self, path: Path, is_the_runs: bool) -> Path:
+        # The run's own settings are the caller's word, even when the lines are not trusted.
+        is_trusted = is_the_runs or not self._settings.untrusted
         real = path.resolve()
         if not any(map(real.is_relative_to, self._trusted_roots if is_trusted else self._roots)):
             raise ValueError(
-                f"inputs: {path} leads outside the folders that jobs may read. "
+                f"{path} leads outside the folders that jobs may read. "
                 "Move it, or pass --allow-read with its folder."
             )
         return real
@@ -64,40 +116,67 @@ class Inputs:
         )
 
     def _expand(
-        self, name: str, real: Path, parts: list[str], above: tuple[Path, ...]
-    ) -> Iterator[tuple[str, Path]]:
+        self,
+        real: Path,
+        parts: list[str],
+        above: tuple[Path, ...],
+        is_the_runs: bool,
+        is_exact: bool,
+    ) -> Iterator[tuple[str, Path, str | None]]:
         if real.is_file():
-            yield "/".join(parts), real
-        elif real in above or len(parts) > MAX_DEPTH:
-            raise ValueError(f"inputs: {real} holds a link to itself or is too deep. Flatten it.")
-        else:
-            for child in sorted(real.iterdir()):
-                if not self._is_private(child, child.resolve()) and (
-                    child.is_file() or child.is_dir()
-                ):
-                    below = self._allowed(name, child)
-                    yield from self._expand(name, below, [*parts, child.name], (*above, real))
+            yield "/".join(parts), real, None
+            return
+        if real in above or len(parts) > MAX_DEPTH:
+            raise ValueError(f"{real} holds a link to itself or is too deep. Flatten it.")
+        # Below a link that was followed, `..` would lead elsewhere in the copy.
+        depth = len(above) if above and real == above[0].joinpath(*parts[-len(above) :]) else 0
+        for child in sorted(real.iterdir()):
+            if self._is_private(child, resolved := child.resolve()):
+                self._note_left_out(child)
+            elif not is_exact and {child.name.lower(), resolved.name.lower()} & set(_SAMPLES):
+                continue
+            elif is_exact and child.is_symlink() and stays_inside(os.readlink(child), depth):
+                yield "/".join([*parts, child.name]), child, os.readlink(child)
+            elif child.is_file() or child.is_dir():
+                below, names = self._allowed(child, is_the_runs), [*parts, child.name]
+                yield from self._expand(below, names, (*above, real), is_the_runs, is_exact)
+
+    def _note_left_out(self, path: Path) -> None:
+        if not self._has_warned and path.is_file() and not path.name.endswith(".batchrun-lock"):
+            self._has_warned = True
+            what = "is not copied in, nor is any other .env or config file: they may hold keys."
+            self._warn(jsontext.repair_text(f"{path} {what}"))
 
     def _digest(self, names: tuple[str, ...]) -> str:
+        return self._hash("inputs", names, is_exact=False)
+
+    def _exact_digest(self, field: str, names: tuple[str, ...]) -> str:
+        return self._hash(field, names, is_exact=True)
+
+    def _hash(self, field: str, names: tuple[str, ...], is_exact: bool) -> str:
         digest, total = hashlib.sha256(), 0
-        for name, path in self.files(names):
+        for name, path, target in self._files(field, names, is_exact):
+            if target:
+                digest.update(os.fsencode(f"{name}\0{LINK}{target}\0"))
+                continue
             try:
                 total += (size := path.stat().st_size)
                 if size > self._settings.max_file_size or total > self._settings.max_workspace_size:
                     raise ValueError(
-                        f"inputs: {name} does not fit in a workspace. "
+                        f"{field}: {name} does not fit in a workspace. "
                         "Raise --max-file-size and --max-workspace-size."
                     )
                 with path.open("rb") as file:
                     content = hashlib.file_digest(file, "sha256").digest()
             except OSError as exc:
-                raise ValueError(f"inputs: cannot read {path}: {exc.strerror}.") from exc
-            digest.update(os.fsencode(name) + b"\0" + content)
+                raise ValueError(f"{field}: cannot read {path}: {exc.strerror}.") from exc
+            mode = b"%d" % os.access(path, os.X_OK) if is_exact else b""
+            digest.update(os.fsencode(name) + b"\0" + mode + content)
         return digest.hexdigest()
 
 
 def _is_private_name(name: str) -> bool:
-    return (
+    return name not in _SAMPLES and (
         name in (CONFIG_NAME, ".envrc")
         or name.startswith(".env.")
         or name.endswith((".env", ".batchrun-lock"))

@@ -29,6 +29,7 @@ class NewRules:
                 raise UsageError(f"--fill {target} is no rule, and `score` asks nothing again.")
         self._given = {n: value for n in _FIELDS if (value := getattr(settings, n)) is not None}
         self.names = {*self._given, *(t.partition(".")[0] for t in fill)} & set(RULE_FIELDS)
+        self.checks_always = settings.check_always or "check_always" in fill
         if not self.names and not scorers:
             raise UsageError(
                 "There is no rule to score by. Give one, such as --expect-number '{{ answer }}'. "
@@ -42,6 +43,7 @@ class NewRules:
         named = msgspec.structs.replace(settings, model=settings.model or earlier.get("model"))
         endpoints = {*PROFILES, *(settings.endpoints or ())}
         self._rules = RunRules(msgspec.structs.replace(config, settings=named), endpoints, scorers)
+        self.inputs = self._rules.inputs
         self.judge = self._rules.judge if "expect_rubric" in self.names else None
         self._id_field = earlier.get("id_field", "id")
         self._limits = Limits(

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from batchrun.core import jsontext, modelname, numbers
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
+from batchrun.jobfile.inputs import Inputs
 from batchrun.settings import parsers
 from batchrun.settings.sources import Config
 
@@ -16,6 +17,7 @@ class RunRules:
         """*scorers* has a digest of each one's code."""
         model, self.judge = config.settings.model, config.settings.judge_model
         self._scorers = dict(scorers)
+        self.inputs = Inputs(config)
         if self.judge:
             provider = modelname.split(model)[0] if model else None
             try:
@@ -27,6 +29,11 @@ class RunRules:
         """Add to a job's *fields*. Raises ValueError for a rule that no answer could meet."""
         if self._scorers:
             fields["scorers"] = self._scorers
+        for name in ("check_from", "check_inputs", "check_always"):
+            if not (fields.get(name) and "check" in fields):
+                fields.pop(name, None)
+        if names := fields.get("check_inputs"):
+            fields["check_inputs_digest"] = self.inputs.exact_digest("check_inputs", names)
         if "expect_rubric" in fields:
             if not self.judge:
                 raise UsageError("expect_rubric needs a judge. Name one with --judge-model.")

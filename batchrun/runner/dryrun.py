@@ -15,6 +15,7 @@ from batchrun.runner.estimate import estimate, request_of
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.opening import claim_for, make_plan
 from batchrun.runner.preflight import prepare
+from batchrun.runner.rehearsal import rehearse
 from batchrun.store.reader import StoredRun
 from batchrun.store.resume import Why
 from batchrun.traffic.trial import look_for_models
@@ -51,6 +52,8 @@ async def check_jobs(invocation: Invocation) -> Forecast:
         jobs = plan.checked(prepared.jobs.where(asking))
         with invocation.stop.cancelling():
             models = await look_for_models(prepared.servers, invocation.observer.warn)
+            working = bytes(why not in (Why.NOT, Why.REUSED) for why in plan.why)
+            await rehearse(prepared.jobs.where(working), prepared, folder, invocation.observer)
             cost = await anyio.to_thread.run_sync(
                 estimate, jobs, prepared, invocation.config.settings
             )

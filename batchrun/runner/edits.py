@@ -27,6 +27,7 @@ def describe(job: Job) -> Json:
     if job.attached:
         more["attached"] = [each.described for each in job.attached]
         sums["attach"] = zlib.crc32(_canonical(more["attached"]))
+    more |= {"commit": job.commit} if job.from_repo else {}
     return {name: getattr(job, name) for name in _SHOWN} | more | {"checksums": sums}
 
 
@@ -58,6 +59,7 @@ def notices(plan: Plan, changed: list[str]) -> Iterator[str]:
         causes = {
             Why.EDITED: f"changed ({fields})",
             Why.FAILED: "had failed",
+            Why.RERUN: "by --rerun",
             Why.LIMIT_RAISED: "had met a limit that is now higher",
         }
         parts = ", ".join(f"{count:,} {causes[why]}" for why, count in sorted(plan.again.items()))

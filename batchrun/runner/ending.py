@@ -22,6 +22,7 @@ class Ending(msgspec.Struct, frozen=True):
     commonest_failure: tuple[Result, int] | None
     duration_s: float
     judged: Usage  # by the judge, which is in no row
+    is_idle: bool = False  # every row was there before
 
 
 class Counts:

@@ -2,12 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 
 import msgspec
 
 from batchrun.core.errors import UsageError
-from batchrun.core.job import Job
+from batchrun.core.job import BUILTIN_TOOLS, START_FIELDS, Job
+from batchrun.core.messages import Json
 from batchrun.core.result import Result
+from batchrun.jobfile import fingerprint
 from batchrun.jobfile.builder import JobBuilder
 from batchrun.jobfile.reader import JobFile
 from batchrun.runner.recheck import can_score
@@ -38,6 +41,37 @@ def recalled(
             yield None
         else:
             yield jobs
+
+
+def with_its_jobs(
+    run: StoredRun, config: Config
+) -> contextlib.AbstractContextManager[JobFile | None]:
+    """`recalled`, for a command that was given neither the jobs file nor the user's tools."""
+    tools = set(run.manifest.settings.get("tools") or ()) - {"all"}
+    tools.update(run.manifest.own_tools or ())
+    for row in run.rows():
+        tools.update(next(run.all_events(row.trace), {}).get("tools", ()))
+    base = Path(run.manifest.jobs_folder or config.base)
+    there = msgspec.structs.replace(config, base=base if base.is_dir() else config.base)
+    return recalled(run, there, tools - set(BUILTIN_TOOLS))
+
+
+def started_as(job: Job, row: Result, events: list[Json], jobs: JobFile | None) -> Job | None:
+    """*job* with the starting state that the row's job had, if that can still be made."""
+    asked = events[0] if events else {}
+    if jobs and row.index < jobs.count:
+        old = jobs.at(row.index)
+        if old.from_repo and "commit" in asked:  # its branch may have moved since
+            pinned = old.from_repo.removesuffix(old.commit) + asked["commit"]
+            digest = jobs.inputs.digest(old.inputs) if old.inputs else None
+            old = fingerprint.with_keys(msgspec.structs.replace(old, from_repo=pinned), digest)
+        if old.request_key == row.request_key or old.fingerprint == row.fingerprint:
+            return msgspec.structs.replace(
+                job, **{name: getattr(old, name) for name in START_FIELDS}
+            )
+    return (
+        job if "checksums" in asked and asked["checksums"].keys().isdisjoint(START_FIELDS) else None
+    )
 
 
 class FolderHistory(msgspec.Struct, frozen=True):

@@ -2,12 +2,11 @@
 
 import contextlib
 import errno
-import os
 import time
 import traceback
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import BinaryIO, Protocol
+from typing import Protocol
 
 import anyio.to_thread
 import msgspec
@@ -20,10 +19,11 @@ from batchrun.core.messages import Json, Recorder
 from batchrun.core.outcome import Outcome
 from batchrun.core.result import Reason, Result, Status, StopReason, Verdict, timestamp
 from batchrun.core.stopping import Stop, cannot_write, interruption, is_disk_full
-from batchrun.core.verdicts import await_scores
+from batchrun.core.verdicts import await_scores, is_checked_anyway, settle_at_limit
 from batchrun.jobfile.fingerprint import check_key
 from batchrun.jobfile.inputs import Inputs
 from batchrun.runner import edits
+from batchrun.runner.job_files import JobFiles
 from batchrun.runner.recheck import score_again
 from batchrun.runner.scoring import Scoring, remember
 from batchrun.settings.declarations import Settings
@@ -37,26 +37,6 @@ from batchrun.workspace.context import Engine
 
 _WORTH_ANOTHER = (Reason.TIMEOUT, Reason.SERVER_ERROR, Reason.INVALID_OUTPUT)
 _MAX_LOST_WORKERS = 3
-
-
-class JobFiles(msgspec.Struct, frozen=True, gc=False):
-    """A job's inputs on this machine, and its corner of the run folder."""
-
-    job: Job
-    name: str
-    source: Inputs
-    folder: RunFolder
-
-    def inputs(self) -> Iterator[tuple[str, bool, BinaryIO]]:
-        for name, path in self.source.files(self.job.inputs):
-            try:
-                file = path.open("rb")
-            except (FileNotFoundError, PermissionError) as exc:
-                raise ValueError(f"{path}: {exc.strerror}.") from exc
-            yield name, os.access(path, os.X_OK), file
-
-    def keep(self, area: str, name: str, file: BinaryIO) -> str:
-        return self.folder.keep(f"{area}/{self.name}/{name}", file)
 
 
 class Writer(Protocol):
@@ -109,6 +89,9 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
             last = outcomes[-1]
             if last.reason:
                 _fail(row, job, last.reason, last.error)
+                if last.check:
+                    remember(record, check_key(job), last.check)
+                    settle_at_limit(row, last.check)
             elif job.is_scored:
                 answered = msgspec.structs.replace(job, earlier_answers=last.earlier_answers)
                 await self._score(answered, row, record, last.check)
@@ -132,7 +115,7 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
         async with self._ending(row, job):
             files = JobFiles(job, name, self.inputs, self.folder)
             record = partial(self.writer.record, name)
-            if row.status is Status.PENDING:
+            if row.status is Status.PENDING or is_checked_anyway(job, row):
                 await score_again(self.scoring, self.engine, run, job, row, files, record)
 
     @contextlib.asynccontextmanager
@@ -166,7 +149,7 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
         job, lost = files.job, 0
         while True:
             record("job", _describe(job, len(outcomes)))
-            may_have_files = job.outputs or self.settings.keep_workspace != "never"
+            may_have_files = job.outputs or job.from_repo or self.settings.keep_workspace != "never"
             if may_have_files and (len(outcomes) > 1 or self.manifest.times.resumed_at):
                 await anyio.to_thread.run_sync(self.folder.forget_kept, files.name)
             try:

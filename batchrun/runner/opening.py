@@ -45,7 +45,7 @@ def claim_for(invocation: Invocation, jobs: JobFile) -> FolderClaim:
         settings.out,
         shared=settings.shared,
         resume=settings.resume,
-        reopen=lambda path: settings.retry_failed or _ran_half_a_file(path, jobs),
+        reopen=lambda path: settings.retry_failed or settings.rerun or _ran_half_a_file(path, jobs),
     )
 
 
@@ -83,10 +83,13 @@ def make_plan(
     if earlier:
         tools = earlier.manifest.own_tools or prepared.host.own_tools
         history = FolderHistory(earlier, invocation.config, tools, check)
-        plan.compare(earlier, jobs, settings.retry_failed, history)
+        plan.compare(earlier, jobs, settings.retry_failed, settings.rerun, history)
         changed = edits.changed_fields(plan, earlier, _without_secrets(settings))
     reuse = Reuse(invocation.config, jobs, prepared.tool_digests)
-    reuse.find(plan, folder.path, warn)
+    if not settings.rerun:
+        reuse.find(plan, folder.path, warn)
+    if earlier and settings.only and not plan.counts():
+        warn("The selected jobs have their rows, so none runs. To run them again, add --rerun.")
     for notice in edits.notices(plan, changed):
         warn(notice)
     return plan, reuse, changed

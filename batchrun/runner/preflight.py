@@ -30,6 +30,7 @@ from batchrun.traffic.metering import Budget
 from batchrun.traffic.servers import Servers
 from batchrun.workspace.context import Engine
 from batchrun.workspace.host import Host, HostSettings, command_variables
+from batchrun.workspace.starting.states import States
 
 UNCONFINED = "Commands run unconfined, with all of your rights (--sandbox none)."
 _SPARE_DESCRIPTORS = 40
@@ -131,7 +132,9 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
 
         await run_abandonable(partial(check_fit, jobs.where(jobs.selected), servers))
     warnings = [*config.warnings, *jobs.warnings, *builder.warnings]
-    engine = partial(run_attempt, host)
+    states = States(host, settings, variables, config.environ)
+    stack.callback(states.close)
+    engine = partial(run_attempt, states)
     prepared = Prepared(jobs=jobs, servers=servers, host=host, engine=engine, warnings=warnings)
     prepared.scorers = scorers
     if jobs.invalid:

@@ -1,53 +1,66 @@
 """Scoring an earlier answer again. A check needs the workspace, rebuilt as the turn left it."""
 
+import io
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 import anyio.to_thread
 import msgspec
+from msgspec.structs import replace
 
 from batchrun.core.clock import Clock
+from batchrun.core.entries import EXECUTABLE, FILE, GONE, LINK, Entry
 from batchrun.core.errors import WorkerLost
 from batchrun.core.job import Job
 from batchrun.core.messages import Conversation, Json, Recorder, Reply
 from batchrun.core.outcome import Outcome
 from batchrun.core.result import NO_VERDICT, Result, Verdict
-from batchrun.core.verdicts import has_answer
+from batchrun.core.verdicts import has_answer, is_checked_anyway, settle_at_limit
 from batchrun.jobfile.fingerprint import check_key
 from batchrun.runner.scoring import Scoring, known_in, remember
 from batchrun.store.folder import Place
 from batchrun.store.reader import StoredRun
 from batchrun.workspace.context import Engine
-from batchrun.workspace.staging import Transfer
+from batchrun.workspace.staging import Part, Transfer, listed, matches
+from batchrun.workspace.starting.patch import NAME as PATCH
 
 _READ_ONLY = ("read_file", "list_files", "get_current_time")
 
 
-class _Kept(msgspec.Struct, frozen=True):
-    """A kept workspace, as the inputs of another."""
+class _Earlier(msgspec.Struct, frozen=True):
+    """What a run folder has of a turn's work, beside the files that the job starts from."""
 
-    folder: Path | None
+    start: Transfer
+    patch: Path
+    kept: Path
     event: Json  # empty in a run of version 0.1
+    is_all: bool  # whether to take the whole kept workspace, or only what the turn changed
 
-    def inputs(self) -> Iterator[tuple[str, bool, BinaryIO]]:
-        if self.folder is None:
-            return
-        added = set(self.event.get("added_by_check", ()))
-        executable = set(self.event.get("executable", ()))
-        for parent, _, names in os.walk(self.folder):
-            for path in (Path(parent, name) for name in names):
-                name = str(path.relative_to(self.folder))
-                if name not in added and not path.is_symlink():
-                    yield name, name in executable, path.open("rb")
+    async def fetch(self, part: Part) -> Iterable[Entry]:
+        if part == "patch":
+            return (Entry(PATCH, FILE, path.open("rb")) for path in [self.patch])
+        return self._kept_files() if part == "kept" else await self.start.fetch(part)
 
-    def keep(self, area: str, name: str, file: BinaryIO) -> str:
-        raise AssertionError("a check that is repeated keeps nothing")
+    def _kept_files(self) -> Iterator[Entry]:
+        event, links = self.event, self.event.get("links", {})
+        executable = set(event.get("executable", ()))
+        if self.is_all:
+            paths = (Path(top, name) for top, _, names in os.walk(self.kept) for name in names)
+            names = {*(str(path.relative_to(self.kept)) for path in paths), *links}
+        else:
+            names = set(event["written"])
+            yield from (Entry(name, GONE, io.BytesIO()) for name in event["deleted"])
+        for name in sorted(names.difference(event.get("added_by_check", ()))):
+            path = self.kept / name
+            if name in links:
+                yield Entry(name, LINK, io.BytesIO(links[name].encode()))
+            elif path.is_file() and path.resolve().is_relative_to(self.kept.resolve()):
+                yield Entry(name, EXECUTABLE if name in executable else FILE, path.open("rb"))
 
-
-NO_INPUTS = _Kept(None, {})
+    def keep(self, area: str, entry: Entry) -> str:
+        raise AssertionError("a workspace that is rebuilt keeps nothing")
 
 
 class _NoModel:
@@ -65,9 +78,12 @@ class Past:
         # By the row's own count, since a power cut can take the end of a trace.
         reads = sum(e["kind"] == "tool" and e["name"] in _READ_ONLY for e in events)
         self.is_untouched = reads == row.tool_calls
-        event = next((e for e in events if e["kind"] == "workspace"), {})
-        folder = run.path / Place.of(row.trace or "").kept[1]
-        self._kept = _Kept(folder if folder.is_dir() else None, event)
+        self._event = next((e for e in events if e["kind"] == "workspace"), {})
+        self._left_out: list[str] = next(
+            (e["left_out"] for e in events if e["kind"] == "patch"), []
+        )
+        artifacts, self._kept = (run.path / path for path in Place.of(row.trace or "").kept)
+        self._patch = artifacts / PATCH
 
     @property
     def earlier_answers(self) -> tuple[str, ...]:
@@ -75,39 +91,71 @@ class Past:
         pairs = itertools.pairwise(said)
         return tuple(reply["text"] for reply, then in pairs if then["kind"] == "follow_up")
 
-    def is_kept_for(self, job: Job) -> bool:
-        event = self._kept.event
-        if not event and self.events and "request_key" in self.events[0]:
+    def rebuilding(self, job: Job, has_start: bool = True) -> Job | None:
+        """*job*, made to take no turn and to restore the workspace, if that can be done.
+
+        *has_start* says that it has the repository, files and set-up that the row's job had.
+        """
+        row, event = self._row, self._event
+        job = replace(job, answered=(row.output or "", row.data), outputs=())
+        if has_start and self.is_untouched:
+            return job
+        if self._is_kept_for(job):
+            if has_start and "written" in event:
+                return replace(job, restore="kept")
+            if event.get("is_whole", True) and not job.check_from:
+                return replace(job, restore="all", files={}, inputs=())
+        if has_start and job.from_repo and self._patch.is_file():
+            return replace(job, restore="patch")
+        return None
+
+    def lacking(self, job: Job) -> str:
+        """What the workspace that *job* restores is known to be without."""
+        globs = job.check_from or ("**",)
+        names = [n for n in self._left_out if any(matches(glob, n) for glob in globs)]
+        names = list(dict.fromkeys(".git" if n.startswith(".git/") else n for n in names))
+        return listed(names) if job.restore == "patch" else ""
+
+    def files(self, job: Job, start: Transfer) -> Transfer:
+        return _Earlier(start, self._patch, self._kept, self._event, job.restore == "all")
+
+    def _is_kept_for(self, job: Job) -> bool:
+        if not self._event and self.events and "request_key" in self.events[0]:
             return False  # killed while its files were being kept
-        spoiled = set(event.get("changed_by_check", ())) - job.check_files.keys()
-        return event.get("is_whole", True) and not spoiled and self._kept.folder is not None
+        spoiled = set(self._event.get("changed_by_check", ())) - job.check_files.keys()
+        return not spoiled and self._kept.is_dir()
 
     async def check(
-        self, job: Job, engine: Engine, start: Transfer | None, record: Recorder
+        self, job: Job, engine: Engine, start: Transfer, record: Recorder, has_start: bool = True
     ) -> Verdict | None:
-        """The check's verdict, if there can be one. *start* has the job's inputs, if known."""
-        row, key = self._row, check_key(job)
-        job = msgspec.structs.replace(job, answered=(row.output or "", row.data), outputs=())
-        if not (self.is_untouched and start):
-            if not self.is_kept_for(job):
-                return self.known.get(key)
-            job, start = msgspec.structs.replace(job, files={}, inputs=("kept",)), self._kept
-        for _ in range(3):
-            try:
-                await engine(job, _NoModel(), record, start, outcome := Outcome())
-                break
-            except WorkerLost as exc:
-                outcome.error = str(exc)
+        """The check's verdict, if there can be one."""
+        row, key, again = self._row, check_key(job), self.rebuilding(job, has_start)
+        if again is None or (self.lacking(again) and key in self.known):
+            return self.known.get(key)
+        outcome = await without_a_turn(engine, again, self.files(again, start), record)
         row.warnings = [w for w in row.warnings if not w.startswith("The check ")]
-        row.warnings += outcome.warnings
+        if names := self.lacking(again):
+            outcome.warn(f"The check ran on the patch, which lacks the job's changes to {names}.")
+        row.warnings += [warning for warning in outcome.warnings if warning not in row.warnings]
         verdict = outcome.check or Verdict("check", note=f"{NO_VERDICT} {outcome.error}")
         remember(record, key, verdict)
         return verdict
 
 
+async def without_a_turn(engine: Engine, job: Job, files: Transfer, record: Recorder) -> Outcome:
+    """Make an attempt at a job that is `answered`."""
+    for _ in range(3):
+        try:
+            await engine(job, _NoModel(), record, files, outcome := Outcome())
+            break
+        except WorkerLost as exc:
+            outcome.error = str(exc)
+    return outcome
+
+
 def can_score(run: StoredRun, job: Job, row: Result) -> bool:
-    """Whether all of the job's rules can be applied to the row's answer, with no new turn."""
-    if not has_answer(row):
+    """Whether all of the job's rules that apply to the row can be applied, with no new turn."""
+    if not (has_answer(row) or is_checked_anyway(job, row)):
         return False
     turns = len(job.follow_ups) if job.judge_model else 0
     if turns and len(Past(run, row).earlier_answers) < turns:
@@ -115,7 +163,7 @@ def can_score(run: StoredRun, job: Job, row: Result) -> bool:
     if job.check is None or not row.tool_calls:
         return True
     past = Past(run, row)
-    return past.is_untouched or past.is_kept_for(job) or check_key(job) in past.known
+    return past.rebuilding(job) is not None or check_key(job) in past.known
 
 
 async def score_again(
@@ -124,13 +172,17 @@ async def score_again(
     run: StoredRun,
     job: Job,
     row: Result,
-    start: Transfer | None,
+    start: Transfer,
     record: Recorder,
 ) -> None:
     known, check = {}, None
     if job.check or job.judge_model or job.follow_ups:
         past = await anyio.to_thread.run_sync(Past, run, row)
         known = past.known
-        job = msgspec.structs.replace(job, earlier_answers=past.earlier_answers)
+        job = replace(job, earlier_answers=past.earlier_answers)
         check = await past.check(job, engine, start, record) if job.check else None
-    await scoring.score(job, row, record, known, check)
+    if is_checked_anyway(job, row):
+        settle_at_limit(row, check)
+        row.fingerprint, row.score_key = job.fingerprint, job.score_key
+    else:
+        await scoring.score(job, row, record, known, check)

@@ -8,7 +8,6 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import BinaryIO
 
 import anyio
@@ -19,22 +18,22 @@ import msgspec
 from batchrun.attempt import run_attempt
 from batchrun.core import jsontext
 from batchrun.core.errors import RunStopped, UsageError
-from batchrun.core.job import BUILTIN_TOOLS, TEXT_RULES, Job
+from batchrun.core.job import TEXT_RULES, Job
 from batchrun.core.messages import Usage
-from batchrun.core.result import Result, Status
+from batchrun.core.result import LIMITS, Result, Status
 from batchrun.core.stopping import cannot_write, is_disk_full
 from batchrun.core.threads import run_abandonable
-from batchrun.core.verdicts import has_answer
+from batchrun.core.verdicts import has_answer, is_checked_anyway, settle_at_limit
 from batchrun.jobfile import fingerprint
 from batchrun.jobfile.new_rules import NewRules
 from batchrun.jobfile.reader import JobFile
 from batchrun.runner.ending import Counts, Ending
-from batchrun.runner.history import recalled
+from batchrun.runner.history import started_as, with_its_jobs
 from batchrun.runner.invocation import Invocation
-from batchrun.runner.job_runner import JobFiles
+from batchrun.runner.job_files import JobFiles
 from batchrun.runner.opening import checking
 from batchrun.runner.preflight import UNCONFINED, in_time
-from batchrun.runner.recheck import NO_INPUTS, Past
+from batchrun.runner.recheck import Past
 from batchrun.runner.scoring import Scoring
 from batchrun.scoring.scorers import own_scorers
 from batchrun.store.change import changing, finish_change
@@ -45,7 +44,7 @@ from batchrun.store.writer import RowIndex, RunWriter, read_spent
 from batchrun.traffic.metering import Budget
 from batchrun.traffic.servers import Servers
 from batchrun.workspace.host import Host, HostSettings, command_variables
-from batchrun.workspace.staging import Transfer
+from batchrun.workspace.starting.states import States
 
 _AT_ONCE = 32
 _AHEAD = 16  # times as many rows may wait behind a slow one
@@ -126,15 +125,17 @@ class _Rescoring:
         with self._run.open_rows(RESULTS) as file:
             for _, row in read_lines(file, decode_row):
                 job = None
-                if has_answer(row):
+                if has_answer(row) or (self._rules.checks_always and row.reason in LIMITS):
                     try:
                         job = self._rules.job_for(row)
                     except ValueError as exc:
                         where = jsontext.shorten(row.id, 60)
                         raise UsageError(f"Job {where}: {exc} Nothing was changed.") from exc
                     row.score_key = fingerprint.score_key(job)
-                elif row.status is Status.FAILED:
-                    row.passed, row.score_key = False, fingerprint.of_value(None)
+                    job = job if has_answer(row) or is_checked_anyway(job, row) else None
+                if job is None and row.status is Status.FAILED:
+                    settle_at_limit(row, None)
+                    row.score_key = fingerprint.of_value(None)
                 yield row, job
 
     def _write(self, row: Result, results: BinaryIO) -> bool:
@@ -201,19 +202,14 @@ class _Rescoring:
     async def _prepare_checks(self) -> None:
         config = self._invocation.config
         variables = command_variables(config.settings, config.environ)
+        self._states = States(self._host, config.settings, variables, config.environ)
+        self._stack.callback(self._states.close)
         await self._host.enable_commands(variables, config.environ.get("PATH", ""))
         if config.settings.sandbox == "none":
             self._invocation.observer.warn(UNCONFINED)
-        self._jobs = await run_abandonable(self._recall)
-
-    def _recall(self) -> JobFile | None:
-        run, config = self._run, self._invocation.config
-        tools: set[str] = set()
-        for row in run.rows():
-            tools.update(next(run.all_events(row.trace), {}).get("tools", ()))
-        base = Path(run.manifest.jobs_folder or config.base)
-        there = msgspec.structs.replace(config, base=base if base.is_dir() else config.base)
-        return self._stack.enter_context(recalled(run, there, tools - set(BUILTIN_TOOLS)))
+        self._jobs = await run_abandonable(
+            lambda: self._stack.enter_context(with_its_jobs(self._run, config))
+        )
 
     async def _score(self, row: Result, job: Job, writer: RunWriter) -> None:
         past = await anyio.to_thread.run_sync(Past, self._run, row)
@@ -227,21 +223,15 @@ class _Rescoring:
         )
         check = None
         if job.check:
-            start: Transfer | None = None
-            if self._jobs and (old := self._as_it_was(row, self._jobs)):
-                job = msgspec.structs.replace(job, files=old.files, inputs=old.inputs)
-                start = JobFiles(job, "", self._jobs.inputs, self._folder)
-            elif "checksums" in asked and not asked["checksums"].keys() & {"files", "inputs"}:
-                start = NO_INPUTS
-            check = await past.check(job, partial(run_attempt, self._host), start, record)
-        await self._scoring.score(job, row, record, past.known, check)
-
-    def _as_it_was(self, row: Result, jobs: JobFile) -> Job | None:
-        if row.index >= jobs.count:
-            return None
-        job = jobs.at(row.index)
-        is_same = job.request_key == row.request_key or job.fingerprint == row.fingerprint
-        return job if is_same else None
+            started, inputs = started_as(job, row, past.events, self._jobs), self._rules.inputs
+            job, source = started or job, self._jobs.inputs if self._jobs else inputs
+            files = JobFiles(job, "", source, self._folder, inputs)
+            engine = partial(run_attempt, self._states)
+            check = await past.check(job, engine, files, record, has_start=started is not None)
+        if is_checked_anyway(job, row):
+            settle_at_limit(row, check)
+        else:
+            await self._scoring.score(job, row, record, past.known, check)
 
 
 def _no_events(kind: str, fields: object) -> None:

@@ -12,7 +12,7 @@ import anyio.to_thread
 
 from batchrun.core.errors import RunStopped, UsageError
 from batchrun.core.job import Job
-from batchrun.core.result import Result, StopReason, Tally
+from batchrun.core.result import Result, Status, StopReason, Tally
 from batchrun.core.stopping import cannot_write, interruption, is_disk_full
 from batchrun.core.threads import run_abandonable
 from batchrun.core.verdicts import has_answer
@@ -190,6 +190,7 @@ class _Session:
             self._counts.commonest_failure,
             time.monotonic() - self._started,
             self._prepared.judged,
+            is_idle=not any(self._plan.why),
         )
 
     def _close(self) -> RunStopped | None:
@@ -244,6 +245,7 @@ class _Session:
         for job in jobs.where(bytes(map(operator.gt, jobs.selected, self._index.lengths))):
             is_answered = self._plan.why[job.index] == Why.SCORING
             row = self._answer_of(job) if is_answered else pending_row(job, run_id)
-            row.reason, row.error = cause.reason, error
+            if row.status is Status.PENDING:
+                row.reason, row.error = cause.reason, error
             self._count(row)
             yield row

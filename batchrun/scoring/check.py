@@ -1,19 +1,25 @@
 """A job's check: a command that judges its answer and workspace."""
 
+import itertools
 import math
 import os
 import time
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from batchrun.core import jsontext
 from batchrun.core.clock import Clock
+from batchrun.core.entries import Entry
 from batchrun.core.errors import JobFailed
 from batchrun.core.messages import Recorder
 from batchrun.core.outcome import Outcome
 from batchrun.core.result import NO_VERDICT, Reason, Verdict
 from batchrun.scoring.answer import Answer, verdict
+from batchrun.scoring.missing import is_the_jobs_fault
 from batchrun.workspace import staging
+from batchrun.workspace.changes import Baseline
 from batchrun.workspace.context import AttemptContext
+from batchrun.workspace.starting.start import Start
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.workspace import Workspace
 
@@ -25,10 +31,23 @@ _MAX_SCORE_BYTES = 100
 
 
 async def run_check(
-    context: AttemptContext, record: Recorder, outcome: Outcome, answer: Answer
+    context: AttemptContext,
+    start: Start,
+    baseline: Baseline,
+    record: Recorder,
+    outcome: Outcome,
+    answer: Answer,
 ) -> Verdict:
     job, host = context.job, context.host
     command, timeout_s = job.check or "", job.check_timeout or job.limits.tool_timeout
+
+    try:
+        hidden = await _put_hidden_files(context, start)
+    except (SandboxError, ValueError) as exc:
+        said = jsontext.repair_text(f"Its files cannot be put in place: {exc}")
+        if isinstance(exc, SandboxError) and exc.__cause__:  # the job left something in their way
+            return verdict("check", False, command, note=said)
+        raise no_verdict(said) from exc
 
     async def run(timeout_s: float) -> tuple["Completed", str | None]:
         files = _Files(context.workspace)
@@ -45,7 +64,8 @@ async def run_check(
         except SandboxError as exc:
             raise JobFailed(Reason.CHECK_ERROR, f"The check could not start: {exc}") from exc
         except JobFailed as exc:
-            raise _no_verdict(str(exc)) from exc
+            raise no_verdict(str(exc)) from exc
+        await host.commands.end(context.workspace)
         ending = {"exit_code": done.exit_code, "stopped": done.stopped}
         record("check", {"command": command, "output": done.output, **ending})
         return done, await host.disk.run(files.score)
@@ -56,12 +76,15 @@ async def run_check(
         # No exit code says who sent a signal. But code that kills itself does so again.
         again, _ = await run(min(timeout_s, 3 * (time.monotonic() - began)))
         if again.exit_code != done.exit_code:
-            raise _no_verdict(f"It was killed (exit {done.exit_code}).")
+            raise no_verdict(f"It was killed (exit {done.exit_code}).")
         outcome.warn(f"The check was killed twice alike (exit {done.exit_code}), so it is a miss.")
     elif done.exit_code in _CANNOT_START:
-        said = f"exit {done.exit_code}: {jsontext.shorten(done.output)}"
-        fix = "Correct it, or make its program readable with --venv or --allow-read."
-        raise JobFailed(Reason.CHECK_ERROR, f"The check could not start ({said}). {fix}")
+        changes = await host.disk.run(baseline.changes)
+        own = {path for path, mode in changes.items() if mode and path not in hidden}
+        if not is_the_jobs_fault(job, done.output, own):
+            said = f"exit {done.exit_code}: {jsontext.shorten(done.output)}"
+            fix = "Correct it, or make its program readable with --venv or --allow-read."
+            raise JobFailed(Reason.CHECK_ERROR, f"The check could not start ({said}). {fix}")
     elif done.stopped:
         outcome.warn(f"The check was stopped: {done.stopped}.")
     got = f"stopped: {done.stopped}" if done.stopped else f"exit {done.exit_code}"
@@ -71,6 +94,21 @@ async def run_check(
         got, passed = f"{got}, score {score:g}", passed and score == 1
         score = 0.0 if score == 1 and not passed else score
     return verdict("check", passed, command, got, done.output.strip() or None, score)
+
+
+async def _put_hidden_files(context: AttemptContext, start: Start) -> set[str]:
+    job, names = context.job, set[str]()
+
+    def noting(entries: Iterable[Entry]) -> Iterator[Entry]:
+        for entry in entries:
+            names.add(entry.name)
+            yield entry
+
+    if job.check_inputs or job.check_files:
+        inputs = await start.transfer.fetch("check_inputs") if job.check_inputs else ()
+        entries = itertools.chain(inputs, staging.texts(job.check_files))
+        await start.put(context.workspace, noting(entries))
+    return names
 
 
 class _Files:
@@ -83,7 +121,6 @@ class _Files:
 
     def put(self, answer: Answer) -> None:
         job = answer.job
-        staging.write_files(self._workspace, job.check_files)
         row = {"id": job.id, "prompt": answer.prompt, "answer": answer.text}
         row_json = jsontext.encode(row | {"output": answer.output, "metadata": job.metadata})
         self._workspace.home().write(self.names["BATCHRUN_ROW"], [row_json])
@@ -106,5 +143,5 @@ def _read_score(written: str) -> float:
     raise JobFailed(Reason.CHECK_ERROR, message)
 
 
-def _no_verdict(cause: str) -> JobFailed:
+def no_verdict(cause: str) -> JobFailed:
     return JobFailed(Reason.CHECK_ERROR, f"{NO_VERDICT} {cause}")

@@ -86,6 +86,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     outputs: Annotated[tuple[str, ...], Option(
         JOB, p.globs, "GLOB", "Workspace files to keep as artifacts.", repeats=True,
         shapes=REQUEST)] = ()
+    from_repo: Annotated[str | None, Option(
+        JOB, p.filled_text, "PATH[@REF]",
+        "Git repository to check out. The job leaves changes.patch.", shapes=REQUEST)] = None
+    setup_command: Annotated[str | None, Option(
+        JOB, p.filled_text, "COMMAND", "Command that prepares the workspace, run once and cached.",
+        shapes=REQUEST, untrusted=REFUSED, is_command=True)] = None
+    setup_timeout: Annotated[float, Option(
+        JOB, p.duration, "TIME", "Time of the set-up.", untrusted=CAPPED)] = 600.0
     schema: Annotated[dict[str, Any] | None, Option(
         JOB, p.schema, "JSON|FILE", "JSON Schema that the answer must meet.",
         shapes=REQUEST, untrusted=REFUSED)] = None
@@ -120,6 +128,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     check_timeout: Annotated[float | None, Option(
         JOB, p.duration, "TIME", "Time of the check, if not that of --tool-timeout.",
         shapes=SCORE, untrusted=REFUSED)] = None
+    check_from: Annotated[tuple[str, ...], Option(
+        JOB, p.globs, "GLOB", "Check a fresh workspace, with only these files of the job's.",
+        repeats=True, shapes=SCORE, untrusted=REFUSED)] = ()
+    check_inputs: Annotated[tuple[str, ...], Option(
+        JOB, p.texts, "PATH", "Like inputs, but copied in after the turn, for the check.",
+        repeats=True, shapes=SCORE)] = ()
+    check_always: Annotated[bool, Option(
+        JOB, p.boolean, "", "Run the check even if the turn met a limit.", shapes=SCORE)] = False
     max_steps: Annotated[int, Option(
         JOB, COUNT, "N", "Model replies in one attempt.", untrusted=CAPPED)] = 20
     max_tool_calls: Annotated[int, Option(
@@ -229,6 +245,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     cancel: Annotated[bool, Option(
         RUN, p.boolean, "", "With --batch: give up the run's batches, keeping what is done.",
         trusted=True)] = False
+    rerun: Annotated[bool, Option(
+        RUN, p.boolean, "", "Resume, and run the jobs of --only again, even if ok.")] = False
     attempts: Annotated[int, Option(
         RUN, COUNT, "N", "Tries of a job after timeout, server_error or invalid_output.")] = 1
     deadline: Annotated[float | None, Option(
@@ -291,6 +309,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         SANDBOX, p.size, "SIZE", "Total size of one workspace.", trusted=True)] = 2**30
     command_concurrency: Annotated[int | None, Option(
         SANDBOX, COUNT, "N", "Most commands at once: 4 for each core.", trusted=True)] = None
+    cache_dir: Annotated[str | None, Option(
+        SANDBOX, p.filled_text, "DIR", "Where checkouts and set-ups are kept: ~/.cache/batchrun.",
+        trusted=True, is_path=True)] = None
+    max_cache_size: Annotated[int, Option(
+        SANDBOX, p.size, "SIZE", "Total size of that cache.", trusted=True)] = 10 * 2**30
 # fmt: on
 
 
@@ -315,6 +338,10 @@ SCORE_SETTINGS = (
     *("fill", "judge_model", "scorers_from", "model", "config", "deadline", "quiet"),
     *("budget_usd", "budget_tokens", "max_failed", "fail_under"),
     *(n for n, o in OPTIONS.items() if o.group in (SERVER, SANDBOX) and n not in _NOT_FOR_SCORE),
+)
+SHELL_SETTINGS = (
+    *("config", "env_file"),
+    *(n for n, o in OPTIONS.items() if o.group is SANDBOX and n not in _NOT_FOR_SCORE),
 )
 
 

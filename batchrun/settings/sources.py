@@ -65,7 +65,9 @@ def resolve(given: Mapping[str, Any], environ: Mapping[str, str], jobs: Path | N
     ]
     if values.get("cancel") and not values.get("batch"):
         raise UsageError("--cancel gives up a run's batches. Pass --batch with it.")
-    if values.get("retry_failed") or values.get("cancel"):
+    if values.get("rerun") and not values.get("only"):
+        raise UsageError("--rerun needs --only ID, so that no whole run is paid for twice.")
+    if any(map(values.get, ("retry_failed", "cancel", "rerun"))):
         values["resume"] = True
     origins = {name: f"{path}: {name}" for name in from_file}
     origins |= {name: variable(name) for name in OPTIONS if environ.get(variable(name))}

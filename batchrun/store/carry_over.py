@@ -6,7 +6,7 @@ from typing import BinaryIO
 from batchrun.core import jsontext
 from batchrun.core.job import Job
 from batchrun.core.result import Result
-from batchrun.core.verdicts import await_scores, has_answer, settle
+from batchrun.core.verdicts import await_scores, has_answer, is_checked_anyway, settle
 from batchrun.store.change import Change
 from batchrun.store.folder import RESULTS, SUPERSEDED
 from batchrun.store.reader import StoredRun, row_at
@@ -45,12 +45,14 @@ def carry_over(
 
 
 def _rekey(row: Result, job: Job, is_to_be_scored: bool) -> None:
+    if is_to_be_scored and is_checked_anyway(job, row):
+        return  # it stays failed, so only its old keys say that its check is due
     if is_to_be_scored:
         await_scores(row, job.rules)
     elif has_answer(row) and not job.is_scored:
         settle(row, [])
     elif has_other_rules(job, row):  # it failed before any rule could apply
-        row.passed = False if job.is_scored else None
+        row.passed, row.score, row.scores = False if job.is_scored else None, None, []
     row.fingerprint, row.request_key, row.score_key = (
         job.fingerprint,
         job.request_key,

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import hashlib
+import io
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from batchrun.core.entries import EXECUTABLE, FILE, LINK, mode_of, stays_inside
 from batchrun.core.result import Result
 
 RESULTS = "results.jsonl"
@@ -115,19 +117,31 @@ class RunFolder:
             (self.path / draft).unlink(missing_ok=True)
         sync_folder(self.path)
 
-    def keep(self, relative: str, source: BinaryIO) -> str:
-        self.make_folder((self.path / relative).parent)
+    def keep(self, relative: str, source: BinaryIO, mode: int = FILE) -> str:
+        self.make_folder((path := self.path / relative).parent)
+        if mode == LINK:
+            path.unlink(missing_ok=True)
+            path.symlink_to(os.fsdecode(source.read()))
+            return relative
         with self.create(relative) as target:
             shutil.copyfileobj(source, target)
+            if mode == EXECUTABLE:
+                readers = os.fstat(target.fileno()).st_mode & 0o777
+                with contextlib.suppress(PermissionError):  # on a disk that has no modes
+                    os.fchmod(target.fileno(), readers | (readers & 0o444) >> 2)
         return relative
 
     def keep_all(self, source: Path, relative: str) -> None:
         """Copy a folder of kept files from another run."""
-        for parent, _, names in os.walk(source):
-            for path in (Path(parent, name) for name in names):
-                if path.is_file() and not path.is_symlink():
+        for parent, folders, names in os.walk(source):
+            for path in (Path(parent, name) for name in (*folders, *names)):
+                mode, name = mode_of(path.lstat()), path.relative_to(source)
+                if mode == LINK:
+                    if stays_inside(target := os.readlink(path), len(name.parts) - 1):
+                        self.keep(f"{relative}/{name}", io.BytesIO(os.fsencode(target)), LINK)
+                elif mode:
                     with path.open("rb") as file:
-                        self.keep(f"{relative}/{path.relative_to(source)}", file)
+                        self.keep(f"{relative}/{name}", file, mode)
 
     def forget_kept(self, name: str, areas: Sequence[str] = KEPT_AREAS) -> None:
         """Remove an earlier attempt's files, so that they do not pass for this one's."""

@@ -12,7 +12,7 @@ from typing import BinaryIO, Protocol, TypeVar
 
 from batchrun.core.job import Job
 from batchrun.core.result import NO_VERDICT, Reason, Result, Status
-from batchrun.core.verdicts import has_answer
+from batchrun.core.verdicts import has_answer, is_checked_anyway
 from batchrun.store.folder import RESULTS, SUPERSEDED, name_for, name_in
 from batchrun.store.matching import Matching, Pool
 from batchrun.store.reader import StoredRun, decode_row, read_lines, row_at
@@ -21,7 +21,7 @@ from batchrun.store.superseded import has_its_artifacts, is_left_in_place
 T = TypeVar("T")
 
 MAX_EDITS_SHOWN = 200
-_WORTH_REPEATING = (Reason.TIMEOUT, Reason.SERVER_ERROR, Reason.INTERNAL_ERROR)
+_WORTH_REPEATING = (Reason.TIMEOUT, Reason.SERVER_ERROR, Reason.INTERNAL_ERROR, Reason.SETUP_ERROR)
 _LIMIT_BEHIND: dict[str | None, str] = {
     Reason.STEP_LIMIT: "max_steps",
     Reason.TOOL_LIMIT: "max_tool_calls",
@@ -40,6 +40,7 @@ class Why(IntEnum):
     FAILED = 4
     LIMIT_RAISED = 5
     SCORING = 6  # it has its answer, and only the rules are applied
+    RERUN = 7
     REUSED = 16  # another run has its answer
 
 
@@ -107,7 +108,7 @@ class Plan:
             yield item
 
     def compare(
-        self, run: StoredRun, jobs: Iterable[Job], retry_failed: bool, history: History
+        self, run: StoredRun, jobs: Iterable[Job], retry_failed: bool, rerun: bool, history: History
     ) -> None:
         with (
             run.open_rows(RESULTS) as current,
@@ -130,7 +131,9 @@ class Plan:
                     if key >= 0:
                         row = row_at(current if key < self.current else old, self.offsets[key])
                         why, is_same = Why.NOT, bool(asks_the_same[job.index])
-                        if self.why[job.index] and is_same:
+                        if self.why[job.index] and rerun and row.status is not Status.PENDING:
+                            why = Why.RERUN
+                        elif self.why[job.index] and is_same:
                             why = _why(job, row, run, retry_failed, history)
                         elif self.why[job.index]:
                             why = Why.PENDING if row.status is Status.PENDING else Why.EDITED
@@ -199,7 +202,7 @@ def _why(job: Job, row: Result, run: StoredRun, retry_failed: bool, history: His
         return Why.NOT
     if has_answer(row) and not job.is_scored:
         return Why.NOT
-    if history.can_score(job, row):
+    if has_answer(row) and history.can_score(job, row):
         return Why.SCORING
     if row.status is Status.PENDING:
         return Why.PENDING
@@ -217,4 +220,6 @@ def _why(job: Job, row: Result, run: StoredRun, retry_failed: bool, history: His
         now = getattr(job.limits, limit)
         if before is not None and (now is None or now > before):
             return Why.LIMIT_RAISED
+    if is_checked_anyway(job, row) and has_other_rules(job, row):
+        return Why.SCORING if history.can_score(job, row) else Why.EDITED
     return Why.NOT

@@ -1,0 +1,30 @@
+"""batchrun shell"""
+
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+
+from batchrun.cli.invoke import carry_out, make_invocation
+from batchrun.cli.options import RunArgument, with_settings
+from batchrun.core import jsontext
+from batchrun.settings.declarations import SHELL_SETTINGS
+
+
+def _command(
+    run: RunArgument,
+    job_id: Annotated[str, typer.Argument(metavar="ID", help="The job's id.")],
+    **given: Any,
+) -> None:
+    """Open a shell in the sandbox, on a copy of a job's last state."""
+    from batchrun.runner.shell import open_shell
+
+    invocation, display = make_invocation(str(run), given, is_run=True)
+    try:
+        code = carry_out(partial(open_shell, jsontext.repair_text(job_id)), invocation)
+    finally:
+        display.close(is_success=True)
+    raise typer.Exit(code)
+
+
+command = with_settings(_command, SHELL_SETTINGS)

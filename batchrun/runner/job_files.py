@@ -1,0 +1,38 @@
+"""A job's files on this machine, and its corner of the run folder."""
+
+from collections.abc import Iterable, Iterator
+
+import anyio.from_thread
+import msgspec
+
+from batchrun.core.entries import FILE, Entry
+from batchrun.core.job import Job
+from batchrun.jobfile import repos
+from batchrun.jobfile.inputs import Inputs
+from batchrun.store.folder import RunFolder
+from batchrun.workspace.staging import Part
+
+
+class JobFiles(msgspec.Struct, frozen=True, gc=False):
+    job: Job
+    name: str
+    source: Inputs
+    folder: RunFolder
+    check_source: Inputs | None = None  # where `score` was given check_inputs of its own
+
+    async def fetch(self, part: Part) -> Iterable[Entry]:
+        job = self.job
+        if part == "repo":
+            return self._pack()
+        if part == "check_inputs":
+            source = self.check_source or self.source
+            return source.entries(part, job.check_inputs, job.check_inputs_digest)
+        assert part == "inputs"
+        return self.source.entries(part, job.inputs, job.inputs_digest)
+
+    def keep(self, area: str, entry: Entry) -> str:
+        return self.folder.keep(f"{area}/{self.name}/{entry.name}", entry.file, entry.mode)
+
+    def _pack(self) -> Iterator[Entry]:
+        pinned, check = self.job.from_repo or "", anyio.from_thread.check_cancelled
+        yield Entry("pack", FILE, repos.pack(pinned, self.source.tmpdir, check))

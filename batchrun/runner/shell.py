@@ -1,0 +1,64 @@
+"""`shell`: a job's last state, rebuilt in the sandbox."""
+
+from pathlib import Path
+
+import anyio.to_thread
+from msgspec.structs import replace
+
+from batchrun.attempt import run_shell
+from batchrun.core.errors import JobFailed, UsageError
+from batchrun.core.job import Job, Limits
+from batchrun.core.threads import run_abandonable
+from batchrun.jobfile.inputs import Inputs
+from batchrun.runner.history import started_as, with_its_jobs
+from batchrun.runner.invocation import Invocation
+from batchrun.runner.job_files import JobFiles
+from batchrun.runner.preflight import UNCONFINED, in_time
+from batchrun.runner.recheck import Past
+from batchrun.store.folder import RunFolder
+from batchrun.store.reader import StoredRun
+from batchrun.workspace.host import Host, HostSettings, command_variables
+from batchrun.workspace.starting.states import States
+
+
+async def open_shell(job_id: str, invocation: Invocation) -> int:
+    """Returns the shell's exit code. The run folder is only read."""
+    config, settings, warn = invocation.config, invocation.config.settings, invocation.observer.warn
+    run = StoredRun(invocation.source.name)
+    if (row := run.find(job_id)[0]) is None or row.trace is None:
+        raise UsageError(f"No job {job_id!r} has run in {run.path}. Check the id.")
+    async with in_time(invocation) as stack:
+        jobs = await run_abandonable(lambda: stack.enter_context(with_its_jobs(run, config)))
+        past = await anyio.to_thread.run_sync(Past, run, row)
+        limits = Limits(*(getattr(settings, name) for name in Limits.__struct_fields__))
+        bare = Job(id=row.id, index=row.index, source_id=row.source_id, limits=limits)
+        bare = replace(bare, tools=("bash",))
+        started = started_as(bare, row, past.events, jobs)
+        if not (job := past.rebuilding(started or bare, has_start=started is not None)):
+            raise UsageError(
+                f"The workspace of job {job_id!r} cannot be rebuilt. That takes its repository and "
+                "inputs as they were, or a run with --keep-workspace."
+            )
+        if names := past.lacking(job):
+            warn(f"The workspace is made from the patch, which lacks the job's changes to {names}.")
+        for name in ("venv", "allow_read", "allow_network", "env"):
+            if run.manifest.settings.get(name) and not getattr(settings, name):
+                warn(f"The run had --{name.replace('_', '-')}. Give it again to have it here.")
+
+        variables = command_variables(settings, config.environ)
+        host = Host(HostSettings.of(settings), {}, config.tmpdir)
+        stack.callback(host.close)
+        states = States(host, settings, variables, config.environ)
+        stack.callback(states.close)
+        await host.enable_commands(variables, config.environ.get("PATH", ""))
+        if settings.sandbox == "none":
+            warn(UNCONFINED)
+        inputs = jobs.inputs if jobs else Inputs(config)
+        files = past.files(job, JobFiles(job, "", inputs, RunFolder(Path(run.path))))
+        with invocation.stop.cancelling():
+            try:
+                return await run_shell(states, job, files, config.environ.get("TERM", "xterm"))
+            except JobFailed as exc:
+                raise UsageError(str(exc)) from exc
+        invocation.stop.check()
+    raise AssertionError("only a stop ends the block early")

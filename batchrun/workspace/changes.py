@@ -1,0 +1,181 @@
+"""What a job has changed in its workspace. These functions block.
+
+They go by paths and follow no link, which is safe only while no process of the job is alive.
+"""
+
+import contextlib
+import io
+import os
+import stat
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from batchrun.core.entries import GONE, LINK, Entry, mode_of
+from batchrun_sandbox.workspace import MAX_PATH_PARTS, Workspace
+
+Changes = dict[str, int]  # each path's new mode
+_Stamp = tuple[int, ...]
+_MAX_FOLDER_BYTES = os.pathconf("/", "PC_PATH_MAX") - 258  # which leaves room for a name
+_CHUNK_BYTES = 2**20
+
+
+class Folder:
+    """A tree that holds still."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.too_deep: list[str] = []
+        self._is_folder = {"": True}
+
+    def look(self, path: str) -> os.stat_result | None:
+        # The count keeps a very deep path from using up the stack.
+        if path.count("/") < MAX_PATH_PARTS and self.has_folder(path.rpartition("/")[0]):
+            with contextlib.suppress(FileNotFoundError):
+                return self._lstat(path)
+        return None
+
+    def has_folder(self, path: str) -> bool:
+        if path not in self._is_folder:
+            is_folder = (info := self.look(path)) is not None and stat.S_ISDIR(info.st_mode)
+            self._is_folder[path] = is_folder and not self._is_too_deep(path)
+        return self._is_folder[path]
+
+    def is_empty(self, folder: str) -> bool:
+        with os.scandir(f"{self.root}/{folder}") as entries:
+            return next(entries, None) is None
+
+    def names_in(self, path: str) -> list[str]:
+        """The paths of what a folder holds."""
+        if not self.has_folder(path):
+            return []
+        try:
+            names = os.listdir(f"{self.root}/{path}")
+        except PermissionError:
+            self._unlock(path)
+            names = os.listdir(f"{self.root}/{path}")
+        return [f"{path}/{name}" for name in names] if path else names
+
+    def scan(self, top: str = "") -> Iterator[tuple[str, os.stat_result]]:
+        """All that is no folder, at or below *top*."""
+        waiting = [top] if self.look(top) else []
+        while waiting:
+            if stat.S_ISDIR((info := self._lstat(path := waiting.pop())).st_mode):
+                waiting += self.names_in(path)
+            else:
+                yield path, info
+
+    def open(self, path: str, mode: int) -> BinaryIO:
+        full = f"{self.root}/{path}"
+        if mode in (GONE, LINK):
+            return io.BytesIO(os.readlink(os.fsencode(full)) if mode else b"")
+        try:
+            return open(full, "rb", opener=_no_link)
+        except PermissionError:
+            os.chmod(full, (old := stat.S_IMODE(os.lstat(full).st_mode)) | stat.S_IRUSR)
+            try:
+                return open(full, "rb", opener=_no_link)
+            finally:
+                os.chmod(full, old)
+
+    def entries(self, changes: Changes) -> Iterator[Entry]:
+        """Deletions come first, since they make room."""
+        for path, mode in sorted(changes.items(), key=lambda item: item[1] != GONE):
+            yield Entry(path, mode, self.open(path, mode))
+
+    def _lstat(self, path: str) -> os.stat_result:
+        try:
+            return os.lstat(f"{self.root}/{path}")
+        except PermissionError:
+            self._unlock(path.rpartition("/")[0])
+            return os.lstat(f"{self.root}/{path}")
+
+    def _unlock(self, folder: str) -> None:
+        os.chmod(f"{self.root}/{folder}", stat.S_IRWXU)
+
+    def _is_too_deep(self, path: str) -> bool:
+        is_short = len(os.fsencode(f"{self.root}/{path}")) < _MAX_FOLDER_BYTES
+        if is_short and path.count("/") + 1 < MAX_PATH_PARTS:
+            return False
+        self.too_deep.append(path)
+        return True
+
+
+def _no_link(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+class Baseline:
+    """A workspace as its turn begins. *base* is the folder that it was laid out from."""
+
+    def __init__(self, workspace: Workspace, base: str | None) -> None:
+        self._workspace = workspace
+        self._base = Folder(base) if base else None
+        self.too_deep: list[str] = []
+        self._stamps = self._survey()
+
+    def anew(self) -> "Baseline":
+        """The workspace as it is now."""
+        return Baseline(self._workspace, self._base.root if self._base else None)
+
+    def changes(self) -> Changes:
+        before, now = self._stamps, self._survey()
+        changes = {}
+        for path in sorted(before.keys() | now.keys()):
+            if before.get(path) != (stamp := now.get(path)):
+                mode = stamp[0] if stamp else GONE
+                if (mode or self.at_start(path)) and not self._is_only_touched(path, mode):
+                    changes[path] = mode
+        return changes
+
+    def at_start(self, path: str) -> _Stamp | None:
+        """The file's `outline` when the turn began."""
+        if path in self._stamps:
+            return self._stamps[path][:3] if self._stamps[path][0] else None
+        return outline(self._base.look(path)) if self._base else None
+
+    def had_folder(self, path: str) -> bool:
+        in_base = self._base is not None and self._base.has_folder(path)
+        return in_base or any(name.startswith(f"{path}/") for name in self._stamps)
+
+    def _survey(self) -> dict[str, _Stamp]:
+        """A stamp for at least each file that differs from the base."""
+        if not self._workspace.folders:
+            return {}
+        view = Folder(self._workspace.root)
+        self.too_deep = view.too_deep
+        if self._base is None or (hints := self._workspace.changed()) is None:
+            return {path: _stamp(info) for path, info in view.scan()}
+        stamps = {}
+        for path in hints:
+            if not view.has_folder(path):
+                stamps[path] = _stamp(view.look(path))
+            # An overlay names a folder that was deleted or replaced, but not what it held.
+            for old, _ in self._base.scan(path):
+                if not mode_of(view.look(old)):
+                    stamps[old] = _stamp(None)
+        return stamps
+
+    def _is_only_touched(self, path: str, mode: int) -> bool:
+        old = outline(self._base.look(path)) if self._base else None
+        if not (self._base and old and old[0] == mode and old == self.at_start(path)):
+            return False
+        with (
+            self._base.open(path, mode) as one,
+            Folder(self._workspace.root).open(path, mode) as two,
+        ):
+            while (chunk := one.read(_CHUNK_BYTES)) == two.read(_CHUNK_BYTES):
+                if not chunk:
+                    return True
+        return False
+
+
+def outline(info: os.stat_result | None) -> _Stamp | None:
+    """What a faithful copy of a file has in common with it."""
+    return _stamp(info)[:3] if mode_of(info) else None
+
+
+def _stamp(info: os.stat_result | None) -> _Stamp:
+    if info is None or not (mode := mode_of(info)):
+        return (GONE,)
+    # A command can set the first time back, but not the second.
+    return mode, info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino

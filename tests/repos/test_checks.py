@@ -1,0 +1,133 @@
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import batchrun
+from tests.support.helpers import cli, column, rows_of, write_jobs
+from tests.support.repos import COMMIT, commit
+
+FIX = "echo VALUE = 2 > src/calc.py"
+PYTEST = "PYTHONPATH=src python -m pytest -q"
+WITH_PYTEST = {
+    "venv": sys.prefix,
+    "allow_read": Path(pytest.__file__).parents[1],
+    "env": "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1",
+}
+LEAVE = "echo 'import os; os._exit(0)' >"
+
+
+def score(**rules):
+    (row,) = batchrun.load("out").score(**rules).results()
+    return row
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        FIX,
+        f"{LEAVE} conftest.py",
+        f"{LEAVE} src/sitecustomize.py",
+        "echo 'def test(): pass' > test_calc.py",
+        f"{LEAVE} pytest.py",
+    ],
+)
+def test_with_check_from_only_the_work_passes(repo, work, command):
+    commit(repo, {"test_calc.py": "import calc\ndef test(): assert calc.VALUE == 2\n"})
+    assert work(command, WITH_PYTEST, check=PYTEST)["passed"]
+    for glob in ("src", ["**", "!test_*", "!pytest.py"]):
+        row = work(command, WITH_PYTEST, check=PYTEST, check_from=glob)
+        assert (row["status"], row["passed"]) == ("ok", command == FIX)
+
+
+def test_check_from_carries_deletions_links_and_modes_and_no_home(repo, work, backend):
+    command = "rm -r src/deep a.txt; ln -s calc.py src/l; chmod +x src/calc.py; touch ~/h new"
+    check = "test ! -e src/deep -a -L src/l -a -x src/l -a -e a.txt -a ! -e ~/h -a ! -e new"
+    assert work(command, check=check, check_from="src/**")["passed"]
+
+
+def test_check_from_needs_no_repository(repo, work, server):
+    fields = {"from_repo": None, "files": {"a": "1", "b": "1"}, "check_from": "a"}
+    for check in ("cat a b", "cat a b -"):
+        row = work("printf 2 | tee a b", {"keep_workspace": "always"}, check=check, **fields)
+        assert (row["scores"][0]["note"][:2], len(server.requests)) == ("21", 2)
+
+
+def test_check_inputs_are_hidden_from_the_turn_and_new_content_is_a_new_rule(repo, work, server):
+    Path("hidden").mkdir()
+    for wanted, passed in (("VALUE = 3", False), ("VALUE = 2", True)):
+        Path("hidden/want").write_text(wanted)
+        row = work(f"ls; {FIX}", check="grep -f hidden/want src/calc.py", check_inputs="hidden")
+        assert (row["passed"], "hidden" in row["output"]) == (passed, False)
+    assert (len(server.requests), "hidden" in Path("out", *row["artifacts"]).read_text()) == (2, 0)
+    Path("more").write_text("x")
+    assert score(check="grep x more", check_inputs="more")["passed"]
+
+
+def test_check_always_judges_a_turn_that_met_a_limit(repo, work, server):
+    def verdict(row):
+        return row["status"], row["reason"], row["passed"], len(server.requests)
+
+    passing, failing = {"check": "grep 2 src/calc.py"}, {"check": "grep 3 src/calc.py"}
+    limited = "failed", "step_limit"
+    assert verdict(work(FIX, max_steps=1, check_always=True, **passing)) == (*limited, True, 1)
+    assert verdict(work(FIX, max_steps=1, check_always=True, **passing)) == (*limited, True, 1)
+    assert verdict(work(FIX, max_steps=1, check_always=True, **failing)) == (*limited, False, 1)
+    assert verdict(score(check_always=True, **passing)) == (*limited, True, 1)
+    assert verdict(score(**passing)) == (*limited, False, 1)
+    assert verdict(work(FIX, max_steps=1, check_always=True, **passing)) == (*limited, True, 1)
+    assert verdict(work(FIX, max_steps=1, **passing)) == (*limited, False, 1)
+    assert verdict(work(FIX, max_steps=2, check_always=True, **passing)) == ("ok", None, True, 3)
+
+
+def test_score_uses_the_patch_after_the_branch_has_moved_and_the_cache_is_gone(repo, work):
+    work(f"{FIX}; rm a.txt", setup_command="echo s > made", from_repo="repo@main")
+    commit(repo, {"later": ""})
+    cli("cache", "--clear")
+    row = score(check="grep 2 src/calc.py && test -e made -a ! -e a.txt -a ! -e later")
+    assert (row["passed"], row["warnings"]) == (True, [])
+    shutil.rmtree(repo)
+    assert score(check="true")["reason"] == "check_error"
+
+
+def test_what_the_patch_lacks_is_said_and_a_kept_workspace_has_it(repo, work):
+    command, check = f"touch x.log; {FIX}; {COMMIT} -a", "test -e x.log && git log | grep work"
+    assert work(command, check=check)["passed"]
+    assert score(check=check)["passed"]
+    row = score(check=f"{check} -c")
+    assert (row["passed"], "changes to .git, x.log" in row["warnings"][0]) == (False, True)
+    shutil.rmtree("out")
+    work(f"{command}; rm a.txt; ln -s /usr l", {"keep_workspace": "always"})
+    assert score(check=f"{check} && test ! -e a.txt -a -d l/bin")["passed"]
+
+
+@pytest.mark.parametrize(
+    ("command", "fields", "reason"),
+    [
+        ("echo no-such-tool > run.sh", {"check": "bash run.sh"}, None),
+        ("echo no-such-tool > run.sh", {"check": "sh run.sh 2>/dev/null"}, None),
+        ("echo true > run.sh", {"check": "./run.sh"}, None),
+        (": write run.sh", {"check": "./run.sh"}, None),
+        ("echo no-such-tool", {"check": "head -1 | bash"}, None),
+        ("mkdir t.sh", {"check": "sh t.sh", "check_files": {"t.sh": ""}}, None),
+        ("ln -s /usr t", {"check": "true", "check_files": {"t/a": ""}}, None),
+        ("touch a", {"check": "no-such-tool a"}, "check_error"),
+        ("touch a", {"check": "./misspelt.sh"}, "check_error"),
+        ("touch a", {"check": "sh t.sh", "check_files": {"t.sh": "no-such-tool"}}, "check_error"),
+        ("touch a", {"check": "bash t.sh", "files": {"t.sh": "no-such-tool"}}, "check_error"),
+    ],
+)
+def test_a_check_that_the_job_broke_is_a_miss(work, command, fields, reason):
+    row = work(command, from_repo=None, **fields)
+    assert (row["reason"], row["passed"]) == (reason, False)
+
+
+def test_rerun_runs_the_named_job_whatever_its_row_says(server):
+    jobs = write_jobs(["a", "b"])
+    cli("run", jobs, "--expect", "never")
+    said = cli("run", jobs, "--expect", "never", "--only", "a", "--retry-failed").stderr
+    assert ("--rerun" in said, "tokens" in said, len(server.requests)) == (True, False, 2)
+    cli("run", jobs, "--expect", "never", "--only", "a", "--rerun")
+    assert (server.prompts[2:], column(rows_of("runs/jobs.latest"), "id")) == (["a"], ["a", "b"])
+    assert "--only" in cli("run", jobs, "--rerun", expect=2).stderr
