@@ -4,6 +4,8 @@ import json
 import os
 import re
 import shlex
+import shutil
+import subprocess
 from pathlib import Path
 
 import openpyxl
@@ -20,6 +22,7 @@ CALLS = {
     "note.txt": call("read_file", path="note.txt"),
     "secret.txt": call("read_file", path="../secret.txt"),
     "wc -w": call("bash", command="wc -w words.txt"),
+    "slug()": call("edit_file", path="src/slugs.py", old='split(" ")', new="split()"),
     "unittest": call("edit_file", path="stats.py", old=" + 1", new=""),
     "count_stock": call("count_stock", item="hinge"),
 }
@@ -42,9 +45,12 @@ def able_model(request):
 
 def run_example(command):
     command += " --judge-model openai:m"
-    if "fix.jsonl" in command and not os.path.exists("/usr/bin/python3"):
+    if re.search("fix|repository", command) and not os.path.exists("/usr/bin/python3"):
         missing("/usr/bin/python3")
-    Path("jobs").symlink_to(ROOT / "jobs")
+    shutil.copytree(ROOT / "jobs", "jobs", ignore=shutil.ignore_patterns("project"))
+    if "repository" in command:
+        subprocess.run(["sh", "jobs/repository/make-project.sh"], check=True)
+        command += " -m openai:m"
     return read_lines(cli(*shlex.split(command)).stdout.strip())
 
 

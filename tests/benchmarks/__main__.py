@@ -5,6 +5,7 @@ import compileall
 import resource
 
 from tests.benchmarks import alone, endpoints, page, race, reusing, tables
+from tests.benchmarks import repos
 from tests.benchmarks.harness import HERE
 
 CASES = alone.sandbox, alone.pacing, endpoints.replicas, endpoints.waiting, alone.growth
@@ -13,6 +14,7 @@ ALONE = {
     for case in (*CASES, alone.scoring, reusing.reuse, reusing.reuse_million, alone.million)
 }
 ALONE |= {case.__name__: case for case in (tables.tables, tables.tables_million, page.report)}
+ALONE["repository"] = repos.repository
 
 parser = argparse.ArgumentParser(description="Time batchrun, alone and beside its peers.")
 parser.add_argument("names", nargs="*", help=f"of: {', '.join([*race.RACES, *ALONE])}")

@@ -29,6 +29,7 @@ def next_message(messages):
     results = [text_of(message) for message in messages if message["role"] == "tool"]
     plan = {
         "files": [("write_file", {"path": "a", "content": token}), ("read_file", {"path": "a"})],
+        "edit": [("bash", {"command": f"echo {token} | tee -a d7/f700.py new"})],
         "shell": [("bash", {"command": f"echo {token}"})],
         "shells": [("bash", {"command": f"echo {token}"})] * 10,
     }.get(kind, [])
