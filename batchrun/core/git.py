@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import subprocess
 from collections.abc import Callable
@@ -38,6 +39,8 @@ class Git:
         stdout: IO[bytes] | None = None,
         may_find_nothing: bool = False,
     ) -> bytes:
+        if isinstance(stdin, io.BytesIO):  # as a Ray worker gets its files
+            stdin = stdin.read()
         try:
             process = subprocess.Popen(
                 ["git", "-C", self._folder, *arguments],

@@ -4,8 +4,7 @@ import argparse
 import compileall
 import resource
 
-from tests.benchmarks import alone, endpoints, page, race, reusing, tables
-from tests.benchmarks import repos
+from tests.benchmarks import alone, endpoints, page, race, repos, reusing, tables
 from tests.benchmarks.harness import HERE
 
 CASES = alone.sandbox, alone.pacing, endpoints.replicas, endpoints.waiting, alone.growth
