@@ -232,12 +232,14 @@ def test_check_starts_the_servers_too(server):
 
 def test_a_file_from_another_program_works_as_it_is(results, monkeypatch):
     monkeypatch.setenv("GIVEN", "yes")
+    monkeypatch.setenv("NODE_EXTRA_CA_CERTS", "/etc/office.pem")
     settings = lab(env={"A": "${GIVEN}", "B": "${env:NONE:-no}", "C": 80}, autoApprove=[])
     servers = json.loads(Path("mcp.json").read_text())["mcpServers"]
     servers["off"] = {"command": "no-such-program", "disabled": True}
     Path("mcp.json").write_text(json.dumps({"servers": servers}), encoding="utf-8-sig")
     env = json.loads(results(settings, call("lab__env"))[0])
     assert [env[name] for name in "ABC"] == ["yes", "no", "80"]
+    assert (env["NODE_EXTRA_CA_CERTS"], "GIVEN" in env) == ("/etc/office.pem", False)
 
 
 def test_no_secret_is_written_no_key_is_passed_and_no_noise_is_printed(server, monkeypatch):

@@ -16,7 +16,10 @@ import anyio
 from batchrun.agent.mcp.listing import Entry
 
 # The variables that a server gets unasked. No key is among them.
-_INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
+_INHERITED = (
+    *("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"),
+)
 _KEEPER = "trap '' HUP INT TERM; read _; kill -s TERM 0; sleep 1; kill -s KILL 0"
 _GRACE_S = 0.5
 
