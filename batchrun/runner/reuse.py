@@ -30,7 +30,7 @@ from batchrun.store.reader import StoredRun, decode_row, read_lines
 from batchrun.store.resume import Plan, Why, has_other_rules
 
 _WOULD_ASK = (Why.NEW, Why.EDITED, Why.PENDING, Why.FAILED, Why.LIMIT_RAISED)
-_FOR_COMMANDS = ("venv", "allow_network", "allow_read")
+_FOR_COMMANDS = ("venv", "allow_network", "allow_host", "allow_read")
 
 _TABLES = """
 PRAGMA journal_mode = OFF;
@@ -178,7 +178,8 @@ class Reuse:
         now = msgspec.json.decode(
             msgspec.json.encode([getattr(settings, n) for n in _FOR_COMMANDS])
         )
-        return changed | ({"bash"} if now != list(map(then.settings.get, _FOR_COMMANDS)) else set())
+        before: dict[str, object] = {"allow_host": [], **then.settings}  # as older runs
+        return changed | ({"bash"} if now != list(map(before.get, _FOR_COMMANDS)) else set())
 
     def bring(self, job: Job, row: Result, folder: RunFolder, name: str) -> Result | None:
         """The job's pending *row* with its answer, or None if the other run has changed since."""

@@ -282,6 +282,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         "auto, bwrap, landlock, seatbelt or none.", trusted=True)] = "auto"
     allow_network: Annotated[bool, Option(
         SANDBOX, p.boolean, "", "Let commands use the network.", trusted=True)] = False
+    allow_host: Annotated[tuple[str, ...], Option(
+        SANDBOX, p.hosts, "HOST[:PORT]", "Host that commands may reach, such as *.example.org.",
+        trusted=True, repeats=True)] = ()
     allow_read: Annotated[tuple[str, ...], Option(
         SANDBOX, p.texts, "DIR", "Folder that commands, inputs and attach may read.",
         trusted=True, is_path=True, repeats=True)] = ()

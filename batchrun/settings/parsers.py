@@ -124,6 +124,20 @@ def texts(value: Any) -> tuple[str, ...]:
     return tuple(map(filled_text, value if isinstance(value, list | tuple) else [value]))
 
 
+def hosts(value: Any) -> tuple[str, ...]:
+    from batchrun_sandbox.hosts import Grant
+
+    grants = []
+    for entry in (part for listing in texts(value) for part in listing.split(",")):
+        try:
+            grants.append(grant := Grant.parse(entry))
+        except ValueError:
+            raise _wrong("a host such as example.org, *.example.org or lab:8080", entry) from None
+        if grant.loopbacks and not grant.port:
+            raise ValueError(f"needs a port with a loopback address, as in {grant}:8080")
+    return tuple(dict.fromkeys(map(str, grants)))
+
+
 def listed(value: Any) -> tuple[str, ...]:
     """Texts, which a table's cell can hold only as JSON."""
     if isinstance(value, str) and re.match(r'\s*\[\s*["\]]', value):

@@ -27,6 +27,7 @@ class HostSettings(msgspec.Struct, frozen=True):
 
     sandbox: str
     allow_network: bool
+    allow_host: tuple[str, ...]
     allow_read: tuple[str, ...]
     venv: str | None
     command_concurrency: int | None
@@ -67,6 +68,11 @@ class Host:
         try:
             backend = await choose(self.settings.sandbox, policy, self.workspaces, search_path)
         except SandboxError as exc:
+            if policy.allow_hosts:
+                raise UsageError(
+                    f"--allow-host cannot be enforced here ({exc}). It takes --sandbox bwrap: "
+                    "install bubblewrap, and allow user namespaces."
+                ) from exc
             raise UsageError(
                 f"Some jobs run commands, and no sandbox works here ({exc}). It takes bubblewrap "
                 "with user namespaces allowed, or else Linux 6.2 or later with Landlock. "
@@ -118,6 +124,10 @@ def command_variables(settings: Settings, environ: Mapping[str, str]) -> dict[st
 
 
 def _policy(settings: HostSettings, env: Mapping[str, str]) -> Policy:
+    if settings.allow_host and settings.allow_network:
+        raise UsageError(
+            "--allow-network opens every host, so --allow-host would limit nothing. Pass only one."
+        )
     return Policy(
         max_output_bytes=settings.max_tool_output,
         max_memory_bytes=settings.max_memory,
@@ -125,6 +135,7 @@ def _policy(settings: HostSettings, env: Mapping[str, str]) -> Policy:
         max_file_bytes=settings.max_file_size,
         max_workspace_bytes=settings.max_workspace_size,
         allow_network=settings.allow_network,
+        allow_hosts=settings.allow_host,
         allow_read=tuple(map(os.path.abspath, settings.allow_read)),
         python_folders=_python_folders(Path(settings.venv).absolute()) if settings.venv else (),
         env=env,

@@ -32,6 +32,10 @@ class Unconfined:
 
 async def choose(name: str, policy: Policy, workspaces: Workspaces, search_path: str) -> Backend:
     """Return the first back end that passes the probe. `auto` never gives `none`."""
+    if policy.allow_hosts:
+        if name not in ("auto", "bwrap"):
+            raise SandboxError(f"{name} cannot give commands a network of their own")
+        name = "bwrap"
     if name == "none":
         return Unconfined(policy)
     automatic = ["seatbelt"] if sys.platform == "darwin" else ["bwrap", "landlock"]

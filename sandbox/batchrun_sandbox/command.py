@@ -18,6 +18,7 @@ from batchrun_sandbox.gauge import Gauge
 from batchrun_sandbox.output import Output, Pipe
 from batchrun_sandbox.policy import Policy
 from batchrun_sandbox.process import STARTED, Backend, furnish
+from batchrun_sandbox.proxy import Proxy
 from batchrun_sandbox.shell import Shell
 from batchrun_sandbox.workspace import NO_ROOM, Workspace
 
@@ -54,6 +55,7 @@ class Session:
         self._times_full: int | None = None  # since when some process has been running
         self._news = ""  # what befell background processes, for the next command's output
         self._pipes_left = 0
+        self._proxy = Proxy(policy.allow_hosts) if policy.allow_hosts else None
 
     async def run(
         self,
@@ -99,6 +101,8 @@ class Session:
         if shell := self._shell:
             self._shell = None
             shell.close()
+        if self._proxy:
+            self._proxy.close()
 
     async def _run(
         self, command: str, deadline: float, stdin: bytes, home_files: Mapping[str, str]
@@ -123,6 +127,8 @@ class Session:
             f'"$pipes"/{name}',
         ]
         order += [f'{key}="$home"/{shlex.quote(path)}' for key, path in home_files.items()]
+        variables = self._proxy.variables if self._proxy else {}
+        order += [shlex.quote(f"{name}={value}") for name, value in variables.items()]
         with contextlib.ExitStack() as stack:
             if stdin:
                 with open(f"{folder}/input", "wb") as file:
@@ -143,7 +149,10 @@ class Session:
         if not pipe.has_started and not stopped and not is_lost:
             raise NotStarted(output.text().strip() or f"its shell gave exit code {exit_code}")
         has_started = pipe.has_started or stopped != "timeout"
-        return Completed(exit_code, output.text(), output.cut_bytes, stopped, has_started, is_lost)
+        text = output.text()
+        if refusals := self._proxy and self._proxy.take_refusals():
+            text += refusals if text[-1:] in "\n" else f"\n{refusals}"
+        return Completed(exit_code, text, output.cut_bytes, stopped, has_started, is_lost)
 
     async def _order(
         self, shell: Shell, order: str, deadline: float
@@ -179,6 +188,8 @@ class Session:
                 raise
             raise NotStarted(str(exc)) from exc
         if await shell.hear(STARTED, deadline - time.monotonic()) and shell.take_greeting():
+            if self._proxy:
+                await self._proxy.open(shell.launchers[-1])
             return shell
         is_late = not shell.has_hung_up
         await self._end_shell()
@@ -190,6 +201,8 @@ class Session:
     async def _end_shell(self) -> None:
         if shell := self._shell:
             self._shell = None
+            if self._proxy:
+                self._proxy.close()
             await shell.end()
 
     async def _watch(self, shell: Shell, deadline: float) -> str | None:

@@ -19,6 +19,7 @@ class Policy:
     max_file_bytes: int
     max_workspace_bytes: int
     allow_network: bool = False
+    allow_hosts: Sequence[str] = ()
     allow_read: Sequence[str] = ()
     python_folders: Sequence[str] = ()  # a virtual environment, then its base Python
     env: Mapping[str, str] = field(default_factory=dict)

@@ -174,7 +174,7 @@ class Start:
             how = f"was stopped ({done.stopped})"
             fix = "Raise setup_timeout" if done.stopped == "timeout" else "Raise that limit"
         elif not self.host.settings.allow_network:
-            fix += ", or pass --allow-network if it downloads"
+            fix += ", or pass --allow-host or --allow-network if it downloads"
         said = " ".join(done.output[-_SHOWN_CHARS:].split()) or "(no output)"
         raise JobFailed(Reason.SETUP_ERROR, f"The set-up {how}. {fix}. It ended: {said}")
 

@@ -42,6 +42,7 @@ class States:
             os.uname().machine,
             dict(variables),
             settings.allow_network,
+            sorted(settings.allow_host),
             sorted(map(os.path.realpath, settings.allow_read)),
             settings.venv and os.path.realpath(settings.venv),
             settings.sandbox == "none",
