@@ -43,7 +43,7 @@ class Bubblewrap:
         self._policy = policy
         self._nsenter = shutil.which("nsenter", path=SYSTEM_PATH)
         self.takes_overlays = self._nsenter is not None
-        granted = policy.granted_paths()
+        granted = policy.granted_paths(sees_all=False)
         # Nothing is mounted below a folder that a command can write: a link planted there
         # would redirect the next mount.
         self._work = "/batchrun/work" if _reach_into(granted, MOUNT_POINT) else MOUNT_POINT
@@ -63,7 +63,6 @@ class Bubblewrap:
         # A mount costs more than a copy of one of the small files in /etc.
         self._copied: list[str] = []
         self._hosts = _HOSTS.format(os.uname().nodename).encode()
-        etc = policy.etc_paths()
         # A read-only mount still lets a socket in it be reached, and a shared network
         # namespace brings the host's abstract sockets. Then no Unix socket may be made at all.
         overlays = None if policy.allow_network or policy.allow_read else _overlays(program, policy)
@@ -74,7 +73,7 @@ class Bubblewrap:
                 continue
             if _reach_into([path], *SYSTEM_FOLDERS, *(set(granted) - {path})):
                 continue
-            if path in etc and os.path.isfile(path):
+            if path.startswith("/etc/") and path not in policy.allow_read and os.path.isfile(path):
                 self._copied.append(path)
             else:
                 self._argv += ["--ro-bind", path, path]

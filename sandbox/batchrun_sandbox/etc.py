@@ -6,19 +6,23 @@ import re
 import stat
 
 _ALWAYS = """
-    alternatives ld.so.cache passwd group nsswitch.conf localtime timezone os-release debian_version
-    protocols services mime.types apache2/mime.types python3.* java* maven m2.conf fonts ssl/certs
-    ssl/cert.pem ssl/openssl.cnf pki/tls/certs pki/tls/openssl.cnf pki/ca-trust crypto-policies
+    alternatives ld.so.cache passwd group nsswitch.conf localtime os-release protocols services
+    mime.types java* maven m2.conf fonts ssl/openssl.cnf pki/tls/openssl.cnf crypto-policies
 """
-_WITH_NETWORK = "resolv.conf hosts host.conf gai.conf"
+_TRUST = " ssl/certs ssl/cert.pem pki/tls/certs pki/ca-trust"
+_WITH_NETWORK = " resolv.conf hosts host.conf gai.conf"
+# Programs do without these, but fail on one that they can see and not read.
+_IF_SEEN = " timezone debian_version apache2/mime.types httpd/conf/mime.types python3*"
 # In a file of settings, such as Maven's.
 _COMMENT = re.compile(rb"<!--.*?-->", re.DOTALL)
 _SECRET = re.compile(rb"<(password|passphrase|httpHeaders|properties)>|://[^/<\s]*@")
 
 
-def paths(with_network: bool) -> list[str]:
-    names = (_ALWAYS + _WITH_NETWORK if with_network else _ALWAYS).split()
-    found = [path for name in names for path in glob.glob(f"/etc/{name}") if os.path.exists(path)]
+def paths(with_network: bool, is_visible: bool) -> list[str]:
+    """*is_visible* says that commands can see the rest of /etc."""
+    names = _ALWAYS + _WITH_NETWORK * with_network + _IF_SEEN * is_visible
+    names += _TRUST * (with_network or is_visible)
+    found = [path for name in names.split() for path in glob.glob(f"/etc/{name}")]
     return [part for path in found for part in public_parts(path)]
 
 

@@ -24,13 +24,11 @@ class Policy:
     python_folders: Sequence[str] = ()  # a virtual environment, then its base Python
     env: Mapping[str, str] = field(default_factory=dict)
 
-    def etc_paths(self) -> list[str]:
-        return etc.paths(self.allow_network)
-
-    def granted_paths(self) -> list[str]:
-        """What is readable besides the system folders."""
+    def granted_paths(self, sees_all: bool = True) -> list[str]:
+        """What is readable besides the system folders. *sees_all*: the rest is not hidden."""
         given = (*self.allow_read, *self.python_folders)
-        return sorted({*self.etc_paths(), *given, *map(os.path.realpath, given)})
+        needed = etc.paths(self.allow_network, sees_all)
+        return sorted({*needed, *given, *map(os.path.realpath, given)})
 
     def environment(self, home: str) -> dict[str, str]:
         path = f"{self.python_folders[0]}/bin:{SYSTEM_PATH}" if self.python_folders else SYSTEM_PATH

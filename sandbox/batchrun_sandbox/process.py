@@ -17,8 +17,9 @@ from batchrun_sandbox.workspace import Workspace
 # writing it fails and no command ever starts.
 STARTED = b"\x01"
 # A script calls `enter` in a subshell, just before that becomes the job's program.
+# LC_ALL is not exported: it saves loading the job's locale twice for each command.
 _PRELUDE = """ulimit {limits} || exit
-work={work} home={home} pipes={pipes}
+LC_ALL=C work={work} home={home} pipes={pipes}
 enter() {{
     {process_limit}
     cd "$work" && printf '\\1' || exit
