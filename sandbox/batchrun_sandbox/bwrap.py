@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pwd
 import shutil
 import stat
 import subprocess
@@ -62,7 +63,12 @@ class Bubblewrap:
             self._argv += [folder]
         # A mount costs more than a copy of one of the small files in /etc.
         self._copied: list[str] = []
-        self._hosts = _HOSTS.format(os.uname().nodename).encode()
+        # Java, for one, takes the home folder from the list of users and not from HOME.
+        self._made = {"/etc/passwd": _users(self._home)}
+        if not _reach_into(["/etc/hosts"], *granted):
+            self._made["/etc/hosts"] = _HOSTS.format(os.uname().nodename).encode()
+        if _reach_into(["/etc/passwd"], *policy.allow_read):
+            del self._made["/etc/passwd"]
         # A read-only mount still lets a socket in it be reached, and a shared network
         # namespace brings the host's abstract sockets. Then no Unix socket may be made at all.
         overlays = None if policy.allow_network or policy.allow_read else _overlays(program, policy)
@@ -71,14 +77,12 @@ class Bubblewrap:
             if overlays and path in overlays:
                 self._argv += _overlay(path)
                 continue
-            if _reach_into([path], *SYSTEM_FOLDERS, *(set(granted) - {path})):
+            if path in self._made or _reach_into([path], *SYSTEM_FOLDERS, *(set(granted) - {path})):
                 continue
             if path.startswith("/etc/") and path not in policy.allow_read and os.path.isfile(path):
                 self._copied.append(path)
             else:
                 self._argv += ["--ro-bind", path, path]
-        if _reach_into(["/etc/hosts"], *granted):
-            self._hosts = b""
         is_bound = overlays is None and (policy.allow_read or policy.python_folders)
         self.gaps = (
             ["a FIFO in an --allow-read or --venv folder can be written"] if is_bound else []
@@ -104,9 +108,9 @@ class Bubblewrap:
         passed: list[int] = []
         try:
             passed.append(_piped(self._filter))
-            if self._hosts:
-                passed.append(_piped(self._hosts))
-                argv += ["--perms", "0444", "--file", str(passed[-1]), "/etc/hosts"]
+            for path, content in self._made.items():
+                passed.append(_piped(content))
+                argv += ["--perms", "0444", "--file", str(passed[-1]), path]
             for path in self._copied:
                 with contextlib.suppress(FileNotFoundError, PermissionError):
                     passed.append(os.open(path, os.O_RDONLY))
@@ -143,6 +147,16 @@ def _own_devices(workspaces: Workspaces) -> list[str]:
             os.chown(path, _NOBODY, _NOBODY)
         os.rename(draft, folder)
     return [word for node, device in nodes.items() for word in ("--dev-bind", node, device)]
+
+
+def _users(home: str) -> bytes:
+    """The users that exist inside: this one, and the owner of all that is not its own."""
+    user, name = os.geteuid(), "user"
+    with contextlib.suppress(KeyError):
+        name = pwd.getpwuid(user).pw_name
+    users = {0: ("root", 0), _NOBODY: ("nobody", _NOBODY), user: (name, os.getegid())}
+    lines = (f"{who}:x:{uid}:{gid}::{home}:/bin/bash\n" for uid, (who, gid) in users.items())
+    return os.fsencode("".join(lines))
 
 
 def _usage(program: str) -> str:

@@ -12,10 +12,13 @@ _ALWAYS = """
 _TRUST = " ssl/certs ssl/cert.pem pki/tls/certs pki/ca-trust"
 _WITH_NETWORK = " resolv.conf hosts host.conf gai.conf"
 # Programs do without these, but fail on one that they can see and not read.
-_IF_SEEN = " timezone debian_version apache2/mime.types httpd/conf/mime.types python3*"
-# In a file of settings, such as Maven's.
+_IF_SEEN = " timezone debian_version apache2/mime.types httpd/conf/mime.types python3* gitconfig"
+# In a file of settings, Maven's or git's.
 _COMMENT = re.compile(rb"<!--.*?-->", re.DOTALL)
-_SECRET = re.compile(rb"<(password|passphrase|httpHeaders|properties)>|://[^/<\s]*@")
+_SECRET = re.compile(
+    rb"<(password|passphrase|httpHeaders|properties)>|://[^/<\s]*@|extraheader|password=|token",
+    re.IGNORECASE,
+)
 
 
 def paths(with_network: bool, is_visible: bool) -> list[str]:
@@ -40,7 +43,7 @@ def public_parts(path: str) -> list[str]:
                 return [path]
             links = [entry for entry, is_link in inside if is_link and os.path.isfile(entry)]
             return parts + [part for entry in links for part in public_parts(entry)]
-        if path.endswith(".xml"):
+        if path.endswith((".xml", "/gitconfig")):
             with open(path, "rb") as file:
                 return [] if _SECRET.search(_COMMENT.sub(b"", file.read())) else [path]
     except OSError:

@@ -1,6 +1,7 @@
 """The built-in Linux back end: Landlock for files, seccomp for the rest. It needs no program."""
 
 import contextlib
+import dataclasses
 import marshal
 import os
 import signal
@@ -57,7 +58,12 @@ class Landlock:
         places, overlay = Places.of(launch.workspace), launch.workspace.overlay
         # An overlay's user namespace is counted by itself, and root is not counted at all.
         other_tasks = 1 if overlay or os.geteuid() == 0 else self._count_own_tasks()
-        argv, env = wrap(launch.script, self._policy, places, other_tasks)
+        # Java heeds neither HOME nor TMPDIR.
+        java = f'-Duser.home="{places.home}" -Djava.io.tmpdir="{places.home}"'
+        policy = dataclasses.replace(
+            self._policy, env={"JAVA_TOOL_OPTIONS": java, **self._policy.env}
+        )
+        argv, env = wrap(launch.script, policy, places, other_tasks)
         namespaces = overlay.namespaces if overlay else ()
         ours, theirs = socket.socketpair()
         with theirs, open(syscalls.call("memfd_create", b"order", _MFD_CLOEXEC), "wb") as order:

@@ -11,6 +11,7 @@ import pytest
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.launcher import syscalls
 from batchrun_sandbox.policy import SYSTEM_PATH, Policy
+from tests.sandbox.conftest import Shell
 from tests.support.helpers import missing
 
 pytestmark = pytest.mark.anyio
@@ -72,6 +73,11 @@ async def test_no_descriptor_of_the_launcher_is_left_open(shell):
 
 async def test_the_harmless_files_of_etc_are_there(shell):
     assert (await shell("getent passwd 0 | cut -d: -f1")).output == "root\n"
+
+
+async def test_the_list_of_users_agrees_with_home(workspaces):
+    done = await Shell("bwrap", workspaces)("getent passwd $(id -u) | cut -d: -f6; echo ~")
+    assert done.output == "/tmp\n/tmp\n"
 
 
 async def test_a_device_cannot_be_changed(shell):
