@@ -96,7 +96,7 @@ async def test_meddling_with_the_waiting_shell_gives_no_false_exit_code(shell, c
 async def test_limits_hold_between_commands(shell, work, limit, said):
     async with shell.session(**limit) as session:
         await session.run(
-            f"(until [ -e go ]; do sleep 0.01; done; {work}; sleep {marker(3)}) &", 30
+            f"(until [ -e go ]; do sleep 0.01; done; {work}; sleep {marker(3)}; :) &", 30
         )
         assert processes_with(marker(3))
         shell.workspace.write("go", [b""])
