@@ -30,7 +30,7 @@ class Budget(msgspec.Struct, frozen=True):
             raise RunStopped(StopReason.BUDGET, f"The run has cost {used}. Raise --budget-usd.")
 
 
-class Metered(msgspec.Struct, frozen=True, gc=False):
+class Metered(msgspec.Struct, frozen=True):
     inner: Sender
     budget: Budget
     price: Price | None

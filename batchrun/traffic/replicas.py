@@ -104,7 +104,7 @@ class Replicas(msgspec.Struct, frozen=True):
                 self.failed(replica, "It does not list its models either.")
 
 
-class Routed(msgspec.Struct, gc=False):
+class Routed(msgspec.Struct):
     """Keeps a job on one replica, for its prompt cache, and moves it when that one fails."""
 
     inner: Sender

@@ -30,7 +30,7 @@ class Direct:
         return await exchange.connection.send(exchange.wire.PATH, exchange.data, exchange.reader)
 
 
-class Timed(msgspec.Struct, frozen=True, gc=False):
+class Timed(msgspec.Struct, frozen=True):
     """Charges only the request itself to the job's time."""
 
     inner: Sender
@@ -41,7 +41,7 @@ class Timed(msgspec.Struct, frozen=True, gc=False):
             return await self.inner.send(exchange)
 
 
-class Paced(msgspec.Struct, frozen=True, gc=False):
+class Paced(msgspec.Struct, frozen=True):
     """Waits for its turn."""
 
     inner: Sender
@@ -56,7 +56,7 @@ class Paced(msgspec.Struct, frozen=True, gc=False):
             self.gate.leave(exchange.ticket, exchange.tokens)
 
 
-class Contained(msgspec.Struct, frozen=True, gc=False):
+class Contained(msgspec.Struct, frozen=True):
     """Keeps one endpoint's failure from stopping the run while others have work.
 
     The job waits instead, and the stop that comes in the end leaves it pending.
@@ -76,7 +76,8 @@ class Contained(msgspec.Struct, frozen=True, gc=False):
             raise
 
 
-class Retried(msgspec.Struct, gc=False):
+# Senders are in a cycle with their JobModel, so one with gc=False would keep it for ever.
+class Retried(msgspec.Struct):
     """Tries until the request is answered, or the gate has ruled whose fault it is."""
 
     inner: Sender
