@@ -99,7 +99,7 @@ def _connection(model: str, endpoint: Endpoint, config: Config, say: Say) -> Con
     if endpoint.family == "local":
         from batchrun.providers.embedded.connection import LocalConnection
 
-        return LocalConnection(modelname.split(model)[1], config.environ, say)
+        return LocalConnection(modelname.split(model)[1], config, say)
     from batchrun.providers.http import HttpConnection
     from batchrun.providers.transport import Transport
 

@@ -15,6 +15,7 @@ import pytest
 import batchrun
 from tests.support.helpers import (
     cli,
+    cli_json,
     column,
     missing,
     processes_with,
@@ -112,7 +113,7 @@ def large(monkeypatch):
     with (folder / "padding.safetensors").open("wb") as file:
         file.truncate(2**30)
     monkeypatch.setenv("BATCHRUN_MODEL", f"local:{folder}")
-    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("cache"))
+    monkeypatch.setenv("BATCHRUN_CACHE_DIR", os.path.abspath("cache"))
     write_jobs([{"prompt": "Hello", "max_tokens": 4}], "noise.jsonl")
     return folder
 
@@ -165,6 +166,12 @@ def test_after_a_killed_start_two_at_once_quantize_once(large, start):
     assert [column(rows_of(out), "output_tokens") for out in "ab"] == [[4], [4]]
     assert len(drafts()) == len(kept()) == 1
 
+    (entry,) = cli_json("cache")["entries"]
+    assert (entry["kind"], entry["source"]) == ("weights", str(large))
+    assert entry["bytes"] > kept()[0].stat().st_size
+    cli("cache", "--clear")
+    assert not drafts()
+
 
 def drafts():
     return list(Path("cache").glob("**/states/*/tmp*"))
@@ -180,3 +187,6 @@ def test_a_cache_that_cannot_be_written_does_not_stop_the_run(large):
     said, again = ask(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20)))
     assert "Cannot keep the quantized weights" in said
     assert (again, drafts()) == (answer, [])
+
+    said, again = ask(env=os.environ | {"BATCHRUN_MAX_CACHE_SIZE": "1000000"})
+    assert "--max-cache-size" in said and (again, drafts()) == (answer, [])

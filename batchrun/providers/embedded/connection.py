@@ -11,7 +11,7 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 import anyio
@@ -26,6 +26,7 @@ from batchrun.providers import failures
 from batchrun.providers.embedded.weights import Weights
 from batchrun.providers.endpoints import Endpoint
 from batchrun.providers.reading import Reader, ServerSaidError
+from batchrun.settings.sources import Config
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _ENGINE = os.path.join(os.path.dirname(__file__), "engine.py")
@@ -47,18 +48,15 @@ class _RefusedError(Exception):
 class LocalConnection:
     """One loaded model, which takes one request at a time."""
 
-    def __init__(self, name: str, environ: Mapping[str, str], say: Callable[[str], None]) -> None:
+    def __init__(self, name: str, config: Config, say: Callable[[str], None]) -> None:
         if not all(map(importlib.util.find_spec, ("mistralrs", "huggingface_hub"))):
             raise UsageError(
                 "The embedded model needs the `local` extra: pip install '.[local]' in batchrun's "
                 "folder. Or name a server's model, such as -m ollama:qwen3:0.6b."
             )
         self._name = os.path.expanduser(name) or DEFAULT_MODEL
-        self._environ = {"RUST_LOG": "error", "HF_HUB_DISABLE_TELEMETRY": "1", **environ}
-        usual = environ.get("XDG_CACHE_HOME", "")
-        self._cache = Path(
-            usual if os.path.isabs(usual) else os.path.expanduser("~/.cache"), "batchrun"
-        )
+        self._environ = {"RUST_LOG": "error", "HF_HUB_DISABLE_TELEMETRY": "1", **config.environ}
+        self._config = config
         self._say = say
         self._opening = anyio.Lock()
         self._numbers = itertools.count(1)
@@ -109,7 +107,7 @@ class LocalConnection:
             finally:
                 await self.aclose()
 
-        weights = Weights(self._cache, self._name, Path(folder))
+        weights = Weights(self._config, self._name, Path(folder))
         waiting = f"Waiting for another run to quantize {self._name}"
         try:
             kept = await weights.hold(size, quantize, lambda: self._say(waiting))
@@ -124,7 +122,7 @@ class LocalConnection:
             weights.release()
         status = (
             f"Cannot keep the quantized weights, so loading takes about {2.4 * size / 1e9:.0f} GB "
-            f"of memory. {self._cache}: {why}"
+            f"of memory. {weights.cache}: {why}"
         )
         await self._load(folder, status=status)
 

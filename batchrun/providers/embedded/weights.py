@@ -22,6 +22,7 @@ import anyio.to_thread
 import msgspec
 
 from batchrun.core import jsontext
+from batchrun.settings.sources import Config
 
 _POLL_S = 0.2
 _MOST_WAIT_S = 1800
@@ -40,10 +41,14 @@ class _Record(msgspec.Struct):
 class Weights:
     """One model's entry. What `hold` gives stays as it is until `release`."""
 
-    def __init__(self, cache: Path, name: str, original: Path) -> None:
+    def __init__(self, config: Config, name: str, original: Path) -> None:
+        usual = config.environ.get("XDG_CACHE_HOME", "")
+        usual = usual if os.path.isabs(usual) else os.path.expanduser("~/.cache")
+        self.cache = Path(os.path.realpath(config.settings.cache_dir or f"{usual}/batchrun"))
+        self._max_bytes = config.settings.max_cache_size
         self._source = os.path.realpath(name) if os.path.isdir(name) else name
         self._original = original
-        self._top = cache / "states" / _digest(["weights", self._source])
+        self._top = self.cache / "states" / _digest(["weights", self._source])
         self._record, self._lock_path = self._top / "record.json", self._top.with_suffix(".lock")
         self._lock: int | None = None
 
@@ -102,7 +107,9 @@ class Weights:
     async def _build(self, size: int, quantize: Callable[[Path], Awaitable[None]]) -> Path:
         shutil.rmtree(self._top, ignore_errors=True)
         try:
-            if shutil.disk_usage(self._top.parent).free < size * _SHARE_OF_SOURCE:
+            if (needed := size * _SHARE_OF_SOURCE) > self._max_bytes:
+                raise OSError(errno.EFBIG, "they would exceed --max-cache-size")
+            if needed > shutil.disk_usage(self._top.parent).free:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             self._top.mkdir(0o700, exist_ok=True)
             # The name is new, since a killed run's engine may still be writing.
