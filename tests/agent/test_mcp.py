@@ -324,7 +324,8 @@ def test_no_server_outlives_a_runner_that_is_killed(server, start):
     server.script = steps(call("lab__nap", seconds=60, mark="hung"))
     lab("stubborn", "serial")
     runner = start("run", write_jobs(["a"]), "--mcp", "mcp.json")
-    wait_until(Path("hung").exists)
+    wait_until(lambda: Path("hung").exists() or runner.poll() is not None, 300)
+    assert runner.poll() is None, runner.stderr.read()
     assert len(processes_with(marker())) == 2
     runner.kill()
     wait_until(lambda: not processes_with(marker()), 10)
