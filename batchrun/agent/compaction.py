@@ -5,7 +5,7 @@ only together with the results of its calls. Nothing is summarised, so it costs 
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from batchrun.core import jsontext
 from batchrun.core.clock import Clock
@@ -25,6 +25,7 @@ _CUT = "\n[The middle was removed to make room.]\n"
 _SHORT_CHARS = 120
 _FULL_SHARE = 0.8
 _PICTURE_TOKENS = 1500
+_TOOL_PREAMBLE_TOKENS = 300
 _LEAST_CONTEXT = 256
 _TOKEN, _WORD = re.compile(r"[A-Za-z]{1,4}|\S"), re.compile(r"\w+")
 
@@ -38,6 +39,7 @@ class Compactor:
         self._job, self._history, self._record, self._outcome = job, history, record, outcome
         self._model = model
         self._context = job.num_ctx
+        self._tools: Sequence[Json] = ()
         self._task_tokens = 0
         self._read = 0  # the tokens of the last request, if the history has only grown since
         self._expected = 0  # those of the next
@@ -45,6 +47,7 @@ class Compactor:
 
     async def reply(self, conversation: Conversation, clock: Clock) -> Reply:
         """Ask, with as much of the history as fits."""
+        self._tools = conversation.tools
         self._make_room()
         while True:
             try:
@@ -83,7 +86,12 @@ class Compactor:
         if has_thought and any(item["role"] == "user" for item in added):
             return False  # servers leave out the thinking of earlier turns
         words = sum(len(_WORD.findall(item["content"])) for item in added)
-        return read < self._read + words * 3 // 4  # a word takes at least one token
+        least = self._read + words * 3 // 4  # a word takes at least one token
+        before = self._history[self._counted - 1]
+        if self._tools and isinstance(before, dict) and before["role"] == "user":
+            # Many of Ollama's templates describe the tools only when a user spoke last.
+            least -= _TOKEN.subn("", jsontext.as_text(self._tools))[1] + _TOOL_PREAMBLE_TOKENS
+        return read < least
 
     def _make_room(self) -> None:
         self._expected += _size(self._history[self._counted :])

@@ -95,6 +95,17 @@ def test_a_history_that_fits_is_left_alone(one, server):
     assert server.requests[-1].results == list(pages(200, 200, 200).values())
 
 
+def test_a_template_that_leaves_out_the_tools_after_a_result_has_dropped_nothing(one, server):
+    def script(request):
+        say = Reader(3, "refuses")(request)
+        say.tokens = (say.tokens[0] + (0 if request.results else 600), 5)
+        return say
+
+    server.script = script
+    row = one(prompt=TASK, files=pages(260, 200, 200), compact=True)
+    assert (row["output"], row["warnings"]) == ("read 3", [])
+
+
 @settings(max_examples=15, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.sampled_from([0, 20, 300, 700, 2500]), min_size=1, max_size=25))
 def test_whatever_the_sizes_the_task_stays_and_no_call_loses_its_result(one, server, sizes):
