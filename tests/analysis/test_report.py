@@ -3,6 +3,7 @@
 import base64
 import shutil
 import stat
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -313,8 +314,12 @@ def test_attachments_are_shown_while_they_are_what_was_sent(run, reader):
 
 
 def test_a_patch_is_shown_as_a_diff(server, run, reader):
-    patch = f"diff --git a/q b/q\n--- a/q\n+++ b/q\n@@ -1,2 +1,2 @@\n same\n--- old\n+{MARKUP}\n"
-    server.script = steps(call("write_file", path="changes.patch", content=patch), Say("done"))
-    job = {"id": "a", "prompt": "mend", "tools": ["write_file"], "outputs": ["changes.patch"]}
+    Path("repo").mkdir()
+    Path("repo/q.sql").write_text("same\n-- old\n")
+    git = ["git", "-C", "repo", "-c", "user.name=n", "-c", "user.email=n@example.com"]
+    for words in (["init"], ["add", "."], ["commit", "-m", "Start"]):
+        subprocess.run([*git, *words], check=True, capture_output=True)
+    server.script = steps(call("write_file", path="q.sql", content=f"same\n{MARKUP}\n"), Say("so"))
+    job = {"id": "a", "prompt": "mend", "tools": ["write_file"], "from_repo": "repo"}
     reader.open("report", run([job]).path, at="#job=a")
     assert (reader.texts("del"), reader.texts("ins")) == (["--- old\n"], [f"+{MARKUP}\n"])
