@@ -60,11 +60,20 @@ async def run_attempt(
         if when != "never" and baseline:
             await states.host.disk.run(harvest.note_turns_end, baseline)
         may_check = outcome.reason is None or (job.check_always and outcome.reason in LIMITS)
-        if job.check and baseline and may_check:
-            await _check(context, start, baseline, record, outcome)
-        is_kept = when == "always" or (when == "failed" and _may_not_pass(job, outcome))
-        if is_kept and (event := await states.host.disk.run(harvest.keep_workspace)):
-            record("workspace", event)
+        is_cut_off = True  # then the files let a resume repeat the check, and not the turn
+        try:
+            if job.check and baseline and may_check:
+                await _check(context, start, baseline, record, outcome)
+            is_cut_off = False
+        except NoRoom:
+            when = "never"
+            raise
+        finally:
+            await _end_processes(context)
+            is_wanted = when == "always" or is_cut_off or _may_not_pass(job, outcome)
+            is_kept = when != "never" and is_wanted
+            if is_kept and (event := await states.host.disk.run(harvest.keep_workspace)):
+                record("workspace", event)
 
 
 async def run_shell(states: States, job: Job, transfer: Transfer, term: str) -> int:
@@ -98,7 +107,6 @@ async def _check(
         rules = {"check": partial(run, context, start, baseline, record, outcome)}
         answer = outcome.output or "", outcome.data
         [outcome.check] = await decide(job, *answer, rules, context.host.matcher)
-    await _end_processes(context)
 
 
 async def _end_processes(context: AttemptContext) -> None:

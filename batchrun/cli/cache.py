@@ -21,7 +21,7 @@ def _command(
     as_json: JsonFlag = False,
     **given: Any,
 ) -> None:
-    """List the checkouts and set-ups that are kept between runs, or clear them."""
+    """List what is kept between runs (checkouts, set-ups, weights), or clear it."""
     from batchrun.workspace.starting.cache import Cache, location
 
     config = sources.resolve(given, dict(os.environ), None)

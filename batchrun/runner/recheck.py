@@ -27,6 +27,10 @@ from batchrun.workspace.staging import Part, Transfer, listed, matches
 from batchrun.workspace.starting.patch import NAME as PATCH
 
 _READ_ONLY = ("read_file", "list_files", "get_current_time")
+_KEPT_LOOSELY = (
+    "The check ran on a workspace kept by version 0.1, which has no links, run bits or empty "
+    "folders, and holds what the earlier check left."
+)
 
 
 class _Earlier(msgspec.Struct, frozen=True):
@@ -136,6 +140,8 @@ class Past:
         row.warnings = [w for w in row.warnings if not w.startswith("The check ")]
         if names := self.lacking(again):
             outcome.warn(f"The check ran on the patch, which lacks the job's changes to {names}.")
+        if again.restore == "all" and not self._event:
+            outcome.warn(_KEPT_LOOSELY)
         row.warnings += [warning for warning in outcome.warnings if warning not in row.warnings]
         verdict = outcome.check or Verdict("check", note=f"{NO_VERDICT} {outcome.error}")
         remember(record, key, verdict)

@@ -111,8 +111,8 @@ async def _given(verdict: Verdict | None, answer: Answer) -> Verdict:
     if verdict is None:
         raise JobFailed(
             Reason.CHECK_ERROR,
-            f"{NO_VERDICT} The job's workspace cannot be rebuilt. `batchrun run --resume` runs "
-            "the job again, and --keep-workspace always avoids that.",
+            f"{NO_VERDICT} The job's workspace cannot be rebuilt: it was not kept whole, or the "
+            "last check changed it. `batchrun run --resume` runs the job again.",
         )
     return verdict
 

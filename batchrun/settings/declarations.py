@@ -313,7 +313,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     command_concurrency: Annotated[int | None, Option(
         SANDBOX, COUNT, "N", "Most commands at once: 4 for each core.", trusted=True)] = None
     cache_dir: Annotated[str | None, Option(
-        SANDBOX, p.filled_text, "DIR", "Where checkouts and set-ups are kept: ~/.cache/batchrun.",
+        SANDBOX, p.filled_text, "DIR", "Where things are kept between runs: ~/.cache/batchrun.",
         trusted=True, is_path=True)] = None
     max_cache_size: Annotated[int, Option(
         SANDBOX, p.size, "SIZE", "Total size of that cache.", trusted=True)] = 10 * 2**30

@@ -176,6 +176,27 @@ def test_an_end_in_the_middle_of_judging_loses_nothing(server, start, judged, as
     assert not Path("out/unscored.jsonl").exists()
 
 
+def test_a_stop_during_a_check_keeps_the_workspace_for_the_next(server, start):
+    server.script = WRITING
+    flags = "--tools", "bash", "--keep-workspace", "always", "--resume", "--check"
+    command = "run", write_jobs(["a"]), "-o", "out", *flags
+    process = start(*command, "sleep 60")
+    wait_until(lambda: read_lines("out/unscored.jsonl"))
+    process.terminate()
+    process.wait(60)
+    cli(*command, "./run")
+    assert (column(rows_of(), "passed"), len(server.requests)) == ([True], 2)
+
+
+def test_a_check_on_a_workspace_of_the_first_release_says_what_it_may_lack(server):
+    shutil.copytree(FIXTURES / "format-1", "old")
+    trace = Path("old/traces/note.jsonl")
+    trace.write_text(trace.read_text().replace("read_file", "bash"))
+    shutil.copytree("old/artifacts", "old/workspaces")
+    row = next(batchrun.load("old").score(check="test -f note.txt").results())
+    assert (row["passed"], "version 0.1" in row["warnings"][0]) == (True, True)
+
+
 def test_a_kill_during_a_check_keeps_the_answer(server, start):
     command = "run", write_jobs(["a"]), "-o", "out", "--resume", "--check"
     process = start(*command, "sleep 60")
