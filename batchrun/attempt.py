@@ -43,6 +43,10 @@ async def run_attempt(
                 if job.answered:
                     await start.restore(context.workspace)
                     outcome.output, outcome.data = job.answered
+                elif job.agent_command:
+                    from batchrun.agent.outside.turn import OutsideTurn
+
+                    await OutsideTurn(context, model, record, outcome).run()
                 else:
                     toolbox = Toolbox(context, record)
                     await run_turn(job, model, toolbox, context.clock, record, outcome)

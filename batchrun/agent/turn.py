@@ -43,12 +43,12 @@ async def _converse(
         schema = None if unsent else job.schema
         conversation = Conversation(system, history, tools.specs, schema, corrections > 0)
         reply = await (compactor or model).reply(conversation, clock)
-        _note(reply, outcome)
+        note_reply(reply, outcome)
         tokens += reply.usage.tokens
         if compactor and compactor.takes_back(reply, _ran_out_of_context(reply, job)):
             continue
         history.append(reply)
-        if failure := _incomplete(reply, job):
+        if failure := incomplete(reply, job):
             return outcome.fail(*failure)
         if reply.tool_calls and job.batch_line:
             outcome.output, outcome.tool_calls = reply.text, len(reply.tool_calls)
@@ -78,7 +78,7 @@ async def _converse(
     return outcome.fail(Reason.STEP_LIMIT, message)
 
 
-def _note(reply: Reply, outcome: Outcome) -> None:
+def note_reply(reply: Reply, outcome: Outcome) -> None:
     outcome.steps += 1
     outcome.output = reply.text or outcome.output
     for warning in reply.warnings:
@@ -87,7 +87,7 @@ def _note(reply: Reply, outcome: Outcome) -> None:
         outcome.warn(f"The context of {reply.context_tokens} tokens was over 80% full.")
 
 
-def _incomplete(reply: Reply, job: Job) -> tuple[Reason, str] | None:
+def incomplete(reply: Reply, job: Job) -> tuple[Reason, str] | None:
     """Why a reply is neither an answer nor safe to act on."""
     match reply.finish:
         case Finish.LENGTH:

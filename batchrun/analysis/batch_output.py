@@ -18,7 +18,8 @@ def output_line(row: Result, run: StoredRun) -> Json:
     if not reply and (_ends_on_calls(row) or _is_request_line(events)):
         message = "Part of the reply was in its trace, which is incomplete."
         return line | {"response": None, "error": {"code": "trace_lost", "message": message}}
-    calls = chat_calls(reply) if _ends_on_calls(row) else []
+    is_printed = any(event["kind"] == "agent" for event in events)
+    calls = chat_calls(reply) if _ends_on_calls(row) and not is_printed else []
     original = reply.get("original", {})
     if reply.get("batch_line") == "responses":
         body = _response(row, calls) | (original if "output" in original else {})

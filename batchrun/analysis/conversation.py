@@ -21,6 +21,7 @@ _SCORING = (
     "scoring",
     "workspace",
 )
+_STYLES = {"developer": "system", "tool": "result"}
 _OUTCOMES = {True: "passed", False: "did not pass", None: None}
 
 
@@ -41,8 +42,7 @@ def passages(event: Json) -> Iterator[Passage]:
                 role = message["role"]
                 if "attached" in event and at == prompt_at(event["messages"]):
                     yield Passage("user", "attached", "\n".join(map(_listed, event["attached"])))
-                style = {"developer": "system", "tool": "result"}.get(role, role)
-                yield Passage(style, role, text_of(message.get("content")))
+                yield Passage(_STYLES.get(role, role), role, text_of(message.get("content")))
                 for call in message.get("tool_calls", ()):
                     function = call["function"]
                     yield Passage(
@@ -55,6 +55,14 @@ def passages(event: Json) -> Iterator[Passage]:
         case "tool":
             title = f"{event['name']}, {wording.seconds(event['duration_s'])}"
             yield Passage("problem" if event["is_error"] else "result", title, event["output"])
+        case "agent_messages":
+            for message in event["messages"]:
+                role = message["role"]
+                yield Passage(
+                    _STYLES.get(role, role), f"{role}, from the agent", message["content"]
+                )
+        case "gateway":
+            yield Passage("problem", "gateway", event["error"])
         case "compaction":
             again = ", and the last reply asked for again" if event["takes_back"] else ""
             yield Passage("note", f"the history was shortened to fit the context{again}")
@@ -65,7 +73,7 @@ def passages(event: Json) -> Iterator[Passage]:
         case "retry":
             title = "another attempt" if "next_attempt" in event else "retry"
             yield Passage("problem", title, event["error"] or "")
-        case "check" | "setup" as kind:
+        case "check" | "setup" | "agent" as kind:
             title = f"{kind}, {event['stopped'] or 'exit code ' + str(event['exit_code'])}"
             text = f"$ {event['command']}\n{event['output']}"
             yield Passage("result" if event["exit_code"] == 0 else "problem", title, text)
@@ -151,6 +159,9 @@ def is_whole(events: Sequence[Json], row: Result) -> bool:
     kinds = Counter(event["kind"] for event in events[starts[-1] :])
     # The calls in the one reply to a vendor's request line are not carried out.
     has_results = kinds["tool"] == row.tool_calls or row.steps == 1
+    if kinds["agent"]:  # which may hold several conversations, or rewrite one
+        said = [e["goes_on"] for e in events[starts[-1] :] if e["kind"] == "agent_messages"]
+        has_results = bool(said) and all(said)
     last = next(event for event in reversed(events) if event["kind"] not in _SCORING)
     # The row may have got its verdicts since the trace ended without them.
     has_ended = last["kind"] == "end" and (
@@ -183,6 +194,10 @@ def training_example(events: Iterable[Json]) -> Json:
             case "tool":
                 result = {"tool_call_id": event["id"], "content": event["output"]}
                 messages.append({"role": "tool", **result})
+            case "agent_messages" if event["is_first"]:
+                system, messages = None, list(event["messages"])
+            case "agent_messages":
+                messages += event["messages"]
             case "compaction" if event["takes_back"]:
                 messages.pop()
             case "correction" | "follow_up":

@@ -36,6 +36,8 @@ def _why_not(job: Job, servers: Servers) -> str | None:
     if endpoint.family not in VENDORS or endpoint.profile in _WITHOUT:
         fix = "Use an openai: or anthropic: model, or run without --batch."
         return f"the server of {job.model} has no batch API. {fix}"
+    if job.agent_command:
+        return "an agent_command would wait up to a day for each reply. Run without --batch."
     if job.tools:
         return (
             "they have tools, as jobs do by default, and each call could wait a day. "

@@ -66,6 +66,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
     from_repo: str | None = None  # as REAL_PATH@COMMIT
     setup_command: str | None = None
     setup_timeout: float = 600.0
+    agent_command: str | None = None
     schema: dict[str, Any] | None = None
     expect: str | None = None
     expect_regex: str | None = None
@@ -106,7 +107,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
 
     @property
     def runs_commands(self) -> bool:
-        return "bash" in self.tools or self.check is not None or self.setup_command is not None
+        return "bash" in self.tools or bool(self.check or self.setup_command or self.agent_command)
 
     @property
     def commit(self) -> str:

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from enum import StrEnum
-from typing import Any, Protocol, TypeGuard
+from typing import TYPE_CHECKING, Any, Protocol, TypeGuard
 
 import msgspec
 
 from batchrun.core.clock import Clock
+
+if TYPE_CHECKING:
+    from batchrun.core.job import BatchLine
 
 Json = dict[str, Any]
 
@@ -72,6 +75,7 @@ class Reply(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     context_tokens: int | None = None
     warnings: Sequence[str] = ()
     original: bytes | None = None  # as JSON: further choices, logprobs and the like
+    frames: Sequence[bytes] = ()  # as they came, for an outside agent of the same protocol
 
 
 def has_pictures(item: Json | Reply) -> TypeGuard[Json]:
@@ -87,6 +91,7 @@ class Conversation(msgspec.Struct, frozen=True, gc=False):
     tools: Sequence[Json]  # each has name, description and parameters
     schema: Json | None = None  # to enforce, if the server can do so beside the tools
     answer_now: bool = False  # tools may be given up for the sake of the schema
+    outside: "BatchLine | None" = None  # an outside agent's request, which history is read from
 
     @property
     def has_pictures(self) -> bool:

@@ -8,7 +8,7 @@ from batchrun.core.messages import Json
 
 class RequestLog:
     def __init__(self, protocol: str, history_field: str, system: str | None) -> None:
-        self._protocol = protocol
+        self.protocol = protocol
         self._field = history_field
         self._system = system
         self._history: list[Json] = []
@@ -27,7 +27,7 @@ class RequestLog:
             keep = next((at for at, (new, old) in pairs if new != old), len(history))
         event: Json = {"keep": keep, "messages": history[keep:]}
         if rest != self._rest:
-            event |= {"protocol": self._protocol, "field": self._field, "body": rest}
+            event |= {"protocol": self.protocol, "field": self._field, "body": rest}
         if system != self._system:
             event["system"] = self._system = system
         self._history, self._rest = history, rest

@@ -28,6 +28,7 @@ class Reason(StrEnum):
     INVALID_OUTPUT = "invalid_output"
     CHECK_ERROR = "check_error"
     SETUP_ERROR = "setup_error"
+    AGENT_ERROR = "agent_error"
     DISK_LIMIT = "disk_limit"
     BAD_REQUEST = "bad_request"
     SERVER_ERROR = "server_error"

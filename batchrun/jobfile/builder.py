@@ -187,6 +187,8 @@ class JobBuilder:
             values["params"] = params | values.get("params", {})
         self._rules.complete(values)
         _check_turns(values, limits, is_batch_line=batch_line is not None)
+        if "agent_command" in values:
+            _fit_to_agent(values, messages, is_batch_line=batch_line is not None)
         if "from_repo" in values:
             values["from_repo"] = self._repos.pin(values["from_repo"])
         if "setup_command" in values and values["inputs"]:
@@ -351,6 +353,16 @@ def _check_turns(values: Json, limits: Limits, is_batch_line: bool) -> None:
             f"{count} follow_ups need at least {count + 1} replies, and max_steps is "
             f"{limits.max_steps} for the whole conversation. Raise max_steps."
         )
+
+
+def _fit_to_agent(values: Json, messages: list[Json], is_batch_line: bool) -> None:
+    roles = [each["role"] for each in messages if each["role"] not in ("system", "developer")]
+    is_text = all(isinstance(each.get("content"), str) for each in messages)
+    if is_batch_line or roles != ["user"] or not is_text:
+        raise ValueError("an agent_command reads one text on its standard input. Use prompt.")
+    if name := next(filter(values.get, ("attach", "follow_ups", "compact")), None):
+        raise ValueError(f"{name} is for the built-in loop, and not an agent_command. Remove one.")
+    values["tools"] = ()  # it brings its own
 
 
 def _conversation(prompt: Any, messages: Any, extra: Json) -> list[Json]:

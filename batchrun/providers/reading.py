@@ -49,6 +49,8 @@ class Reader(ABC):
         self.held = 0  # roughly, bytes
         self._values = 0
         self._needs_repair = self._went_on = False
+        outside = request.conversation.outside
+        self._relays = outside and outside.protocol == request.endpoint.protocol(request.job)
         self.begin()
 
     def begin(self) -> None:
@@ -58,6 +60,7 @@ class Reader(ABC):
         self.calls: list[ToolCall] = []
         self._call_ids: dict[str, ToolCall] = {}
         self._frame: Frame = b""
+        self._frames: list[bytes] = []
 
     @abstractmethod
     def fold(self, frame: Json) -> None:
@@ -110,6 +113,9 @@ class Reader(ABC):
             frame = self._decode_leniently(data)
         if frame is None:
             return
+        if self._relays:
+            self._frames.append(bytes(data))
+            self.held += len(data)
         if not self.error:
             self._frame = data
             try:
@@ -226,7 +232,7 @@ class Reader(ABC):
                 reply = msgspec.structs.replace(reply, original=self.encoded(body))
         except (LookupError, TypeError, AttributeError, ValueError) as exc:
             raise _misshapen(exc) from exc
-        return reply
+        return msgspec.structs.replace(reply, frames=self._frames) if self._relays else reply
 
     def encoded(self, value: Any) -> bytes:
         return jsontext.encode(jsontext.repair(value)[0] if self._needs_repair else value)

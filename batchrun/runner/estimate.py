@@ -42,6 +42,8 @@ def request_of(job_id: str, prepared: Prepared) -> Json:
             try:
                 if job.problem:
                     raise UsageError(job.problem)
+                if job.agent_command:
+                    raise UsageError("--show: an agent_command writes its own requests. Run it.")
                 return first_request(job, prepared)
             except JobFailed as exc:
                 raise UsageError(f"Job {job_id}: {exc}") from exc
@@ -85,7 +87,7 @@ def _cap(job: Job, body: Json) -> int:
 def _largest_requests(job: Job, read: int, cap: int, settings: Settings) -> Iterable[int]:
     """The input of each request of the dearest attempt that the limits allow."""
     limits, steps, growth = job.limits, 1, cap
-    if job.tools:
+    if job.tools or job.agent_command:
         steps, growth = limits.max_steps, cap + settings.max_tool_output // _BYTES_PER_TOKEN
     elif job.schema is not None and not job.batch_line:
         steps, growth = min(limits.max_steps, 1 + MAX_CORRECTIONS), cap + _CORRECTION_TOKENS

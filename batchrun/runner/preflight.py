@@ -152,6 +152,13 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
         prepared.engine = cluster.run_attempt
     elif needs_sandbox:
         prepared.sandbox = await host.enable_commands(variables, config.environ.get("PATH", ""))
+    backends = set(prepared.sandbox["backend"].split(",")) if prepared.sandbox else set()
+    if jobs.has_agents and backends - {"bwrap", "none"} and not settings.allow_network:
+        raise UsageError(
+            f"An agent_command cannot reach its gateway under {min(backends - {'bwrap'})}, which "
+            "has no loopback. Install bubblewrap and allow user namespaces, or open the whole "
+            "network with --allow-network."
+        )
     if prepared.sandbox and settings.sandbox == "none":
         warnings.append(UNCONFINED)
     return prepared

@@ -81,7 +81,8 @@ class Past:
         self.known = known_in(events)
         # By the row's own count, since a power cut can take the end of a trace.
         reads = sum(e["kind"] == "tool" and e["name"] in _READ_ONLY for e in events)
-        self.is_untouched = reads == row.tool_calls
+        had_agent = any("agent_command" in e.get("checksums", ()) for e in events[:1])
+        self.is_untouched = reads == row.tool_calls and not had_agent
         self._event = next((e for e in events if e["kind"] == "workspace"), {})
         self._left_out: list[str] = next(
             (e["left_out"] for e in events if e["kind"] == "patch"), []
@@ -102,7 +103,7 @@ class Past:
         """
         row, event = self._row, self._event
         job = replace(job, answered=(row.output or "", row.data), outputs=())
-        if has_start and self.is_untouched:
+        if has_start and self.is_untouched and not job.agent_command:
             return job
         if self._is_kept_for(job):
             if has_start and "written" in event:
@@ -166,7 +167,7 @@ def can_score(run: StoredRun, job: Job, row: Result) -> bool:
     turns = len(job.follow_ups) if job.judge_model else 0
     if turns and len(Past(run, row).earlier_answers) < turns:
         return False
-    if job.check is None or not row.tool_calls:
+    if job.check is None or not (row.tool_calls or job.agent_command):
         return True
     past = Past(run, row)
     return past.rebuilding(job) is not None or check_key(job) in past.known

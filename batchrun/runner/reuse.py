@@ -164,7 +164,8 @@ class Reuse:
             for position, offset in plan.checked(db.execute(_PAIRS)):
                 file.seek(offset)
                 job, line = self._jobs.at(position), file.readline()
-                if changed.isdisjoint(job.tools) and _serves(decode_row(line), job, run):
+                tools = ("bash",) if job.agent_command else job.tools
+                if changed.isdisjoint(tools) and _serves(decode_row(line), job, run):
                     plan.reuse(position)
                     self._run_of[position], self._offsets[position] = number, offset
                     self._sums[position] = zlib.crc32(line)

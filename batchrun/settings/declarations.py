@@ -94,6 +94,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         shapes=REQUEST, untrusted=REFUSED, is_command=True)] = None
     setup_timeout: Annotated[float, Option(
         JOB, p.duration, "TIME", "Time of the set-up.", untrusted=CAPPED)] = 600.0
+    agent_command: Annotated[str | None, Option(
+        JOB, p.filled_text, "COMMAND", "Your own agent: it reads the prompt and prints the answer.",
+        shapes=REQUEST, untrusted=REFUSED, is_command=True)] = None
     schema: Annotated[dict[str, Any] | None, Option(
         JOB, p.schema, "JSON|FILE", "JSON Schema that the answer must meet.",
         shapes=REQUEST, untrusted=REFUSED)] = None

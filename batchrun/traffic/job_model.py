@@ -20,6 +20,7 @@ from batchrun.traffic.blame import Case
 from batchrun.traffic.exchange import Exchange, Sender
 from batchrun.traffic.gate import Failure
 from batchrun.traffic.metering import Budget, Metered
+from batchrun.traffic.outside import as_the_agent_asks
 from batchrun.traffic.replicas import Routed
 from batchrun.traffic.sending import Contained, Direct, Paced, Retried, Timed
 from batchrun.traffic.servers import Servers
@@ -71,6 +72,8 @@ class JobModel:
         job, server = self._job, self._server
         name = modelname.split(job.model)[1]
         request = Request(job, conversation, name, server.endpoint, server.rules.stream)
+        if conversation.outside:
+            request = as_the_agent_asks(request)
         return await self._bargain.reply(request, partial(self._send, clock))
 
     async def _send(

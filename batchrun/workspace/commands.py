@@ -1,5 +1,6 @@
 """Running jobs' commands, and telling a sandbox's failure from a command's own."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 
@@ -11,6 +12,7 @@ from batchrun.core.errors import JobFailed, RunStopped, UsageError
 from batchrun.core.result import Reason, StopReason
 from batchrun_sandbox.command import Completed, Session
 from batchrun_sandbox.errors import NotStarted
+from batchrun_sandbox.guest import Guest
 from batchrun_sandbox.policy import Policy
 from batchrun_sandbox.process import Backend
 from batchrun_sandbox.workspace import Workspace, Workspaces
@@ -64,14 +66,16 @@ class Commands:
         clock: Clock,
         stdin: bytes = b"",
         home_files: Mapping[str, str] | None = None,
+        guest: Guest | None = None,
     ) -> Completed:
         """If the sandbox fails, raises JobFailed, or RunStopped when it fails for any job."""
         session = self._session(workspace)
         for _ in range(2):
             try:
-                async with self._slots:
+                # An agent mostly waits for its model, and would keep every check waiting too.
+                async with contextlib.nullcontext() if guest else self._slots:
                     with clock.running():
-                        done = await session.run(command, timeout_s, stdin, home_files)
+                        done = await session.run(command, timeout_s, stdin, home_files, guest)
                 problem = "did not start in time"
                 if done.has_started:
                     if done.is_lost or done.was_killed:

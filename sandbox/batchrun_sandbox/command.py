@@ -6,6 +6,7 @@ import errno
 import os
 import shlex
 import signal
+import socket
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ import anyio
 from batchrun_sandbox import census, tree
 from batchrun_sandbox.errors import NotStarted, SandboxError
 from batchrun_sandbox.gauge import Gauge
+from batchrun_sandbox.guest import Guest
+from batchrun_sandbox.listening import listen_beside
 from batchrun_sandbox.output import Output, Pipe
 from batchrun_sandbox.policy import Policy
 from batchrun_sandbox.process import STARTED, Backend, furnish
@@ -25,6 +28,7 @@ from batchrun_sandbox.workspace import NO_ROOM, Workspace
 MAX_COMMAND_BYTES = 120_000  # Linux refuses an argument of 128 KiB
 _WATCH_INTERVAL_S = 0.1
 _LAST_WORDS_S = 0.05  # for output that is still on its way through, say, `> >(tee log)`
+_APART = 'exec >"$_ANSWER"; unset _ANSWER; printf "\\1"; '
 _KILLS = {128 + kill for kill in (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)}
 _NOT_THE_SANDBOX = (*NO_ROOM, errno.EMFILE, errno.ENFILE)
 
@@ -55,6 +59,7 @@ class Session:
         self._times_full: int | None = None  # since when some process has been running
         self._news = ""  # what befell background processes, for the next command's output
         self._pipes_left = 0
+        self._guest: Guest | None = None  # of the latest command
         self._proxy = Proxy(policy.allow_hosts) if policy.allow_hosts else None
 
     async def run(
@@ -63,6 +68,7 @@ class Session:
         timeout_s: float,
         stdin: bytes = b"",
         home_files: Mapping[str, str] | None = None,  # variables, each naming a file in HOME
+        guest: Guest | None = None,
     ) -> Completed:
         """Run *command* to its end or its limits. Cancellation ends the sandbox.
 
@@ -76,6 +82,7 @@ class Session:
         if self._times_full is None:
             self._times_full = self._workspace.parent.times_full
         self._gauge.forgive()
+        self._guest = guest
         try:
             return await self._run(command, time.monotonic() + timeout_s, stdin, home_files or {})
         except BaseException:
@@ -122,12 +129,15 @@ class Session:
         # A process that an earlier command left behind keeps that command's pipe.
         folder, name = self._workspace.add_folder("io"), str(self._pipes_left)
         order = [
-            shlex.quote(command),
+            shlex.quote(_APART + command if self._guest else command),
             '"$pipes"/input' if stdin else "/dev/null",
             f'"$pipes"/{name}',
         ]
         order += [f'{key}="$home"/{shlex.quote(path)}' for key, path in home_files.items()]
-        variables = self._proxy.variables if self._proxy else {}
+        variables = dict(self._proxy.variables if self._proxy else {})
+        if self._guest:
+            variables |= self._guest.receive(await self._listen(shell))
+            order.append('_ANSWER="$pipes"/answer')
         order += [shlex.quote(f"{name}={value}") for name, value in variables.items()]
         with contextlib.ExitStack() as stack:
             if stdin:
@@ -136,11 +146,18 @@ class Session:
                     file.write(stdin)
             pipe = Pipe(f"{folder}/{name}", output, STARTED)
             stack.callback(self._put_away, pipe, shell)
-            with pipe.listening():
+            pipes = [pipe]
+            if self._guest:
+                pipes.append(Pipe(f"{folder}/answer", self._guest.answer, STARTED))
+                stack.callback(self._put_away, pipes[-1], shell)
+            with contextlib.ExitStack() as listening:
+                for each in pipes:
+                    listening.enter_context(each.listening())
                 exit_code, stopped = await self._order(shell, " ".join(order), deadline)
-            if not pipe.drain():
-                await anyio.sleep(_LAST_WORDS_S)
-                pipe.drain()
+            for each in pipes:
+                if not each.drain():
+                    await anyio.sleep(_LAST_WORDS_S)
+                    each.drain()
         if self._shell and (shell.is_inhabited or shell.pipes):
             self._watcher = asyncio.create_task(self._watch_background(shell))
         else:
@@ -153,6 +170,11 @@ class Session:
         if refusals := self._proxy and self._proxy.take_refusals():
             text += refusals if text[-1:] in "\n" else f"\n{refusals}"
         return Completed(exit_code, text, output.cut_bytes, stopped, has_started, is_lost)
+
+    async def _listen(self, shell: Shell) -> socket.socket:
+        if self._backend.name == "bwrap" and not self._policy.allow_network:
+            return (await listen_beside(shell.launchers[-1], [("127.0.0.1", 0)]))[0]
+        return socket.create_server(("127.0.0.1", 0))
 
     async def _order(
         self, shell: Shell, order: str, deadline: float
@@ -235,6 +257,8 @@ class Session:
 
     async def _check(self, shell: Shell) -> str | None:
         """The limit that the sandbox has passed. Root ignores RLIMIT_NPROC, so this is its cap."""
+        if self._guest and self._guest.stopped:
+            return self._guest.stopped
         policy, workspaces = self._policy, self._workspace.parent
         found = shell.look()
         if sum(map(len, found.values())) > policy.max_processes:

@@ -92,7 +92,10 @@ def anthropic(say):
     used = {"input_tokens": say.tokens[0] - say.cached, "cache_read_input_tokens": say.cached}
     written = {"output_tokens": say.tokens[1]}
     return [
-        {"type": "message_start", "message": {"usage": {**used, "output_tokens": 1}}},
+        {
+            "type": "message_start",
+            "message": {"content": [], "usage": {**used, "output_tokens": 1}},
+        },
         *frames,
         {"type": "message_delta", "delta": stop, "usage": written},
         {"type": "message_stop"},

@@ -56,6 +56,8 @@ def build_body(protocol: str, request: Request) -> Json:
     if _thinks_for_itself(batch_line):
         request = replace(request, job=replace(request.job, think=None))
     usual = build(replace(request, conversation=Conversation(None, [], [])))
+    if request.conversation.outside:
+        usual.pop("store", None)  # an agent may go on from a stored reply
     if any(map(batch_line.body.get, CAP_FIELDS)):
         usual = {name: value for name, value in usual.items() if name not in CAP_FIELDS}
     given = {

@@ -1,0 +1,1 @@
+"""`agent_command`: a program of the user's takes the turn, and asks the model through a gateway."""
