@@ -186,7 +186,7 @@ def _fit_concurrency(prepared: Prepared, asked: int | None) -> None:
             break
     room = wanted
     if soft != resource.RLIM_INFINITY:
-        room = max(1, (soft - _SPARE_DESCRIPTORS) // (5 if prepared.jobs.runs_commands else 3))
+        room = max(1, (soft - _SPARE_DESCRIPTORS) // (10 if prepared.jobs.runs_commands else 3))
     prepared.concurrency = min(wanted, room)
     if room < min(wanted, prepared.jobs.count):
         prepared.warnings.append(
