@@ -86,6 +86,7 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
                     await self._attempts(files, model, record, outcomes)
             finally:
                 _fill(row, job, outcomes, model, started)
+                model = None  # it holds `record`, and that cycle would keep the prompt in memory
             last = outcomes[-1]
             if last.reason:
                 _fail(row, job, last.reason, last.error)

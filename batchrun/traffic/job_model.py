@@ -1,5 +1,6 @@
 """A job's model: its conversation made a request, which passes through each sender in turn."""
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 
@@ -44,9 +45,9 @@ class JobModel:
         self._budget, self._record, self._price = budget, record, servers.prices[job.model]
         sender = self._one_try(Traced(Direct(), record), record)
         longest_wait_s = server.rules.outage_timeout_s
-        self._retried = Retried(
-            sender, server.gate, budget.stop, record, longest_wait_s, self._send_control
-        )
+        # A cycle would keep the job's prompt in memory until the next garbage collection.
+        control = partial(JobModel._send_control, weakref.proxy(self))
+        self._retried = Retried(sender, server.gate, budget.stop, record, longest_wait_s, control)
         self._sender = Contained(self._retried, server.gate, budget.stop)
 
     @property

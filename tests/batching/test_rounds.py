@@ -1,12 +1,14 @@
 """A run by batch gives what a live run gives."""
 
 import base64
+import gc
 import json
 from pathlib import Path
 
 import pytest
 
 from batchrun.batching import desk
+from batchrun.traffic.job_model import JobModel
 from tests.support.batch_server import EXPIRE, VANISH, error
 from tests.support.helpers import cli, column, manifest_of, numbered, rows_of, write_jobs
 from tests.support.server import tries
@@ -194,6 +196,16 @@ def test_a_job_that_is_put_off_leaves_no_files(server, batch):
 
     server.is_holding = False
     assert column(batch([job]).results(), "artifacts") == [["artifacts/a/f"]]
+
+
+def test_no_job_waits_for_a_garbage_collection(server, batch):
+    gc.collect()
+    gc.disable()
+    try:
+        batch([{"id": "held", "prompt": "a", "follow_ups": ["b"]}])
+        assert not [each for each in gc.get_objects() if isinstance(each, JobModel)]
+    finally:
+        gc.enable()
 
 
 def test_a_budget_is_checked_before_submitting(server, vendor, batch):
