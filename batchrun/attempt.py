@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Iterator
 from functools import partial
 
 import anyio
-from msgspec.structs import replace
 
 from batchrun.agent.toolbox import Toolbox
 from batchrun.agent.turn import run_turn
@@ -93,10 +92,8 @@ async def run_shell(states: States, job: Job, transfer: Transfer, term: str) -> 
 async def _lent(
     states: States, job: Job, transfer: Transfer, record: Recorder, outcome: Outcome
 ) -> AsyncIterator[tuple[AttemptContext, Start]]:
-    # The room lends a real folder only to a job that has tools or files.
-    asking = replace(job, inputs=("start",)) if job.is_built else job
     with contextlib.closing(Start(states, job, transfer, record)) as start:
-        async with states.host.room.lend(asking, outcome) as workspace:
+        async with states.host.room.lend(job, outcome) as workspace:
             yield AttemptContext(job, states.host, workspace, Clock(job.limits.timeout)), start
 
 

@@ -1,13 +1,14 @@
 """What jobs would cost, by the size of their requests and by their limits. Nothing is sent."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import accumulate
 
 from batchrun.agent import answers
 from batchrun.agent.builtin import builtin_tool
 from batchrun.agent.turn import MAX_CORRECTIONS
+from batchrun.batching.costs import BATCH_SHARE
 from batchrun.core import jsontext, modelname
 from batchrun.core.errors import JobFailed, UsageError
 from batchrun.core.job import CAP_FIELDS, Job
@@ -23,7 +24,7 @@ _BYTES_PER_TOKEN = 4
 _CORRECTION_TOKENS = 150
 
 # Requests by model, input tokens and output tokens. A price can depend on a request's size.
-_Requests = Counter[tuple[str, int, int]]
+_Requests = dict[tuple[str, int, int], float]
 
 
 def first_request(job: Job, prepared: Prepared) -> Json:
@@ -51,7 +52,10 @@ def request_of(job_id: str, prepared: Prepared) -> Json:
 
 
 def estimate(jobs: Iterable[Job], prepared: Prepared, settings: Settings) -> Json:
-    least, most, input_tokens = _Requests(), _Requests(), 0
+    least: _Requests = defaultdict(float)
+    most: _Requests = defaultdict(float)
+    input_tokens = 0
+    share = BATCH_SHARE if settings.batch else 1  # a judge is asked live
     for job in jobs:
         try:
             body = {} if job.problem else first_request(job, prepared)
@@ -61,9 +65,9 @@ def estimate(jobs: Iterable[Job], prepared: Prepared, settings: Settings) -> Jso
             read, cap = guess_tokens(job, len(jsontext.encode(body))), _cap(job, body)
             input_tokens += read
             for size in accumulate(map(_tokens, answers.follow_ups(job)), initial=read):
-                least[job.model, size, 1] += 1
+                least[job.model, size, 1] += share
             for size in _largest_requests(job, read, cap, settings):
-                most[job.model, size, cap] += settings.attempts
+                most[job.model, size, cap] += share * settings.attempts
             if job.judge_model:
                 said = [text_of(message.get("content")) for message in job.messages]
                 read = _tokens([judge.SYSTEM, said, *job.follow_ups, job.expect_rubric])

@@ -42,6 +42,8 @@ def test_it_allows_for_samples_variants_and_reuse(server):
     found = cli_json("check", "jobs.jsonl", *PRICE, "--reuse", "old")
     assert (found["to_run"], found["reused"]) == (1, 9)
     assert found["estimate"] == pytest.approx({name: n / 10 for name, n in plain.items()})
+    live, later = (estimate(*PRICE, "--tools", "none", how) for how in ("--no-stream", "--batch"))
+    assert later["max_usd"] == pytest.approx(live["max_usd"] / 2, rel=0.01)
     assert estimate() == plain | {"min_usd": None, "max_usd": None}
     assert "no price is known" in cli("check", "jobs.jsonl").stdout
 
