@@ -26,6 +26,8 @@ def writing(to: Path, run: StoredRun) -> Iterator[BinaryIO]:
         path = to.resolve()
         if any(path.is_relative_to(run.path / name) for name in _OWN):
             raise UsageError(f"{to} is one of the run's own files. Name another with --to.")
+        if path == Path(run.manifest.jobs_folder or "", run.manifest.jobs_file or "").resolve():
+            raise UsageError(f"{to} is the run's own input. Name another file with --to.")
         is_private = path.is_relative_to(run.path) and not run.manifest.settings.get("shared")
         folder = layout.RunFolder(path.parent, shared=not is_private)
         folder.make_folder(path.parent)

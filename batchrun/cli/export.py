@@ -42,6 +42,8 @@ def command(
         raise UsageError(f"--format must be one of {', '.join(WRITERS)}.")
     sys.meta_path.insert(0, _WithoutPandas())
     stored = StoredRun(run)
+    if (state := stored.state) in ("running", "killed"):
+        terminal.say(f"warning: the run is {state}, so jobs that have no row yet are left out.")
     with writing(to, stored) as file:
         if left_out := write(stored, file):
             terminal.say(f"{left_out:,} job(s) were left out: not ok, or with an incomplete trace.")

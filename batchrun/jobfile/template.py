@@ -27,6 +27,7 @@ Filler = Callable[[Json], Any]
 
 # The run's values that are templates once rows are data.
 FILLED = ("system", *(name for name in JOB_FIELDS if name.startswith("expect")))
+_PATHS = ("attach", "inputs", "check_inputs")
 _OF_TEXT = (parsers.text, parsers.filled_text, parsers.label, parsers.model)
 
 
@@ -125,7 +126,16 @@ def _filler(name: str, key: str, source: Any, untrusted: bool) -> Filler:
     if key or source.lstrip().startswith(("{", "[")):
         with contextlib.suppress(ValueError):
             return _tree(jsontext.parse(source))
+    if name in _PATHS and re.search(r"/\{\{[^/]*$", source):
+        return functools.partial(_whole_path, Template(source).value)
     return Template(source).value
+
+
+def _whole_path(fill: Filler, row: Json) -> Any:
+    """An empty cell in `photos/{{ file }}` would name every other row's photo."""
+    if isinstance(path := fill(row), str) and path.rstrip().endswith("/"):
+        raise ValueError(f"it gives {path.strip()}, with no name at its end")
+    return path
 
 
 def _tree(source: Any) -> Filler:

@@ -165,6 +165,7 @@ def _new_manifest(
         run_id=earlier.run_id if earlier else new_run_id(),
         source=invocation.source.stem,
         source_format=prepared.jobs.format,
+        jobs_file=jsontext.repair_text(Path(invocation.source.name).name),
         jobs_folder=jsontext.repair_text(str(invocation.config.base)),
         jobs_dropped=dropped,
         settings=settings | {"concurrency": prepared.concurrency},

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import msgspec
 
+from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.job import Job
 from batchrun.core.messages import Json
@@ -228,9 +229,17 @@ def _serves(row: Result, job: Job, run: StoredRun) -> bool:
         and row.tool_calls <= limits.max_tool_calls
         and written <= limits.max_tokens * row.steps * tries
         and run.trace_file(row.trace or "").is_file()
+        and _has_the_same_order(job, run.trace_file(row.trace or ""))
         and all((run.path / artifact).is_file() for artifact in row.artifacts)
         and (not has_other_rules(job, row) or can_score(run, job, row))
     )
+
+
+def _has_the_same_order(job: Job, trace: Path) -> bool:
+    """A request key ignores the order of a schema's fields. A model writes them in that order."""
+    if job.schema is None or job.agent_command or job.batch_line:  # which are not shown it
+        return True
+    return jsontext.encode(jsontext.as_text(job.schema))[1:-1] in trace.read_bytes()
 
 
 def _copy_files(run: StoredRun, old: Place, folder: RunFolder, new: Place) -> None:

@@ -32,6 +32,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     stop_message: str | None = None
     source: str = ""
     source_format: str = "jsonl"  # that jobs.jsonl was made from
+    jobs_file: str | None = None  # its name
     jobs_folder: str | None = None  # which `inputs` are relative to
     jobs: int = 0  # rows that results.jsonl has once the run ends
     jobs_dropped: int = 0  # how many fewer the jobs file has than the run once had

@@ -120,3 +120,12 @@ def test_a_bad_destination_is_refused_and_nothing_is_lost(night, options, cause)
     before = Path("night/results.jsonl").read_bytes()
     assert cause in cli("export", night, *options, expect=2).stderr
     assert Path("night/results.jsonl").read_bytes() == before
+
+
+def test_an_export_spares_the_input_and_tells_of_a_killed_run(run):
+    run(["a"], out="out")
+    done = cli("export", "out", "--format", "csv", "--to", "jobs.jsonl", expect=2)
+    assert ("own input" in done.stderr, Path("jobs.jsonl").read_text()[0]) == (True, "{")
+    manifest = Path("out/run.json")
+    manifest.write_text(manifest.read_text().replace('"finished",', '"running",'))
+    assert "the run is killed" in cli("export", "out", "--to", "out.csv").stderr

@@ -168,3 +168,9 @@ def test_a_template_reads_the_row_as_json_data(run, server, template, text):
     row = {"basket": {"items": ["egg"]}, "html": "<é> & 'x'", "gap": None, "Yes": True, "n": 1.5}
     run([row], template=template)
     assert server.requests[0].messages[0]["content"] == text
+
+
+@pytest.mark.parametrize("field", ["attach", "inputs"])
+def test_an_empty_cell_does_not_name_a_whole_folder(run, field):
+    with pytest.raises(ValueError, match="photos/, with no name at its end"):
+        run([{"prompt": "a", "file": ""}], fill={field: "photos/{{ file }}"})

@@ -67,6 +67,14 @@ def test_what_makes_another_request(run, change, is_reused):
     assert (row["status"], bool(row["reused_from"])) == ("ok", is_reused)
 
 
+@pytest.mark.parametrize("follow_ups", [None, ["b"]])
+def test_a_schema_in_another_order_is_another_request(run, server, follow_ups):
+    server.script = lambda request: Say("{}")
+    orders = [{"properties": dict.fromkeys(names, {"title": "é"})} for names in ("ab", "ab", "ba")]
+    runs = [run(["a"], schema=schema, follow_ups=follow_ups, reuse=".") for schema in orders]
+    assert [each.summary["reused"] for each in runs] == [0, 1, 0]
+
+
 def test_edited_inputs_and_tools_make_another_request(run):
     def is_reused(text, number):
         Path("in.txt").write_text(text)
