@@ -70,7 +70,9 @@ def test_what_makes_another_request(run, change, is_reused):
 @pytest.mark.parametrize("follow_ups", [None, ["b"]])
 def test_a_schema_in_another_order_is_another_request(run, server, follow_ups):
     server.script = lambda request: Say("{}")
-    orders = [{"properties": dict.fromkeys(names, {"title": "é"})} for names in ("ab", "ab", "ba")]
+    orders = [
+        {"properties": {name: {"title": "é"} for name in names}} for names in ("ab", "ab", "ba")
+    ]
     runs = [run(["a"], schema=schema, follow_ups=follow_ups, reuse=".") for schema in orders]
     assert [each.summary["reused"] for each in runs] == [0, 1, 0]
 
