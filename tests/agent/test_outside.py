@@ -109,7 +109,7 @@ def test_the_agent_has_neither_the_key_nor_another_model_nor_the_server(server, 
     row = one(agent_command=command, max_tokens=50)
     (sent,) = server.requests
     assert sent.headers["authorization"] == "Bearer the-real-key"
-    wanted = {"model": "m", "max_tokens": 50, "top_p": 0.5, "tools": [], "models": None}
+    wanted = {"model": "m", "max_tokens": 50, "top_p": 0.5, "tools": None, "models": None}
     assert {name: sent.body.get(name) for name in wanted} == wanted
     assert ("the-real-key" in row["output"], len(row["warnings"])) == (False, 2)
     for words in ("does not serve POST /v1/embeddings", "key is not this attempt's", "no way"):

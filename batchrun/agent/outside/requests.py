@@ -43,9 +43,12 @@ def read(path: str, data: bytes, max_tokens: int, warn: Callable[[str], None]) -
         if type(cap := body.pop(name, None)) is int and cap > 0:
             body[name] = min(cap, max_tokens)
     withheld = [name for name in _BEYOND if body.pop(name, None)]
-    if isinstance(tools := body.get("tools"), list):
+    if isinstance(tools := body.get("tools"), list) and any(map(_is_hosted, tools)):
         withheld += [f"the tool {_kind(tool)[:40]}" for tool in tools if _is_hosted(tool)]
         body["tools"] = [tool for tool in tools if not _is_hosted(tool)]
+        if not body["tools"]:  # which some servers refuse
+            for name in ("tools", "tool_choice", "parallel_tool_calls"):
+                body.pop(name, None)
     for name in withheld[:10]:
         warn(f"The gateway left {name} out of the agent's request: it reaches beyond the model.")
     try:

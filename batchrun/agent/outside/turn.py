@@ -41,7 +41,7 @@ class OutsideTurn:
     ) -> None:
         self._context, self._job = context, context.job
         self._model, self._record, self._outcome = model, record, outcome
-        self._name = modelname.split(context.job.model)[1]
+        self._name = modelname.split(context.job.model)[1] or context.job.model
         self._gateway = Gateway(self._name, record)
         self._guest = Guest(self._gateway.open, MAX_ANSWER_BYTES)
         self._news = requests.News()
