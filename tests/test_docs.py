@@ -62,7 +62,9 @@ def test_every_flag_exists(monkeypatch):
     monkeypatch.setenv("COLUMNS", "300")
     commands = ["run", "check", "summary", "show", "diff", "export", "cache"]
     offered = set(re.findall(r"--[a-z-]+", "".join(cli(c, "--help").stdout for c in commands)))
-    of_other_programs = r".*(ray start|get-auth-token|SBATCH|systemctl|tests\.benchmarks).*"
+    of_other_programs = (
+        r".*(mini --agent|ray start|get-auth-token|SBATCH|systemctl|tests\.benchmarks).*"
+    )
     for page in PAGES:
         named = re.findall(
             r"(?<![\w-])--[a-z][a-z-]*[a-z]\b", re.sub(of_other_programs, "", text_of(page))
