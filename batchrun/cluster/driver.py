@@ -121,8 +121,16 @@ async def _read(transfer: Transfer, part: Part) -> list[Sent] | ValueError:
 
 async def _absorb(step: Step, record: Recorder, transfer: Transfer, outcome: Outcome) -> bool:
     """Take a worker's news into the run. Returns whether the attempt goes on."""
-    for kind, fields in step.events:
-        record(kind, fields)
+    try:
+        await _take_outcome(step, transfer, outcome)
+    finally:
+        # Only now, since a `scoring` event saves the outcome as it stands.
+        for kind, fields in step.events:
+            record(kind, fields)
+    return step.asks
+
+
+async def _take_outcome(step: Step, transfer: Transfer, outcome: Outcome) -> None:
     # The worker knows an artifact only by its name.
     paths = {path.split("/", 2)[-1]: path for path in outcome.artifacts}
     for field in outcome.__struct_fields__:
@@ -134,4 +142,3 @@ async def _absorb(step: Step, record: Recorder, transfer: Transfer, outcome: Out
             path = await anyio.to_thread.run_sync(transfer.keep, area, entry)
         paths |= {name: path} if area == "artifacts" else {}
     outcome.artifacts = [paths[name] for name in names if name in paths]
-    return step.asks

@@ -73,6 +73,8 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
                 _fill(row, job, outcomes, model, started)
                 await_scores(row, job.rules)
                 self.writer.save_answer(row)
+            elif kind == "job":  # what the attempt before had answered says nothing of this one
+                row.scores = []
 
         async with self._ending(row, job):
             try:
@@ -89,6 +91,7 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
                 model = None  # it holds `record`, and that cycle would keep the prompt in memory
             last = outcomes[-1]
             if last.reason:
+                row.scores = []
                 _fail(row, job, last.reason, last.error)
                 if last.check:
                     remember(record, check_key(job), last.check)

@@ -69,6 +69,14 @@ def test_jobs_that_fit_only_one_at_a_time_both_pass(server):
     assert column(rows_of(), "passed") == [True, True]
 
 
+def test_a_first_attempts_answer_does_not_vouch_for_a_second_that_is_cut(server):
+    server.script = lambda request: Say("so far", is_cut=request.tries > 1)
+    # Each check holds its file until the other's has filled the disk.
+    write_jobs([{"prompt": name, "check": "head -c 1200K /dev/zero >f; sleep 50"} for name in "ab"])
+    on_a_small_disk(f"{RUN} -c 2")
+    assert [(row["reason"], row["scores"]) for row in rows_of()] == [("truncated", [])] * 2
+
+
 @pytest.mark.parametrize(
     "write", [bash("seq 99999 >f"), call("write_file", path="f", content="x" * 500_000)]
 )
