@@ -9,7 +9,15 @@ from batchrun.core.attachments import Attachment
 
 FILE_TOOLS = ("read_file", "write_file", "edit_file", "list_files")
 BUILTIN_TOOLS = (*FILE_TOOLS, "bash", "get_current_time")
-START_FIELDS = ("from_repo", "files", "inputs", "inputs_digest", "setup_command", "setup_timeout")
+START_FIELDS = (
+    "from_image",
+    "from_repo",
+    "files",
+    "inputs",
+    "inputs_digest",
+    "setup_command",
+    "setup_timeout",
+)
 TEXT_RULES = ("expect", "expect_regex", "expect_exact", "expect_number", "expect_data")
 RULE_FIELDS = (*TEXT_RULES, "check", "expect_rubric")
 _rule_values, _NO_RULES = operator.attrgetter(*RULE_FIELDS), (None,) * len(RULE_FIELDS)
@@ -63,6 +71,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
     inputs: tuple[str, ...] = ()
     inputs_digest: str | None = None  # of their exact content, where a set-up is cached by it
     outputs: tuple[str, ...] = ()
+    from_image: str | None = None  # as PLACE@DIGEST
     from_repo: str | None = None  # as REAL_PATH@COMMIT
     setup_command: str | None = None
     setup_timeout: float = 600.0
@@ -114,6 +123,10 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
         return (self.from_repo or "").rpartition("@")[2]
 
     @property
+    def image_digest(self) -> str:
+        return (self.from_image or "").rpartition("@")[2]
+
+    @property
     def is_built(self) -> bool:
         """Whether its starting state comes from the cache."""
-        return bool(self.from_repo or self.setup_command)
+        return bool(self.from_image or self.from_repo or self.setup_command)

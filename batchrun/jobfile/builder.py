@@ -50,7 +50,9 @@ _LOOK_ALIKES = {
     "setup": "To run a command before the turn, use setup_command.",
     "patch": "A job with from_repo leaves its own as changes.patch.",
     **dict.fromkeys(
-        ("image", "images"), "To send pictures to the model, name their files in attach."
+        ("image", "images"),
+        "To send pictures to the model, name their files in attach. "
+        "To run in a container image, use from_image.",
     ),
 }
 _TASK = frozenset(("prompt", "messages"))
@@ -79,6 +81,7 @@ class JobBuilder:
         self._attachments = Attachments(config)
         self.inputs = Inputs(config, self._warn_once)
         self._repos = Repos(config, self.inputs, self._warn_once)
+        self._images: dict[str, str | ValueError] = {}
         self._fillers: dict[bytes, Any] = {}
         self.variant: Variant | None = None
         self.variants = [self]
@@ -189,6 +192,8 @@ class JobBuilder:
         _check_turns(values, limits, is_batch_line=batch_line is not None)
         if "agent_command" in values:
             _fit_to_agent(values, messages, is_batch_line=batch_line is not None)
+        if "from_image" in values:
+            values["from_image"] = self._pin_image(values["from_image"])
         if "from_repo" in values:
             values["from_repo"] = self._repos.pin(values["from_repo"])
         if "setup_command" in values and values["inputs"]:
@@ -228,6 +233,19 @@ class JobBuilder:
                     seed=None if job.seed is None else job.seed + offset,
                 )
             yield one if one.problem else fingerprint.with_keys(one, digest)
+
+    def _pin_image(self, written: str) -> str:
+        from batchrun.jobfile import images
+
+        if written not in self._images:  # a fault too, which may have taken long to find
+            try:
+                is_the_runs = written == self._settings.from_image
+                self._images[written] = images.pin(written, self.inputs, is_the_runs)
+            except ValueError as exc:
+                self._images[written] = exc
+        if isinstance(found := self._images[written], ValueError):
+            raise ValueError(str(found))
+        return found
 
     def _sort_fields(self, row: Json) -> tuple[Json, Json]:
         """Split a row into job fields and the rest, which is metadata."""

@@ -31,6 +31,8 @@ def with_keys(job: Job, inputs_digest: str | None) -> Job:
         asked["inputs"] = inputs_digest
     if job.attach:
         asked["attach"] = [each.part(each.sha256) for each in job.attached]
+    if job.from_image:
+        asked["from_image"] = job.image_digest
     if job.from_repo:
         asked["from_repo"] = job.commit
     if job.batch_line:

@@ -22,12 +22,12 @@ _SAMPLES = (".env.example", ".env.sample", ".env.template", ".env.dist")
 
 class Inputs:
     def __init__(self, config: Config, warn: Callable[[str], None] = lambda warning: None) -> None:
-        self._settings = settings = config.settings
+        self.settings = settings = config.settings
         self.tmpdir = config.tmpdir
-        self._base = config.base.resolve()
+        self.base = config.base.resolve()
         self._secret_files = config.secret_files
         self._roots = [Path(folder).resolve() for folder in settings.allow_read]
-        self._trusted_roots = [*self._roots, self._base]
+        self._trusted_roots = [*self._roots, self.base]
         self._warn, self._has_warned = warn, False
         self.digest = functools.lru_cache(maxsize=1024)(self._digest)
         self.exact_digest = functools.lru_cache(maxsize=1024)(self._exact_digest)
@@ -53,9 +53,15 @@ class Inputs:
         return ((name, path) for name, path, _ in self._files("inputs", names, is_exact=False))
 
     def folder(self, field: str, name: str, is_the_runs: bool) -> Path:
-        """The real path of a folder that jobs may read. Raises ValueError."""
+        """The real path of a folder or file that jobs may read. Raises ValueError."""
         with self._naming(field, name):
             return self._named(name, is_the_runs)[1]
+
+    def is_private(self, path: Path) -> bool:
+        """Whether the real *path* is left out of a folder that holds it."""
+        if is_left_out := self._is_private(path, path):
+            self._note_left_out(path)
+        return is_left_out
 
     def _files(
         self, field: str, names: Iterable[str], is_exact: bool
@@ -67,9 +73,9 @@ class Inputs:
         """
         for name in names:
             with self._naming(field, name):
-                is_the_runs = name in getattr(self._settings, field)
+                is_the_runs = name in getattr(self.settings, field)
                 path, real = self._named(name, is_the_runs)
-                inside = Path(os.path.relpath(path, self._base)).parts
+                inside = Path(os.path.relpath(path, self.base)).parts
                 if os.path.isabs(name) and ".." in inside:
                     inside = (path.name,)
                 parts = [part for part in inside if part != ".."]
@@ -82,13 +88,13 @@ class Inputs:
         except (OSError, RuntimeError) as exc:
             cause = getattr(exc, "strerror", None) or exc
             raise ValueError(
-                f"{field}: cannot read {name}: {cause}. Paths are relative to {self._base}."
+                f"{field}: cannot read {name}: {cause}. Paths are relative to {self.base}."
             ) from exc
         except ValueError as exc:
             raise ValueError(f"{field}: {exc}") from exc
 
     def _named(self, name: str, is_the_runs: bool) -> tuple[Path, Path]:
-        path = Path(os.path.normpath(self._base / name))
+        path = Path(os.path.normpath(self.base / name))
         real = self._allowed(path, is_the_runs)
         if self._is_private(path, real) or any(map(_is_run, real.parents)):
             raise ValueError(
@@ -99,7 +105,7 @@ class Inputs:
 
     def _allowed(self, path: Path, is_the_runs: bool) -> Path:
         # The run's own settings are the caller's word, even when the lines are not trusted.
-        is_trusted = is_the_runs or not self._settings.untrusted
+        is_trusted = is_the_runs or not self.settings.untrusted
         real = path.resolve()
         if not any(map(real.is_relative_to, self._trusted_roots if is_trusted else self._roots)):
             raise ValueError(
@@ -161,7 +167,7 @@ class Inputs:
                 continue
             try:
                 total += (size := path.stat().st_size)
-                if size > self._settings.max_file_size or total > self._settings.max_workspace_size:
+                if size > self.settings.max_file_size or total > self.settings.max_workspace_size:
                     raise ValueError(
                         f"{field}: {name} does not fit in a workspace. "
                         "Raise --max-file-size and --max-workspace-size."

@@ -71,7 +71,7 @@ class JobFile:
         self.invalid = 0
         self.selected = bytearray()
         self.models: set[str] = set()  # of selected jobs, as is the next
-        self.runs_commands = self.has_agents = False
+        self.runs_commands = self.has_agents = self.has_images = False
         self.model_numbers: dict[str, int] = {}  # a bad line's model is ""
         self.model_of = array("I")
         self._offsets = array("q", [0])
@@ -222,6 +222,7 @@ class JobFile:
             self._systems.add(job)
             self.models.update(filter(None, (job.model, job.judge_model)))
             self.runs_commands = self.runs_commands or job.runs_commands
+            self.has_images = self.has_images or bool(job.from_image)
             self.has_agents = self.has_agents or job.agent_command is not None
 
 

@@ -27,6 +27,7 @@ def describe(job: Job) -> Json:
     if job.attached:
         more["attached"] = [each.described for each in job.attached]
         sums["attach"] = zlib.crc32(_canonical(more["attached"]))
+    more |= {"image": job.image_digest} if job.from_image else {}
     more |= {"commit": job.commit} if job.from_repo else {}
     return {name: getattr(job, name) for name in _SHOWN} | more | {"checksums": sums}
 

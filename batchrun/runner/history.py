@@ -26,6 +26,7 @@ def recalled(
 ) -> Iterator[JobFile | None]:
     """Only a job's keys show that it is as it was: its inputs may have changed, say."""
     everything = {"skip_invalid": True, "only": (), "shard": None, "limit": None}
+    everything["allow_host"] = config.settings.allow_host  # a run folder grants no registry
     try:
         settings = msgspec.convert(run.manifest.settings | everything, Settings)
         builder = JobBuilder(msgspec.structs.replace(config, settings=settings), own_tools, {})
@@ -61,10 +62,14 @@ def started_as(job: Job, row: Result, events: list[Json], jobs: JobFile | None) 
     asked = events[0] if events else {}
     if jobs and row.index < jobs.count:
         old = jobs.at(row.index)
-        if old.from_repo and "commit" in asked:  # its branch may have moved since
-            pinned = old.from_repo.removesuffix(old.commit) + asked["commit"]
+        pins = {}  # a branch or a tag may have moved since
+        if old.from_repo and "commit" in asked:
+            pins["from_repo"] = old.from_repo.removesuffix(old.commit) + asked["commit"]
+        if old.from_image and "image" in asked:
+            pins["from_image"] = old.from_image.removesuffix(old.image_digest) + asked["image"]
+        if pins:
             digest = jobs.inputs.digest(old.inputs) if old.inputs else None
-            old = fingerprint.with_keys(msgspec.structs.replace(old, from_repo=pinned), digest)
+            old = fingerprint.with_keys(msgspec.structs.replace(old, **pins), digest)
         if old.request_key == row.request_key or old.fingerprint == row.fingerprint:
             return msgspec.structs.replace(
                 job, **{name: getattr(old, name) for name in START_FIELDS}

@@ -22,6 +22,12 @@ class JobFiles(msgspec.Struct, frozen=True, gc=False):
 
     async def fetch(self, part: Part) -> Iterable[Entry]:
         job = self.job
+        if part == "image":
+            from batchrun.jobfile import images
+
+            return images.parts(
+                job.from_image or "", self.source, anyio.from_thread.check_cancelled
+            )
         if part == "repo":
             return self._pack()
         if part == "check_inputs":

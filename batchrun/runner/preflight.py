@@ -141,7 +141,11 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
         warnings.append(f"{jobs.invalid} bad line(s) get a failed row (--skip-invalid).")
     _fit_concurrency(prepared, settings.concurrency)
     mcp_servers = servers_of(tools.values())
-    needs_sandbox = jobs.runs_commands or any(each.entry.sandbox for each in mcp_servers)
+    needs_sandbox = (
+        jobs.runs_commands or jobs.has_images or any(each.entry.sandbox for each in mcp_servers)
+    )
+    if settings.ray and jobs.has_images:
+        raise UsageError("from_image does not work with --ray. Split the run with --shard instead.")
     if settings.ray:
         from batchrun.cluster.driver import Cluster
 
@@ -159,6 +163,8 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
             "has no loopback. Install bubblewrap and allow user namespaces, or open the whole "
             "network with --allow-network."
         )
+    if jobs.has_images:
+        await states.images.require()
     if prepared.sandbox and settings.sandbox == "none":
         warnings.append(UNCONFINED)
     return prepared

@@ -143,6 +143,8 @@ class Past:
             outcome.warn(f"The check ran on the patch, which lacks the job's changes to {names}.")
         if again.restore == "all" and not self._event:
             outcome.warn(_KEPT_LOOSELY)
+        if again.from_image and again.restore and not again.check_from:
+            outcome.warn("The check ran without the job's changes outside its working folder.")
         row.warnings += [warning for warning in outcome.warnings if warning not in row.warnings]
         verdict = outcome.check or Verdict("check", note=f"{NO_VERDICT} {outcome.error}")
         remember(record, key, verdict)

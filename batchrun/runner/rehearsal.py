@@ -29,7 +29,7 @@ async def rehearse(
             continue
         await anyio.lowlevel.checkpoint()
         trial = _trial_of(job)
-        parts = trial.from_repo, trial.files, trial.inputs_digest, trial.setup_command, trial.check
+        parts = [getattr(trial, name) for name in (*START_FIELDS, "check")]
         if not (trial.check or trial.is_built) or (key := fingerprint.of_value(parts)) in seen:
             continue
         seen.add(key)
@@ -63,6 +63,7 @@ def _trial_of(job: Job) -> Job:
         source_id=job.source_id,
         limits=job.limits,
         answered=("", None),
+        from_image=job.from_image,
         from_repo=job.from_repo,
         check=probe_for(job.check or "") or None,
     )

@@ -41,7 +41,7 @@ async def open_shell(job_id: str, invocation: Invocation) -> int:
             )
         if names := past.lacking(job):
             warn(f"The workspace is made from the patch, which lacks the job's changes to {names}.")
-        for name in ("venv", "allow_read", "allow_network", "env"):
+        for name in ("venv", "allow_read", "allow_network", "allow_host", "env"):
             if run.manifest.settings.get(name) and not getattr(settings, name):
                 warn(f"The run had --{name.replace('_', '-')}. Give it again to have it here.")
 

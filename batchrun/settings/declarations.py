@@ -86,6 +86,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     outputs: Annotated[tuple[str, ...], Option(
         JOB, p.globs, "GLOB", "Workspace files to keep as artifacts.", repeats=True,
         shapes=REQUEST)] = ()
+    from_image: Annotated[str | None, Option(
+        JOB, p.filled_text, "IMAGE", "Container image that commands run in, as root.",
+        shapes=REQUEST, untrusted=REFUSED)] = None
     from_repo: Annotated[str | None, Option(
         JOB, p.filled_text, "PATH[@REF]",
         "Git repository to check out. The job leaves changes.patch.", shapes=REQUEST)] = None

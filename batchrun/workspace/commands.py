@@ -28,6 +28,7 @@ class Commands:
         self, backend: Backend, policy: Policy, workspaces: Workspaces, concurrency: int | None
     ) -> None:
         self._sandbox = backend, policy
+        self.backend = backend
         self.keeps_path = backend.keeps_path
         self.takes_overlays = backend.takes_overlays
         self._workspaces = workspaces
@@ -54,7 +55,7 @@ class Commands:
         except NotStarted as exc:
             raise UsageError(f"The sandbox did not start ({jsontext.shorten(str(exc))}).") from exc
 
-    def _session(self, workspace: Workspace) -> Session:
+    def session(self, workspace: Workspace) -> Session:
         workspace.session = workspace.session or Session(*self._sandbox, workspace)
         return workspace.session
 
@@ -69,7 +70,7 @@ class Commands:
         guest: Guest | None = None,
     ) -> Completed:
         """If the sandbox fails, raises JobFailed, or RunStopped when it fails for any job."""
-        session = self._session(workspace)
+        session = self.session(workspace)
         for _ in range(2):
             try:
                 # An agent mostly waits for its model, and would keep every check waiting too.
@@ -94,7 +95,7 @@ class Commands:
             await anyio.sleep(pause_s)
             workspace = self._workspaces.new()
             try:
-                trial = await self._session(workspace).run("true", _TRIAL_TIMEOUT_S)
+                trial = await self.session(workspace).run("true", _TRIAL_TIMEOUT_S)
                 if trial.exit_code == 0:
                     return
             except NotStarted:

@@ -27,7 +27,8 @@ _MAX_NAME_BYTES = 255
 _MAX_PATH_BYTES = 3000 if sys.platform == "linux" else 700
 
 # "repo" is one git pack. "kept" and "patch" are what an earlier turn changed.
-Part = Literal["repo", "inputs", "check_inputs", "kept", "patch"]
+# "image" is an image's config, then its layers.
+Part = Literal["image", "repo", "inputs", "check_inputs", "kept", "patch"]
 
 
 class Transfer(Protocol):

@@ -1,6 +1,8 @@
 """The bubblewrap back end. Bubblewrap has no policy of its own: these arguments are the policy."""
 
 import contextlib
+import dataclasses
+import functools
 import os
 import pwd
 import shutil
@@ -8,12 +10,12 @@ import stat
 import subprocess
 from collections.abc import Iterable
 
-from batchrun_sandbox import seccomp
+from batchrun_sandbox import root, seccomp
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.launcher import syscalls
 from batchrun_sandbox.policy import DEVICES, SYSTEM_FOLDERS, SYSTEM_PATH, Policy
 from batchrun_sandbox.process import Child, Launch, Places, Process, wrap
-from batchrun_sandbox.workspace import MOUNT_POINT, Workspaces
+from batchrun_sandbox.workspace import MOUNT_POINT, Workspace, Workspaces
 
 _NOBODY = 65534
 _PIPES = "/dev/.batchrun"
@@ -53,7 +55,8 @@ class Bubblewrap:
         self._argv += ["--share-net"] if policy.allow_network else []
         self._small = ["/dev/shm"] + (["/tmp"] if self._home != "/tmp" else [])
         # Ubuntu 22.04 has 0.6, which lacks both. Seccomp refuses user namespaces as well.
-        if "--disable-userns" in _usage(program):
+        self._usage = _usage(program)
+        if "--disable-userns" in self._usage:
             self._argv += ["--disable-userns"]
             self._argv += [word for folder in self._small for word in (*_SMALL_TMPFS, folder)]
             self._small = []
@@ -90,6 +93,8 @@ class Bubblewrap:
 
     def start(self, launch: Launch) -> Process:
         workspace = launch.workspace
+        if workspace.image:
+            return self._start_in_image(launch, workspace.image)
         # Where a tmpfs cannot be bounded, a folder stands in, which counts as the job's.
         argv = [self._argv[0], *_ISOLATION.split()]
         for number, place in enumerate(self._small):
@@ -97,14 +102,7 @@ class Bubblewrap:
         argv += [*self._argv[1:], *(_own_devices(workspace.parent) if os.geteuid() == 0 else [])]
         argv += ["--bind", workspace.scratch, self._home, "--bind", workspace.path, self._work]
         argv += ["--ro-bind", workspace.add_folder("io"), _PIPES]
-        if workspace.overlay and self._nsenter:
-            user, mounts = workspace.overlay.namespaces
-            argv[:0] = (
-                self._nsenter,
-                f"--user={user}",
-                f"--mount={mounts}",
-                "--preserve-credentials",
-            )
+        argv[:0] = self._entering(workspace)
         passed: list[int] = []
         try:
             passed.append(_piped(self._filter))
@@ -123,6 +121,72 @@ class Bubblewrap:
         finally:
             for descriptor in passed:
                 os.close(descriptor)
+
+    def _entering(self, workspace: Workspace) -> list[str]:
+        if not (workspace.overlay and self._nsenter):
+            return []
+        user, mounts = workspace.overlay.namespaces
+        return [self._nsenter, f"--user={user}", f"--mount={mounts}", "--preserve-credentials"]
+
+    def _start_in_image(self, launch: Launch, image: root.Root) -> Process:
+        workspace, policy = launch.workspace, self._policy
+        given = {*policy.allow_read, *map(os.path.realpath, policy.allow_read)}
+        granted = sorted(path for path in given if not _reach_into([path], *(given - {path})))
+        home = "/batchrun/tmp" if _reach_into([*granted, image.work], "/tmp") else "/tmp"
+        files = {path: b"" for path in granted if not os.path.isdir(path)}
+        folders = ["/proc", "/dev", "/tmp", home, image.work, *(set(granted) - set(files))]
+        root.clear_the_way(workspace, folders, files | _resolver(policy))
+        unshare = None if "--overlay-src" in self._usage else root.find_unshare()
+        before, mount = root.mounting(workspace, image, unshare)
+        argv = [*self._entering(workspace), *before, self._argv[0], *mount, *_ISOLATION.split()]
+        argv += ["--uid", "0", "--gid", "0", "--hostname", "localhost"]
+        argv += ["--share-net"] if policy.allow_network else []
+        if "--disable-userns" in self._usage:
+            argv += ["--disable-userns", *_SMALL_TMPFS, "/dev/shm"]
+        else:
+            argv += ["--bind", workspace.add_folder("shm0"), "/dev/shm"]
+        argv += _own_devices(workspace.parent) if os.geteuid() == 0 else []
+        argv += [word for path in granted for word in ("--ro-bind", path, path)]
+        argv += ["--bind", workspace.scratch, home, "--bind", workspace.path, image.work]
+        argv += ["--ro-bind", workspace.add_folder("io"), _PIPES, "--remount-ro", "/dev"]
+        inside = dataclasses.replace(
+            policy, python_folders=(), env=root.variables(image, home) | dict(policy.env)
+        )
+        shell, env = wrap(launch.script, inside, Places(image.work, home, _PIPES), 0)
+        rules = _piped(self._image_filter)
+        try:
+            argv += ["--seccomp", str(rules), "--", *shell]
+            return Child(argv, env, launch, [rules], is_out_of_reach=True)
+        finally:
+            os.close(rules)
+
+    @functools.cached_property
+    def _image_filter(self) -> bytes:
+        return seccomp.for_image(not (self._policy.allow_network or self._policy.allow_read))
+
+    def try_an_image(self, workspace: Workspace) -> None:
+        """Raise SandboxError unless the unused *workspace* can have an overlay as its root."""
+        unshare = None if "--overlay-src" in self._usage else root.find_unshare()
+        empty = root.Root([workspace.add_folder("empty")], {}, MOUNT_POINT)
+        before, mount = root.mounting(workspace, empty, unshare)
+        argv = [*before, self._argv[0], "--unshare-user", *mount]
+        argv += [word for folder in SYSTEM_FOLDERS for word in ("--ro-bind-try", folder, folder)]
+        try:
+            # Without these attributes it mounts, but a folder of the image cannot be replaced.
+            os.setxattr(workspace.add_folder("root"), "user.trial", b"")
+            done = subprocess.run(
+                [*argv, "/bin/bash", "-c", ""],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                cwd="/",
+                env={},
+                timeout=20,
+                check=False,
+            )
+        except (OSError, subprocess.TimeoutExpired) as exc:
+            raise SandboxError(getattr(exc, "strerror", None) or "a trial took too long") from exc
+        if done.returncode:
+            raise SandboxError(done.stderr.decode(errors="replace").strip())
 
     def close(self) -> None:
         """Nothing is held between sandboxes."""
@@ -147,6 +211,15 @@ def _own_devices(workspaces: Workspaces) -> list[str]:
             os.chown(path, _NOBODY, _NOBODY)
         os.rename(draft, folder)
     return [word for node, device in nodes.items() for word in ("--dev-bind", node, device)]
+
+
+def _resolver(policy: Policy) -> dict[str, bytes]:
+    """What an image needs of this machine's /etc to find hosts."""
+    found = {}
+    for path in ("/etc/resolv.conf", "/etc/hosts") if policy.allow_network else ():
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            found[path] = file.read()
+    return found
 
 
 def _users(home: str) -> bytes:

@@ -103,7 +103,7 @@ def wrap(
     env = {"SHELL": "/bin/bash"}  # or bash spends time on looking it up
     seals: list[str] = []
     for name, value in policy.environment(places.home).items():
-        if name.isascii() and name.isidentifier() and name not in _READ_ONLY:
+        if can_be_sealed(name):
             seals.append(f"_SEALED_{len(seals)}")
             env[seals[-1]] = f"{name}={value}"
         else:
@@ -120,6 +120,10 @@ def wrap(
     )
     # Given a socket as its input, bash would read ~/.bashrc.
     return ["/bin/bash", "--norc", "-c", prelude + script], env
+
+
+def can_be_sealed(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and name not in _READ_ONLY
 
 
 def _capped(kind: int, amount: int) -> int:

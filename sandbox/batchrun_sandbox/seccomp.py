@@ -72,6 +72,9 @@ ONLY_ON_SELF = """
     move_pages
 """
 OWNER_CALLS = "chown fchown lchown fchownat"
+IDENTITY_CALLS = """
+    setuid setgid setreuid setregid setresuid setresgid setfsuid setfsgid setgroups capset
+"""
 
 Code = list[tuple[int, int, int, int]]  # operation, jump if true, jump if false, operand
 Rules = dict[str, Code]
@@ -83,6 +86,12 @@ def for_bwrap(unix_sockets: bool) -> bytes:
     if os.geteuid() == 0:  # for whom tar and cp -a set owners, though no other exists inside
         rules |= _each(OWNER_CALLS.split(), PRETEND_SUCCESS)
     return assemble(rules)
+
+
+def for_image(unix_sockets: bool) -> bytes:
+    """Packages give files away and change users, and no user but root exists inside."""
+    pretended = _each(f"{OWNER_CALLS} {IDENTITY_CALLS}".split(), PRETEND_SUCCESS)
+    return assemble(_common(network=True, unix_sockets=unix_sockets) | pretended)
 
 
 def for_landlock(network: bool, abi: int) -> bytes:

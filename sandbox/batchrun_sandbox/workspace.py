@@ -22,6 +22,7 @@ from batchrun_sandbox.errors import SandboxError
 if TYPE_CHECKING:
     from batchrun_sandbox.command import Session
     from batchrun_sandbox.overlay import Overlay
+    from batchrun_sandbox.root import Root
 
 MOUNT_POINT = "/workspace"  # where bubblewrap shows the folder to commands
 MAX_PATH_PARTS = 64
@@ -113,6 +114,7 @@ class Workspace:
         self.parent = parent
         self.folders: list[str] = []
         self.overlay: Overlay | None = None
+        self.image: Root | None = None  # what its commands have in place of the system's files
         self.session: Session | None = None  # its sandbox, once it has had a command
         self.copied_bytes = 0  # the size of its base, which the job is not charged for
         self.refused_bytes = 0  # what a write had taken, and gave back, when the disk filled
@@ -244,7 +246,7 @@ class Workspace:
 
     def _split(self, path: str) -> list[str]:
         inside = path
-        for root in (*self.folders[:1], MOUNT_POINT):
+        for root in (*self.folders[:1], self.image.work if self.image else MOUNT_POINT):
             if f"{path}/".startswith(f"{root}/"):
                 inside = path[len(root) + 1 :]
                 break

@@ -22,11 +22,13 @@ _is_lock = re.compile(r"[0-9a-f]{32}\.lock").fullmatch
 
 
 class Record(msgspec.Struct, kw_only=True):
-    kind: str  # "checkout" or "setup"
+    kind: str  # "image", "checkout" or "setup"
     source: str
     notes: list[str] = []  # for each job that starts from it
     crlf: list[str] = []  # files whose line ends the checkout has converted
     records_path: bool = False
+    env: dict[str, str] = {}  # an image's, as is the next
+    working_dir: str = ""
     folder: str = ""
     files: int = 0
     content_bytes: int = 0

@@ -23,15 +23,16 @@ from batchrun.core.messages import Recorder
 from batchrun.core.result import Reason
 from batchrun.workspace import staging
 from batchrun.workspace.changes import Baseline, Changes, Folder
-from batchrun.workspace.starting import checkout, patch
+from batchrun.workspace.starting import checkout, images, patch
 from batchrun.workspace.starting.cache import Record
 from batchrun.workspace.starting.states import Layer, States
-from batchrun_sandbox import tree
+from batchrun_sandbox import root, tree
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.workspace import Workspace
 
 _FORMAT = 1  # of what is cached
 _SHOWN_CHARS = 600
+_WORK, _ROOT = "work", "root"  # the parts of a set-up in an image
 _cancelled = anyio.from_thread.check_cancelled
 
 
@@ -41,11 +42,12 @@ class Start:
     ) -> None:
         self._states, self.host = states, states.host
         self.job, self.transfer, self._record = job, transfer, record
+        self.image: Layer | None = None
         self.checkout: Layer | None = None
         self.set_up: Layer | None = None
 
     def close(self) -> None:
-        for layer in filter(None, (self.checkout, self.set_up)):
+        for layer in filter(None, (self.image, self.checkout, self.set_up)):
             layer.slot.unlock()
 
     @property
@@ -59,13 +61,20 @@ class Start:
         if not (job.is_built or job.files or job.inputs):
             return Baseline(workspace, None)
         try:
+            if job.from_image and not self.image:
+                await self._states.images.require()
+                self.image = await self._states.hold(_key(job.image_digest), self._build_image)
             if job.from_repo and not self.checkout:
                 self.checkout = await self._states.hold(_key(job.commit), self._build_checkout)
             if job.setup_command and not self.set_up:
                 self.set_up = await self._states.hold(self._setup_key(), self._build_setup)
             if self.set_up and not self.set_up.record.records_path:
-                await self.host.lay_out(workspace, self.set_up.path)
-                return await self.host.disk.run(Baseline, workspace, self.set_up.path)
+                base = self.set_up.path
+                if self.image:
+                    self._enter_image(workspace, f"{base}/{_ROOT}")
+                    base += f"/{_WORK}"
+                await self.host.lay_out(workspace, base)
+                return await self.host.disk.run(Baseline, workspace, base)
             baseline = await self._fill(workspace)
         except (SandboxError, ValueError) as exc:
             raise _not_in_place(exc) from exc
@@ -112,6 +121,9 @@ class Start:
 
     async def _fill(self, workspace: Workspace) -> Baseline:
         job, base = self.job, self.checkout and self.checkout.path
+        if self.image:
+            self._enter_image(workspace)
+            base = base or images.own_work(self.image.path, self.image.record)
         if base:
             await self.host.lay_out(workspace, base)
         inputs = await self.transfer.fetch("inputs") if job.inputs else ()
@@ -122,6 +134,16 @@ class Start:
 
         return await anyio.to_thread.run_sync(fill)
 
+    def _enter_image(self, workspace: Workspace, *changes: str) -> None:
+        assert self.image
+        workspace.image = self._states.images.root([self.image.path, *changes], self.image.record)
+
+    async def _build_image(self, folder: str) -> Record:
+        async with self.spare() as workspace:
+            with self._states.writing():
+                parts = await self.transfer.fetch("image")
+                return await self._states.images.build(self.job, parts, folder, workspace)
+
     async def _build_checkout(self, folder: str) -> Record:
         pack = await self.transfer.fetch("repo")
         build = partial(checkout.build, folder, self.job.from_repo or "", pack, _cancelled)
@@ -131,7 +153,7 @@ class Start:
     def _setup_key(self) -> str:
         job, keeps_path = self.job, self.host.commands.keeps_path
         start = job.commit, job.files, job.inputs_digest, job.setup_command
-        return _key(*start, keeps_path, self._states.surroundings)
+        return _key(*start, keeps_path, self._states.surroundings, job.image_digest)
 
     async def _build_setup(self, folder: str) -> Record:
         job, disk = self.job, self.host.disk
@@ -151,7 +173,7 @@ class Start:
                 record.records_path = await disk.run(_records_path, workspace, baseline.changes)
             if not record.records_path:
                 with self._states.writing():
-                    await disk.run(tree.copy, workspace.root, folder)
+                    await disk.run(_keep_setup, workspace, folder)
         return record
 
     async def _run_setup(self, workspace: Workspace) -> None:
@@ -181,6 +203,14 @@ class Start:
 
 def _key(*parts: object) -> str:
     return hashlib.sha256(msgspec.json.encode([_FORMAT, *parts], order="sorted")).hexdigest()[:32]
+
+
+def _keep_setup(workspace: Workspace, folder: str) -> None:
+    if workspace.image:
+        os.mkdir(f"{folder}/{_ROOT}")
+        root.keep_changes(workspace, f"{folder}/{_ROOT}")
+        os.mkdir(folder := f"{folder}/{_WORK}")
+    tree.copy(workspace.root, folder)
 
 
 def _not_in_place(error: Exception) -> JobFailed:

@@ -14,6 +14,7 @@ from batchrun.core.stopping import cannot_write, is_disk_full
 from batchrun.settings.declarations import Settings
 from batchrun.workspace.host import Host
 from batchrun.workspace.starting.cache import Cache, Record, Slot, location
+from batchrun.workspace.starting.images import Images
 
 _POLL_S = 0.1
 
@@ -49,6 +50,7 @@ class States:
         ]
         self.failures: dict[tuple[str, float], str] = {}  # by a set-up's key and timeout
         self.warning: str | None = None
+        self.images = Images(host, settings)
         self._folder = location(settings.cache_dir, environ)
         self._max_bytes = settings.max_cache_size
         self._cache: Cache | None = None
