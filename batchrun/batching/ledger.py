@@ -21,6 +21,7 @@ from batchrun.core.job import Job
 from batchrun.core.result import Result, Spent, Status, StopReason, timestamp
 from batchrun.core.verdicts import has_answer
 from batchrun.store.folder import LEDGER, RunFolder, sync_folder
+from batchrun.store.submitted import identity
 
 # The folder's lock already keeps others out. A request's status is null until it is collected.
 _SCHEMA = """
@@ -66,10 +67,6 @@ class Collected(NamedTuple):
     cap: int
     status: int
     body: bytes | None
-
-
-def _identity(job: Job | Result) -> tuple[str, str]:
-    return f"{job.request_key}#{job.sample}", job.id
 
 
 class Ledger:
@@ -128,10 +125,10 @@ class Ledger:
                 new = (row for row in rows if (row.started_at or "") >= since)
                 self._db.executemany(
                     "DELETE FROM requests WHERE task = ? AND job = ? AND status NOT NULL",
-                    (_identity(r) for r in new if r.status is Status.FAILED or has_answer(r)),
+                    (identity(r) for r in new if r.status is Status.FAILED or has_answer(r)),
                 )
             self.note("enrolled_at", timestamp())
-            listed = ((job.index, *_identity(job)) for job in wanted)
+            listed = ((job.index, *identity(job)) for job in wanted)
             self._db.executemany("INSERT INTO jobs VALUES (?, ?, ?)", listed)
             self._run(_RENAMED)
             self._db.executemany(
@@ -151,7 +148,7 @@ class Ledger:
 
     def replies(self, job: Job) -> list[Collected]:
         query = "SELECT step, cap, status, body FROM requests WHERE task = ? AND job = ?"
-        rows = self._rows(f"{query} AND status NOT NULL ORDER BY rowid", *_identity(job))
+        rows = self._rows(f"{query} AND status NOT NULL ORDER BY rowid", *identity(job))
         return [Collected(*row) for row in rows]
 
     def retire(self, positions: Iterable[int]) -> None:

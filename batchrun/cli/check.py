@@ -41,6 +41,9 @@ def command(
     if as_json:
         counts = {"jobs": forecast.jobs, "selected": forecast.selected, "to_run": to_run}
         counts["reused"] = reused
+        if forecast.submitted or forecast.batches:
+            counts["submitted"] = forecast.submitted
+            counts["in_open_batches"] = sum(batch.requests for batch in forecast.batches)
         place = {"path": jsontext.repair_text(str(forecast.path)), "resumes": forecast.resumes}
         found = {"models": forecast.models, "sandbox": forecast.sandbox}
         edits = {
@@ -58,10 +61,14 @@ def command(
     )
     if reused:
         terminal.out(f"{reused:,} answers would be reused")
+    if forecast.submitted:
+        terminal.out(f"{forecast.submitted:,} jobs are already submitted, and would be collected")
+    for batch in forecast.batches:
+        name = jsontext.shorten(batch.id or "(id not known yet)", 80)
+        terminal.out(f"open batch {name}: {batch.requests:,} request(s)")
     if forecast.resumes:
-        terminal.out(
-            f"resumes {forecast.path}, keeping {forecast.selected - to_run - reused:,} rows"
-        )
+        kept = forecast.selected - to_run - reused - forecast.submitted
+        terminal.out(f"resumes {forecast.path}, keeping {kept:,} rows")
     if to_run:
         terminal.out(f"estimate: {_in_words(**forecast.estimate)}")
     for model, finding in forecast.models.items():

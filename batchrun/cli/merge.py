@@ -17,11 +17,17 @@ def command(
 ) -> None:
     """Join runs, such as the shards of one file, into one."""
     from batchrun.store.merge import merge
+    from batchrun.store.submitted import may_have_open_batch, submitted_jobs
 
     sources = list({stored.path: stored for stored in map(StoredRun, runs)}.values())
     for stored in sources:
         if stored.state != "finished":
             terminal.say(f"warning: {stored.path} is {stored.state}, so some jobs may be pending.")
+        if not may_have_open_batch(stored.path) and (kept := submitted_jobs(stored.path)):
+            terminal.say(
+                f"warning: a batch's replies to {len(kept):,} job(s) are in no row, and stay "
+                f"in {stored.path}. Only --resume of that folder uses them."
+            )
     shards = [shard for stored in sources if (shard := stored.manifest.settings.get("shard"))]
     counts = {count for _, count in shards}
     try:

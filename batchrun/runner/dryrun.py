@@ -18,6 +18,7 @@ from batchrun.runner.preflight import prepare
 from batchrun.runner.rehearsal import rehearse
 from batchrun.store.reader import StoredRun
 from batchrun.store.resume import Why
+from batchrun.store.submitted import OpenBatch, open_batches
 from batchrun.traffic.trial import look_for_models
 
 
@@ -33,6 +34,8 @@ class Forecast(msgspec.Struct, frozen=True):
     changed: list[str]
     restored: int
     estimate: Json
+    submitted: int  # jobs that are not in `to_run`, since a batch has or had them
+    batches: list[OpenBatch]
 
 
 async def check_jobs(invocation: Invocation) -> Forecast:
@@ -48,7 +51,12 @@ async def check_jobs(invocation: Invocation) -> Forecast:
         except OSError as exc:
             raise UsageError(f"Cannot use {exc.filename}: {exc.strerror}. Check it.") from exc
         models, cost = {}, {}
-        asking = bytes(why not in (Why.NOT, Why.SCORING, Why.REUSED) for why in plan.why)
+        asking = bytearray(why not in (Why.NOT, Why.SCORING, Why.REUSED) for why in plan.why)
+        submitted = Counter[Why]()
+        for job in prepared.jobs.where(bytes(asking)) if plan.submitted else ():
+            if plan.is_submitted(job):
+                asking[job.index] = False
+                submitted[Why(plan.why[job.index])] += 1
         jobs = plan.checked(prepared.jobs.where(asking))
         with invocation.stop.cancelling():
             models = await look_for_models(prepared.servers, invocation.observer.warn)
@@ -61,7 +69,7 @@ async def check_jobs(invocation: Invocation) -> Forecast:
         return Forecast(
             jobs=prepared.jobs.count,
             selected=prepared.jobs.selected_count,
-            to_run=plan.counts(),
+            to_run=plan.counts() - submitted,
             path=folder.path,
             resumes=earlier is not None,
             models=models,
@@ -70,9 +78,12 @@ async def check_jobs(invocation: Invocation) -> Forecast:
             changed=changed,
             restored=plan.restored,
             estimate=cost,
+            submitted=submitted.total(),
+            batches=open_batches(folder.path),
         )
 
 
 async def show_request(job_id: str, invocation: Invocation) -> Json:
     async with prepare(invocation) as prepared:
-        return await anyio.to_thread.run_sync(request_of, job_id, prepared)
+        is_batch = invocation.config.settings.batch
+        return await anyio.to_thread.run_sync(request_of, job_id, prepared, is_batch)

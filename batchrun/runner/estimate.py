@@ -27,17 +27,20 @@ _CORRECTION_TOKENS = 150
 _Requests = dict[tuple[str, int, int], float]
 
 
-def first_request(job: Job, prepared: Prepared) -> Json:
+def first_request(job: Job, prepared: Prepared, is_batch: bool = False) -> Json:
     server, own = prepared.servers.by_model[job.model], prepared.host.own_tools
     tools = [(own.get(name) or builtin_tool(name)).spec for name in job.tools]
     schema = None if job.follow_ups else job.schema
     conversation = Conversation(answers.system_prompt(job), job.messages, tools, schema)
     name, job = modelname.split(job.model)[1], under_its_line(job)
-    request = Request(job, conversation, name, server.endpoint, server.rules.stream)
-    return build_body(server.endpoint.protocol(job), request)
+    request = Request(
+        job, conversation, name, server.endpoint, server.rules.stream and not is_batch
+    )
+    body = build_body(server.endpoint.protocol(job), request)
+    return {name: value for name, value in body.items() if not (is_batch and name == "stream")}
 
 
-def request_of(job_id: str, prepared: Prepared) -> Json:
+def request_of(job_id: str, prepared: Prepared, is_batch: bool) -> Json:
     for job in prepared.jobs.where(prepared.jobs.selected):
         if job_id in (job.id, job.source_id):
             try:
@@ -45,7 +48,7 @@ def request_of(job_id: str, prepared: Prepared) -> Json:
                     raise UsageError(job.problem)
                 if job.agent_command:
                     raise UsageError("--show: an agent_command writes its own requests. Run it.")
-                return first_request(job, prepared)
+                return first_request(job, prepared, is_batch)
             except JobFailed as exc:
                 raise UsageError(f"Job {job_id}: {exc}") from exc
     raise UsageError(f"--show: no selected job has the id {job_id!r}. Check it.")

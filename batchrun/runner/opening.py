@@ -14,7 +14,7 @@ import msgspec
 from batchrun.core import jsontext
 from batchrun.core.errors import RunStopped
 from batchrun.core.job import Job
-from batchrun.core.result import Result, StopReason, timestamp
+from batchrun.core.result import Result, Status, StopReason, timestamp
 from batchrun.core.stopping import Stop
 from batchrun.jobfile.reader import JobFile, Selection
 from batchrun.runner import edits
@@ -33,6 +33,7 @@ from batchrun.store.folder import ANSWERS, JOBS, RESULTS, TRACES, RunFolder
 from batchrun.store.manifest import Manifest, Times, new_run_id, read_manifest
 from batchrun.store.reader import StoredRun
 from batchrun.store.resume import Plan, Why
+from batchrun.store.submitted import identity, submitted_jobs
 from batchrun.store.writer import RowIndex, read_spent
 
 _HAS_ITS_ROW = bytes(why in (Why.NOT, Why.SCORING) for why in range(256))
@@ -46,7 +47,18 @@ def claim_for(invocation: Invocation, jobs: JobFile) -> FolderClaim:
         shared=settings.shared,
         resume=settings.resume,
         reopen=lambda path: settings.retry_failed or settings.rerun or _ran_half_a_file(path, jobs),
+        has_replies=lambda path: _has_replies(path, jobs),
     )
+
+
+def _has_replies(path: Path, jobs: JobFile) -> bool:
+    """Whether the run keeps a batch's reply to something that *jobs* asks and it has no row for."""
+    if kept := {asked for asked, _ in submitted_jobs(path)}:
+        kept &= {identity(job)[0] for job in jobs.where(jobs.selected)}
+    for row in StoredRun(path).rows() if kept else ():
+        if row.status is not Status.PENDING:
+            kept.discard(identity(row)[0])
+    return bool(kept)
 
 
 def _ran_half_a_file(path: Path, jobs: JobFile) -> bool:
@@ -81,6 +93,7 @@ def make_plan(
         anyio.from_thread.run_sync(invocation.observer.warn, message)
 
     if earlier:
+        plan.submitted = submitted_jobs(folder.path)
         tools = earlier.manifest.own_tools or prepared.host.own_tools
         history = FolderHistory(earlier, invocation.config, tools, check)
         plan.compare(earlier, jobs, settings.retry_failed, settings.rerun, history)

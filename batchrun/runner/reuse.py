@@ -108,10 +108,11 @@ class Reuse:
 
     def _search(self, db: sqlite3.Connection, plan: Plan, warn: Callable[[str], None]) -> None:
         db.executescript(_TABLES)
-        jobs = self._jobs.where(bytes(why in _WOULD_ASK for why in plan.why))
+        asking = plan.checked(self._jobs.where(bytes(why in _WOULD_ASK for why in plan.why)))
+        jobs = (job for job in asking if not plan.is_submitted(job))
         db.executemany(
             "INSERT INTO wanted VALUES (?, ?, ?, ?, ?)",
-            ((j.index, j.request_key, j.sample, j.id, j.fingerprint) for j in plan.checked(jobs)),
+            ((j.index, j.request_key, j.sample, j.id, j.fingerprint) for j in jobs),
         )
         wanted: set[int] | None = None
         for number, run in enumerate(self._runs):

@@ -126,7 +126,8 @@ class Rounds:
         if unwanted := ledger.unwanted():
             self._invocation.observer.warn(
                 f"{unwanted:,} submitted request(s) are of jobs that were since edited, removed or "
-                "not selected. Their replies are kept, and used if those jobs run again."
+                f"not selected. Their replies are kept in {self._folder.path}, and used if "
+                "--resume runs those jobs again."
             )
         unsent = bytearray(self._plan.why)
         for batch in ledger.batches:

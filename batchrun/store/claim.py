@@ -18,6 +18,7 @@ from batchrun.core.errors import LockedError, UsageError
 from batchrun.store.change import finish_change
 from batchrun.store.folder import JOBS, KEPT_AREAS, LOCK, MANIFEST, RESULTS, TRACES, RunFolder
 from batchrun.store.manifest import Manifest, read_manifest
+from batchrun.store.submitted import may_have_open_batch
 
 _PLACEHOLDERS = re.compile(r"\{date\}|\{time\}")
 _STAMPED = re.compile(r"(\d{8}T\d{6}Z)(?:-(\d+))?")
@@ -34,8 +35,14 @@ class FolderClaim:
         shared: bool,
         resume: bool,
         reopen: Callable[[Path], bool],
+        has_replies: Callable[[Path], bool] = lambda path: False,
     ) -> None:
-        """With no *out*, *resume* takes the newest run if unfinished, or if *reopen* says so."""
+        """With no *out*, *resume* chooses among the series.
+
+        It takes the newest run with an open batch. Failing that, the newest of all, if it is
+        unfinished or *reopen* says so. Failing that, the newest that *has_replies* for these jobs.
+        """
+        self._has_replies = has_replies
         self._out, self._shared, self._resume, self._reopen = out, shared, resume, reopen
         self._locks: list[int] = []
         self._series = series = Path("runs", stem).absolute()
@@ -103,19 +110,24 @@ class FolderClaim:
             draft.rename(self._series.with_name(f"{self._series.name}.latest"))
 
     def _choose_in_series(self) -> Path:
-        if self._resume:
-            stamped = [
-                (match[1], int(match[2] or 0), path.parent)
-                for path in self._series.glob(f"*/{MANIFEST}")
-                if (match := _STAMPED.fullmatch(path.parent.name))
-            ]
-            if stamped:
-                newest = max(stamped)[2]
-                if read_manifest(newest).state != "finished" or self._reopen(newest):
-                    return newest
+        if self._resume and (earlier := self._run_to_continue()):
+            return earlier
         stamp = f"{self._now:%Y%m%dT%H%M%SZ}"
         names = itertools.chain([stamp], (f"{stamp}-{n}" for n in itertools.count(2)))
         return next(path for name in names if not (path := self._series / name).exists())
+
+    def _run_to_continue(self) -> Path | None:
+        stamped = [
+            (match[1], int(match[2] or 0), path.parent)
+            for path in self._series.glob(f"*/{MANIFEST}")
+            if (match := _STAMPED.fullmatch(path.parent.name))
+        ]
+        runs = [path for *_, path in sorted(stamped, reverse=True)]
+        if with_batch := next(filter(may_have_open_batch, runs), None):
+            return with_batch
+        if runs and (read_manifest(runs[0]).state != "finished" or self._reopen(runs[0])):
+            return runs[0]
+        return next(filter(self._has_replies, runs), None)
 
     def _lock(self, path: Path, maker: RunFolder) -> None:
         maker.make_folder(path.parent)

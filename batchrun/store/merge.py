@@ -18,6 +18,7 @@ from batchrun.store.claim import check_is_free
 from batchrun.store.folder import Place, RunFolder
 from batchrun.store.manifest import Manifest, Times, new_run_id, read_manifest
 from batchrun.store.reader import StoredRun, decode_row, read_lines, row_at
+from batchrun.store.submitted import may_have_open_batch
 from batchrun.store.superseded import is_left_in_place
 from batchrun.store.writer import read_spent
 
@@ -36,6 +37,7 @@ def merge(runs: Sequence[StoredRun], out: Path) -> Tally:
     _refuse_if_changing(runs)
     if is_changing(out) and (totals := _finish_earlier_try(runs, folder)):
         return totals
+    _refuse_open_batches(runs)
     check_is_free(out)
     with contextlib.closing(sqlite3.connect("")) as db, contextlib.ExitStack() as stack:
         files = [stack.enter_context(run.open_rows(layout.RESULTS)) for run in runs]
@@ -65,6 +67,15 @@ def _refuse_if_changing(runs: Sequence[StoredRun]) -> None:
     for run in runs:
         if is_changing(run.path):
             raise UsageError(f"{run.path} is in the middle of a resume. Let --resume finish it.")
+
+
+def _refuse_open_batches(runs: Sequence[StoredRun]) -> None:
+    if paths := [str(run.path) for run in runs if may_have_open_batch(run.path)]:
+        raise UsageError(
+            f"A batch is still open in {', '.join(paths)}, and a merged run would submit its jobs "
+            "again. Collect each first: repeat its command with --resume, or with --cancel to "
+            "give it up."
+        )
 
 
 def _write_rows(

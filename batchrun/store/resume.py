@@ -16,6 +16,7 @@ from batchrun.core.verdicts import has_answer, is_checked_anyway
 from batchrun.store.folder import RESULTS, SUPERSEDED, name_for, name_in
 from batchrun.store.matching import Matching, Pool
 from batchrun.store.reader import StoredRun, decode_row, read_lines, row_at
+from batchrun.store.submitted import identity
 from batchrun.store.superseded import has_its_artifacts, is_left_in_place
 
 T = TypeVar("T")
@@ -79,6 +80,7 @@ class Plan:
         self.again: Counter[Why] = Counter()  # finished jobs that run again
         self.edits: list[tuple[Job, str | None]] = []  # the first of them, with the old trace
         self.gone = 0  # finished jobs that are no longer in the file
+        self.submitted: set[tuple[str, str]] = set()  # by batch, with no row yet
         self._check = check
         self._taken = array("q")  # sorted hashes of the names of rows that have moved
 
@@ -88,6 +90,10 @@ class Plan:
     @property
     def restored(self) -> int:
         return sum(self.fates.count(fate, self.current) for fate in (Fate.STANDS, Fate.REKEYED))
+
+    def is_submitted(self, job: Job) -> bool:
+        """Such a job is paid for, so it takes no older answer."""
+        return bool(self.submitted) and identity(job) in self.submitted
 
     def name_of(self, job: Job) -> str:
         """A job that has moved keeps its files' name, and whoever took its id gets another."""
@@ -131,7 +137,9 @@ class Plan:
                     if key >= 0:
                         row = row_at(current if key < self.current else old, self.offsets[key])
                         why, is_same = Why.NOT, bool(asks_the_same[job.index])
-                        if self.why[job.index] and rerun and row.status is not Status.PENDING:
+                        if self.why[job.index] and key >= self.current and self.is_submitted(job):
+                            why = Why.PENDING
+                        elif self.why[job.index] and rerun and row.status is not Status.PENDING:
                             why = Why.RERUN
                         elif self.why[job.index] and is_same:
                             why = _why(job, row, run, retry_failed, history)

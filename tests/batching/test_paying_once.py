@@ -1,0 +1,82 @@
+"""What was submitted is found again, whatever else was run meanwhile."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.helpers import cli, column, numbered, rows_of, write_jobs
+from tests.support.wire import Say
+
+CRON = ("jobs.jsonl", "--batch", "--no-wait", "--resume", "--reuse", "runs/jobs")
+
+
+@pytest.fixture
+def held(server):
+    """The line for cron has left a batch of two jobs open."""
+    write_jobs(numbered(2))
+    server.is_holding = True
+    cli("run", *CRON, expect=3)
+
+
+def test_a_trial_run_does_not_hide_an_open_batch(server, held):
+    cli("run", "jobs.jsonl", "--limit", 1)
+    server.is_holding = False
+
+    assert "warning" not in cli("run", *CRON).stderr
+
+    assert server.sizes == [2]
+    assert column(rows_of("runs/jobs.latest"), "status") == ["ok", "ok"]
+    assert not list(Path("runs").rglob("batches.sqlite"))
+
+
+def test_a_run_with_an_open_batch_is_merged_only_once_collected(server, held):
+    merge = ("merge", "runs/jobs.latest", "-o", "all")
+
+    assert "Collect each first" in cli(*merge, expect=2).stderr
+    assert not Path("all").exists()
+
+    server.is_holding = False
+    cli("run", *CRON)
+    cli(*merge)
+    assert column(rows_of("all"), "status") == ["ok", "ok"]
+
+
+def test_replies_that_a_finished_run_keeps_are_used_after_a_slip(server, held):
+    server.is_holding = False
+    cli("run", *CRON, "--system", "oops")
+
+    cli("run", *CRON)
+    assert len(list(Path("runs/jobs").iterdir())) == 1
+    cli("run", *CRON)
+
+    assert len(list(Path("runs/jobs").iterdir())) == 2
+    assert server.sizes == [2, 2]
+    assert column(rows_of("runs/jobs.latest"), "status") == ["ok", "ok"]
+
+
+def test_a_rerun_is_collected_by_a_plain_resume(server, batch):
+    server.script = lambda request: Say(f"try {request.tries}")
+    batch(["a", "b"])
+    server.is_holding = True
+    batch(["a", "b"], wait=False, rerun=True, only=["a"])
+    server.is_holding = False
+
+    said = cli("run", "jobs.jsonl", "-o", "out", "--batch", "--resume").stderr
+
+    assert "warning" not in said
+    assert column(rows_of(), "output") == ["try 2", "try 1"]
+    assert server.sizes == [2, 1]
+
+
+def test_check_tells_what_is_submitted_and_shows_what_is_sent(server, held):
+    write_jobs(numbered(3))
+
+    said = cli("check", *CRON).stdout
+    shown = json.loads(cli("check", *CRON, "--show", "j0").stdout)
+
+    assert "1 of 3 jobs would run: 1 new\n2 jobs are already submitted" in said
+    assert f"open batch {next(iter(server.batches))}: 2 request(s)" in said
+    assert "keeping 0 rows" in said
+    assert "messages" in shown
+    assert not {"stream", "stream_options"} & set(shown)
