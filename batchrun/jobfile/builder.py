@@ -55,6 +55,7 @@ _LOOK_ALIKES = {
         "To run in a container image, use from_image.",
     ),
 }
+_NOT_UNSET_IF_EMPTY = ("prompt", "system", "tools", "check_from")
 _TASK = frozenset(("prompt", "messages"))
 _KNOWN = frozenset((*_PARSERS, *_TASK))
 
@@ -256,7 +257,7 @@ class JobBuilder:
                 continue
             if self._templates or name not in _KNOWN:
                 extra[written] = value
-            elif value is None or (value == "" and name not in ("prompt", "system", "tools")):
+            elif value is None or (value == "" and name not in _NOT_UNSET_IF_EMPTY):
                 continue
             elif name in given:
                 raise ValueError(f"the field {name} appears twice, in different case. Keep one.")

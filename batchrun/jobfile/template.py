@@ -73,7 +73,7 @@ class Templates:
             is_blank = value is None or (isinstance(value, str) and not value.strip())
             if is_blank and name != "system" and (name in FILLED or _is_text(name, key)):
                 raise ValueError(f"{where} gives no text for this row. Fill in its fields.")
-            if not is_blank or (name in ("system", "tools") and value is not None):
+            if not is_blank or (name in ("system", "tools", "check_from") and value is not None):
                 fields[name] = value
         return fields
 

@@ -135,7 +135,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         JOB, p.duration, "TIME", "Time of the check, if not that of --tool-timeout.",
         shapes=SCORE, untrusted=REFUSED)] = None
     check_from: Annotated[tuple[str, ...], Option(
-        JOB, p.globs, "GLOB", "Check a fresh workspace, with only these files of the job's.",
+        JOB, p.choice_of_files, "GLOB",
+        "Check a fresh workspace, with only these files of the job's.",
         repeats=True, shapes=SCORE, untrusted=REFUSED)] = ()
     check_inputs: Annotated[tuple[str, ...], Option(
         JOB, p.texts, "PATH", "Like inputs, but copied in after the turn, for the check.",

@@ -233,6 +233,14 @@ def globs(value: Any) -> tuple[str, ...]:
     return tuple(map(relative_path, texts(value)))
 
 
+def choice_of_files(value: Any) -> tuple[str, ...]:
+    """Globs, of which those that begin with ! take files out again."""
+    written = () if value == "" else texts(value)
+    if all(glob.startswith("!") for glob in written):
+        raise _wrong('a glob that takes files in, as in "src" or ["**", "!tests"]', value)
+    return tuple("!" * (g[0] == "!") + relative_path(g.removeprefix("!")) for g in written)
+
+
 def files(value: Any) -> dict[str, str]:
     contents = {relative_path(name): content for name, content in mapping(value).items()}
     for name, content in contents.items():

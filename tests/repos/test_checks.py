@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import batchrun
+from batchrun.core.errors import UsageError
 from tests.support.helpers import cli, column, rows_of, write_jobs
 from tests.support.repos import COMMIT, commit
 
@@ -131,3 +132,11 @@ def test_rerun_runs_the_named_job_whatever_its_row_says(server):
     cli("run", jobs, "--expect", "never", "--only", "a", "--rerun")
     assert (server.prompts[2:], column(rows_of("runs/jobs.latest"), "id")) == (["a"], ["a", "b"])
     assert "--only" in cli("run", jobs, "--rerun", expect=2).stderr
+
+
+@pytest.mark.parametrize("globs", [[], "", "!tests"])
+def test_a_check_from_that_takes_nothing_in_is_a_bad_line(run, globs):
+    with pytest.raises(UsageError, match="check_from .* takes files in"):
+        run([{"prompt": "a", "check": "true", "check_from": globs}])
+    with pytest.raises(UsageError, match="check_from"):
+        run([{"g": globs}], template="a", check="true", fill={"check_from": "{{ g }}"})
