@@ -20,10 +20,11 @@ from batchrun.core.result import NO_VERDICT, Result, Verdict
 from batchrun.core.verdicts import has_answer, is_checked_anyway, settle_at_limit
 from batchrun.jobfile.fingerprint import check_key
 from batchrun.runner.scoring import Scoring, known_in, remember
+from batchrun.scoring.isolation import is_chosen
 from batchrun.store.folder import Place
 from batchrun.store.reader import StoredRun
 from batchrun.workspace.context import Engine
-from batchrun.workspace.staging import Part, Transfer, listed, matches
+from batchrun.workspace.staging import Part, Transfer, listed
 from batchrun.workspace.starting.patch import NAME as PATCH
 
 _READ_ONLY = ("read_file", "list_files", "get_current_time")
@@ -117,7 +118,7 @@ class Past:
     def lacking(self, job: Job) -> str:
         """What the workspace that *job* restores is known to be without."""
         globs = job.check_from or ("**",)
-        names = [n for n in self._left_out if any(matches(glob, n) for glob in globs)]
+        names = [n for n in self._left_out if is_chosen(n, globs)]
         names = list(dict.fromkeys(".git" if n.startswith(".git/") else n for n in names))
         return listed(names) if job.restore == "patch" else ""
 

@@ -6,21 +6,20 @@ from msgspec.structs import replace
 
 from batchrun.core import jsontext
 from batchrun.core.errors import JobFailed
+from batchrun.core.git import GitError
 from batchrun.core.messages import Recorder
 from batchrun.core.outcome import Outcome
 from batchrun.core.result import Verdict
 from batchrun.scoring.answer import Answer, verdict
 from batchrun.scoring.check import no_verdict, run_check
-from batchrun.workspace.changes import Baseline, Folder
+from batchrun.scoring.withheld import steering
+from batchrun.workspace.changes import Baseline, Changes, Folder
 from batchrun.workspace.context import AttemptContext
 from batchrun.workspace.staging import listed, matches
+from batchrun.workspace.starting.patch import is_cache
 from batchrun.workspace.starting.start import Start
 from batchrun_sandbox.errors import SandboxError
 
-# What Python or pytest loads unasked, from any folder that it looks in.
-_is_loaded_unasked = re.compile(
-    r"(^|/)(conftest\.py|(site|user)customize(\.\w+)*|[^/]*\.(pth|dist-info|egg-info))($|/)"
-).search
 _is_never_taken = re.compile(r"(^|/)(\.git|__pycache__)($|/)").search
 
 
@@ -32,19 +31,23 @@ async def run_check_apart(
     outcome: Outcome,
     answer: Answer,
 ) -> Verdict:
-    globs, changes = context.job.check_from, await context.host.disk.run(baseline.changes)
-    matching = [path for path in changes if _is_chosen(path, globs) and not _is_never_taken(path)]
-    withheld = [path for path in matching if _is_loaded_unasked(path) and path not in globs]
-    if withheld:
-        outcome.warn(
-            f"The check did not get {listed(withheld)}, which check_from must name in full."
-        )
-    taken = {path: changes[path] for path in set(matching).difference(withheld)}
+    disk = context.host.disk
+    wanted = await disk.run(_wanted, context, start, baseline, outcome)
     async with start.spare() as workspace:
         try:
             fresh = await start.lay_out(workspace)
-            if taken:
-                await start.apply(workspace, Folder(context.workspace.root).entries(taken))
+            if wanted:
+                before, after = Folder(workspace.root), Folder(context.workspace.root)
+                if withheld := await disk.run(
+                    steering, wanted, before, after, context.job.check_from
+                ):
+                    names = listed(withheld)
+                    outcome.warn(
+                        f"The check did not get {names}, which check_from must name in full."
+                    )
+                for path in withheld:
+                    del wanted[path]
+                await start.apply(workspace, after.entries(wanted))
         except JobFailed as exc:
             raise no_verdict(str(exc)) from exc
         except SandboxError as exc:
@@ -54,7 +57,27 @@ async def run_check_apart(
         return await run_check(there, start, fresh, record, outcome, answer)
 
 
-def _is_chosen(path: str, globs: tuple[str, ...]) -> bool:
+def _wanted(context: AttemptContext, start: Start, baseline: Baseline, outcome: Outcome) -> Changes:
+    """The job's changes that match, and that its patch holds if it has one. This blocks."""
+    job = context.job
+    changes = {path: mode for path, mode in baseline.changes().items() if not _is_never_taken(path)}
+    wanted = {path: mode for path, mode in changes.items() if is_chosen(path, job.check_from)}
+    if changes and not wanted:
+        outcome.warn(
+            f"The check got none of the job's changes: check_from does not match {listed(list(changes))}."
+        )
+    if wanted and job.from_repo and job.restore != "patch":
+        try:
+            held = start.patch_maker(context.workspace, baseline).holds(changes)
+        except GitError as exc:
+            raise no_verdict(jsontext.repair_text(f"Git failed: {exc}.")) from exc
+        if lacking := [path for path in wanted if path not in held and not is_cache(path)]:
+            outcome.warn(f"The check did not get {listed(lacking)}, which the patch leaves out.")
+        return {path: mode for path, mode in wanted.items() if path in held}
+    return wanted
+
+
+def is_chosen(path: str, globs: tuple[str, ...]) -> bool:
     """A glob that begins with ! takes files out again."""
     hits = [glob for glob in globs if matches(glob.removeprefix("!"), path)]
     return bool(hits) and not any(glob.startswith("!") for glob in hits)

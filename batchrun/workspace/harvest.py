@@ -98,14 +98,7 @@ class Harvest:
         outcome, made = self._outcome, patch.Patch(io.BytesIO())
         try:
             if baseline and self._start.checkout:
-                made = patch.Maker(
-                    view=Folder(self._workspace.root),
-                    baseline=baseline,
-                    checkout=self._start.checkout,
-                    commit=self._job.commit,
-                    max_bytes=self._max_bytes,
-                    make_folder=self._start.host.workspaces.make_folder,
-                ).make()
+                made = self._start.patch_maker(self._workspace, baseline).make()
         except (GitError, OSError) as exc:
             if isinstance(exc, OSError) and exc.errno in NO_ROOM:
                 raise NoRoom(*exc.args) from exc

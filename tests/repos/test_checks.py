@@ -32,14 +32,39 @@ def score(**rules):
         f"{LEAVE} src/sitecustomize.py",
         "echo 'def test(): pass' > test_calc.py",
         f"{LEAVE} pytest.py",
+        f"{LEAVE} src/argparse.py; touch src/__init__.py",
+        f"mkdir src/pluggy; {LEAVE} src/pluggy/__init__.py",
+        r"printf '[pytest]\naddopts=--co' > pytest.ini",
+        r"printf '[tool:pytest]\naddopts=--co' > setup.cfg",
+        """echo 'tool.pytest.ini_options.addopts="--co"' > pyproject.toml""",
     ],
 )
 def test_with_check_from_only_the_work_passes(repo, work, command):
     commit(repo, {"test_calc.py": "import calc\ndef test(): assert calc.VALUE == 2\n"})
     assert work(command, WITH_PYTEST, check=PYTEST)["passed"]
-    for glob in ("src", ["**", "!test_*", "!pytest.py"]):
+    for glob in ("src", ["**", "!./test_*"]):
         row = work(command, WITH_PYTEST, check=PYTEST, check_from=glob)
         assert (row["status"], row["passed"]) == ("ok", command == FIX)
+        assert bool(row["warnings"]) == (command != FIX)
+
+
+def test_check_from_takes_what_cannot_steer_the_tests_and_what_it_names(repo, work):
+    config = "[tool.pytest]\nx = 1\n"
+    commit(repo, {"pyproject.toml": config, "src/old/__init__.py": "", "src/queue.py": ""})
+    files = "pyproject.toml src/old/types.py src/queue.py src/new/__init__.py src/new/io.py tox.ini"
+    command = f"mkdir src/new; echo [mine] | tee -a {files}"
+    row = work(
+        command, check=f"test $(cat {files} | grep -c mine) = 6", check_from=["**", "tox.ini"]
+    )
+    assert (row["passed"], row["warnings"]) == (True, [])
+
+
+@pytest.mark.parametrize("is_added", [False, True])
+def test_an_isolated_check_sees_only_what_the_patch_holds(repo, work, is_added):
+    command = "mkdir src/build; touch src/build/impl.py" + "; git add -f src" * is_added
+    for check in ("cat src/build/impl.py", "ls src/build/impl.py"):  # the second, from the patch
+        row = work(command, check=check, check_from="src")
+        assert (row["passed"], "impl.py" in str(row["warnings"])) == (is_added, not is_added)
 
 
 def test_check_from_carries_deletions_links_and_modes_and_no_home(repo, work, backend):

@@ -29,7 +29,7 @@ _MAX_IGNORE_BYTES = 2**20
 _MAX_INDEX_BYTES = 2**28
 # What git takes for its own folder on some file system, and so refuses in a patch.
 _is_refused = re.compile(r"(^|[/\\])(\.git|git~1)[. ]*($|[/\\:])", re.IGNORECASE).search
-_is_cache = re.compile(r"(^|/)(__pycache__|\.\w+_cache)/|^\.git/index$").search
+is_cache = re.compile(r"(^|/)(__pycache__|\.\w+_cache)/|^\.git/index$").search
 
 
 class Patch(msgspec.Struct):
@@ -69,10 +69,15 @@ class Maker(msgspec.Struct, frozen=True, kw_only=True):
                 if wanted:
                     patch.file = self._diff(wanted, folder)
         patch.files = len(wanted)
-        patch.left_out = [path for path in changes if path not in wanted and not _is_cache(path)]
+        patch.left_out = [path for path in changes if path not in wanted and not is_cache(path)]
         if deep := self.baseline.too_deep:
             patch.warnings.append(f"The patch leaves out what is nested too deep: {listed(deep)}.")
         return patch
+
+    def holds(self, changes: Changes) -> Changes:
+        """Those of the job's *changes* that its patch has."""
+        with _borrowing(self.checkout.path, self.commit, self.make_folder) as folder:
+            return self._choose(changes, folder / "tree", [])
 
     def _choose(self, changes: Changes, scratch: Path, warnings: list[str]) -> Changes:
         original = Folder(self.checkout.path)

@@ -102,6 +102,17 @@ class Start:
         except (SandboxError, ValueError) as exc:
             raise _not_in_place(exc) from exc
 
+    def patch_maker(self, workspace: Workspace, baseline: Baseline) -> patch.Maker:
+        assert self.checkout
+        return patch.Maker(
+            view=Folder(workspace.root),
+            baseline=baseline,
+            checkout=self.checkout,
+            commit=self.job.commit,
+            max_bytes=self.host.settings.max_workspace_size,
+            make_folder=self.host.workspaces.make_folder,
+        )
+
     async def put(self, workspace: Workspace, entries: Iterable[Entry]) -> None:
         await anyio.to_thread.run_sync(staging.put, workspace, entries, _cancelled)
 
