@@ -101,8 +101,7 @@ async def _check(
     context: AttemptContext, start: Start, baseline: Baseline, record: Recorder, outcome: Outcome
 ) -> None:
     job = context.job
-    if outcome.reason is None:
-        record("scoring", {})
+    record("scoring", {})
     with _failing(outcome):
         run = run_check_apart if job.check_from else run_check
         rules = {"check": partial(run, context, start, baseline, record, outcome)}

@@ -29,12 +29,12 @@ def settle(row: Result, verdicts: list[Verdict]) -> None:
 
 
 def is_checked_anyway(job: Job, row: Result) -> bool:
-    return bool(job.check_always) and row.status is Status.FAILED and row.reason in LIMITS
+    return bool(job.check_always) and row.reason in LIMITS
 
 
 def settle_at_limit(row: Result, check: Verdict | None) -> None:
-    """Give a row that stays failed the verdict of its check, if there is one."""
-    row.scores = [check] if check else []
+    """Give a row that failed the verdict of its check, if there is one."""
+    row.status, row.scores = Status.FAILED, [check] if check else []
     row.passed, row.score = bool(check and check.passed), check.score if check else None
 
 

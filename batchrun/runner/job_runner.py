@@ -17,7 +17,7 @@ from batchrun.core.exhaustion import shortage
 from batchrun.core.job import Job
 from batchrun.core.messages import Json, Recorder
 from batchrun.core.outcome import Outcome
-from batchrun.core.result import Reason, Result, Status, StopReason, Verdict, timestamp
+from batchrun.core.result import LIMITS, Reason, Result, Status, StopReason, Verdict, timestamp
 from batchrun.core.stopping import Stop, cannot_write, interruption, is_disk_full
 from batchrun.core.verdicts import await_scores, is_checked_anyway, settle_at_limit
 from batchrun.jobfile.fingerprint import check_key
@@ -72,7 +72,11 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
             if kind == "scoring":  # which may take long
                 _fill(row, job, outcomes, model, started)
                 await_scores(row, job.rules)
+                # A limit stays in the row, so that it is never taken for a whole answer.
+                row.reason, row.error = outcomes[-1].reason, outcomes[-1].error
                 self.writer.save_answer(row)
+            elif kind == "retry":
+                row.scores, row.reason, row.error = [], None, None
             elif kind == "job":  # what the attempt before had answered says nothing of this one
                 row.scores = []
 
@@ -139,7 +143,7 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
                 record("error", {"traceback": jsontext.repair_text(traceback.format_exc())})
                 _fail(row, job, Reason.INTERNAL_ERROR, _explain(exc))
         finally:
-            if row.status is Status.PENDING:
+            if row.status is Status.PENDING and row.reason not in LIMITS:
                 cause = self.stop.cause or interruption("the caller")
                 row.reason, row.error = cause.reason, pending_error(cause)
             record("end", ending_of(row))
@@ -188,6 +192,8 @@ def _fill(
 
 
 def _fail(row: Result, job: Job, reason: Reason, error: str | None) -> None:
+    if row.reason in LIMITS:
+        row.scores = []  # with another reason, they would mark a whole answer
     row.status, row.reason, row.error = Status.FAILED, reason, error
     row.passed = False if job.is_scored else None
 

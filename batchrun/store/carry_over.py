@@ -46,7 +46,7 @@ def carry_over(
 
 def _rekey(row: Result, job: Job, is_to_be_scored: bool) -> None:
     if is_to_be_scored and is_checked_anyway(job, row):
-        return  # it stays failed, so only its old keys say that its check is due
+        return  # it keeps its status, so its old keys may be all to say that its check is due
     if is_to_be_scored:
         await_scores(row, job.rules)
     elif has_answer(row) and not job.is_scored:

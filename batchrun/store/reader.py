@@ -13,7 +13,7 @@ import msgspec
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
-from batchrun.core.result import Result, StopReason
+from batchrun.core.result import LIMITS, Result, StopReason
 from batchrun.store.change import once_changed
 from batchrun.store.claim import is_locked
 from batchrun.store.folder import ANSWERS, LOCK, MANIFEST, RESULTS, Place, name_for, trace_path
@@ -58,8 +58,9 @@ def _joined(rows: BinaryIO, answers: BinaryIO) -> BinaryIO:
         joined.write(line)
     for offset in offsets.values():
         row = row_at(answers, offset)
-        row.reason = StopReason.INTERRUPTED
-        row.error = "The run ended before this answer was scored. Continue with --resume."
+        if row.reason not in LIMITS:
+            row.reason = StopReason.INTERRUPTED
+            row.error = "The run ended before this answer was scored. Continue with --resume."
         joined.write(jsontext.encode(row) + b"\n")
     joined.seek(0)
     return joined

@@ -212,7 +212,8 @@ def _why(job: Job, row: Result, run: StoredRun, retry_failed: bool, history: His
         return Why.NOT
     if has_answer(row) and history.can_score(job, row):
         return Why.SCORING
-    if row.status is Status.PENDING:
+    is_pending = row.status is Status.PENDING
+    if is_pending and not (is_checked_anyway(job, row) and history.can_score(job, row)):
         return Why.PENDING
     if has_answer(row) and has_other_rules(job, row):
         return Why.EDITED
@@ -228,6 +229,6 @@ def _why(job: Job, row: Result, run: StoredRun, retry_failed: bool, history: His
         now = getattr(job.limits, limit)
         if before is not None and (now is None or now > before):
             return Why.LIMIT_RAISED
-    if is_checked_anyway(job, row) and has_other_rules(job, row):
+    if is_checked_anyway(job, row) and (is_pending or has_other_rules(job, row)):
         return Why.SCORING if history.can_score(job, row) else Why.EDITED
     return Why.NOT

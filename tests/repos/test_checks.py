@@ -6,7 +6,7 @@ import pytest
 
 import batchrun
 from batchrun.core.errors import UsageError
-from tests.support.helpers import cli, column, rows_of, write_jobs
+from tests.support.helpers import cli, column, read_lines, rows_of, wait_until, write_jobs
 from tests.support.repos import COMMIT, commit
 
 FIX = "echo VALUE = 2 > src/calc.py"
@@ -165,3 +165,19 @@ def test_a_check_from_that_takes_nothing_in_is_a_bad_line(run, globs):
         run([{"prompt": "a", "check": "true", "check_from": globs}])
     with pytest.raises(UsageError, match="check_from"):
         run([{"g": globs}], template="a", check="true", fill={"check_from": "{{ g }}"})
+
+
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+def test_a_turn_at_its_limit_is_not_paid_again_if_its_check_is_cut_off(repo, server, start, ending):
+    job = {"prompt": FIX, "tools": "bash", "from_repo": "repo", "max_steps": 1}
+    job |= {"check": "sleep $NAP; grep 2 src/calc.py", "check_always": True}
+    command = "run", write_jobs([job]), "-o", "out", "--resume", "--env"
+    process = start(*command, "NAP=60")
+    wait_until(lambda: read_lines("out/unscored.jsonl"))
+    getattr(process, ending)()
+    process.wait(60)
+    assert column(rows_of(), "status") == ["pending"] * (ending == "terminate")
+    cli(*command, "NAP=0", expect=1)
+    (row,) = rows_of()
+    assert (row["status"], row["reason"], row["passed"]) == ("failed", "step_limit", True)
+    assert len(server.requests) == 1
