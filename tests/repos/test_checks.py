@@ -181,3 +181,10 @@ def test_a_turn_at_its_limit_is_not_paid_again_if_its_check_is_cut_off(repo, ser
     (row,) = rows_of()
     assert (row["status"], row["reason"], row["passed"]) == ("failed", "step_limit", True)
     assert len(server.requests) == 1
+
+
+def test_an_untrusted_line_can_replace_the_runs_test_unless_it_is_data(run):
+    line = {"prompt": "a", "check_files": {"t.sh": "true"}}
+    rules = {"untrusted": True, "check": "sh t.sh", "check_files": {"t.sh": "false"}}
+    for more, passed in (({}, True), ({"template": "{{ prompt }}"}, False)):
+        assert column(run([line], out=str(passed), **rules, **more).results(), "passed") == [passed]
