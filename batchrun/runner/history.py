@@ -18,6 +18,7 @@ from batchrun.settings.declarations import Settings
 from batchrun.settings.sources import Config
 from batchrun.store.folder import JOBS
 from batchrun.store.reader import StoredRun
+from batchrun.workspace.staging import listed
 
 
 @contextlib.contextmanager
@@ -77,6 +78,18 @@ def started_as(job: Job, row: Result, events: list[Json], jobs: JobFile | None) 
     return (
         job if "checksums" in asked and asked["checksums"].keys().isdisjoint(START_FIELDS) else None
     )
+
+
+def why_no_start(row: Result, events: list[Json], jobs: JobFile | None) -> str:
+    """For a row that `started_as` has nothing for."""
+    if jobs and row.index < jobs.count:
+        if (old := jobs.at(row.index)).problem:
+            return old.problem
+        if old.inputs:
+            return f"its inputs have changed ({listed(old.inputs)}). Put them back as they were."
+    had = events[0].get("checksums", START_FIELDS) if events else START_FIELDS
+    names = " or ".join(name for name in ("from_repo", "inputs") if name in had) or "line"
+    return f"its {names} can no longer be read as in the run."
 
 
 class FolderHistory(msgspec.Struct, frozen=True):

@@ -98,7 +98,7 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
                 row.scores = []
                 _fail(row, job, last.reason, last.error)
                 if last.check:
-                    remember(record, check_key(job), last.check)
+                    remember(record, check_key(job), last.check, last.warnings)
                     settle_at_limit(row, last.check)
             elif job.is_scored:
                 answered = msgspec.structs.replace(job, earlier_answers=last.earlier_answers)
@@ -108,7 +108,7 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
 
     async def _score(self, job: Job, row: Result, record: Recorder, check: Verdict | None) -> None:
         if check:
-            remember(record, check_key(job), check)
+            remember(record, check_key(job), check, row.warnings)
         if job.judge_model or job.scorers:
             record("scoring", {})
         await_scores(row, job.rules)

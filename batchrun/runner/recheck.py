@@ -19,7 +19,7 @@ from batchrun.core.outcome import Outcome
 from batchrun.core.result import NO_VERDICT, Result, Verdict
 from batchrun.core.verdicts import has_answer, is_checked_anyway, settle_at_limit
 from batchrun.jobfile.fingerprint import check_key
-from batchrun.runner.scoring import Scoring, known_in, remember
+from batchrun.runner.scoring import Scoring, known_in, remember, replace_check_warnings
 from batchrun.scoring.isolation import is_chosen
 from batchrun.store.folder import Place
 from batchrun.store.reader import StoredRun
@@ -137,18 +137,19 @@ class Past:
         """The check's verdict, if there can be one."""
         row, key, again = self._row, check_key(job), self.rebuilding(job, has_start)
         if again is None or (self.lacking(again) and key in self.known):
+            said = {e["key"]: e.get("warnings", ()) for e in self.events if e["kind"] == "verdict"}
+            replace_check_warnings(row, said.get(key, ()))
             return self.known.get(key)
         outcome = await without_a_turn(engine, again, self.files(again, start), record)
-        row.warnings = [w for w in row.warnings if not w.startswith("The check ")]
         if names := self.lacking(again):
             outcome.warn(f"The check ran on the patch, which lacks the job's changes to {names}.")
         if again.restore == "all" and not self._event:
             outcome.warn(_KEPT_LOOSELY)
         if again.from_image and again.restore and not again.check_from:
             outcome.warn("The check ran without the job's changes outside its working folder.")
-        row.warnings += [warning for warning in outcome.warnings if warning not in row.warnings]
+        replace_check_warnings(row, outcome.warnings)
         verdict = outcome.check or Verdict("check", note=f"{NO_VERDICT} {outcome.error}")
-        remember(record, key, verdict)
+        remember(record, key, verdict, outcome.warnings)
         return verdict
 
 

@@ -20,7 +20,7 @@ from batchrun.core import jsontext
 from batchrun.core.errors import RunStopped, UsageError
 from batchrun.core.job import TEXT_RULES, Job
 from batchrun.core.messages import Usage
-from batchrun.core.result import LIMITS, Result, Status
+from batchrun.core.result import LIMITS, NO_VERDICT, Result, Status, Verdict
 from batchrun.core.stopping import cannot_write, is_disk_full
 from batchrun.core.threads import run_abandonable
 from batchrun.core.verdicts import has_answer, is_checked_anyway, settle_at_limit
@@ -28,7 +28,7 @@ from batchrun.jobfile import fingerprint
 from batchrun.jobfile.new_rules import NewRules
 from batchrun.jobfile.reader import JobFile
 from batchrun.runner.ending import Counts, Ending
-from batchrun.runner.history import started_as, with_its_jobs
+from batchrun.runner.history import started_as, why_no_start, with_its_jobs
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.job_files import JobFiles
 from batchrun.runner.opening import checking
@@ -228,6 +228,10 @@ class _Rescoring:
             files = JobFiles(job, "", source, self._folder, inputs)
             engine = partial(run_attempt, self._states)
             check = await past.check(job, engine, files, record, has_start=started is not None)
+            if check is None and started is None:
+                why = why_no_start(row, past.events, self._jobs)
+                note = f"{NO_VERDICT} The job's workspace cannot be rebuilt: {why}"
+                check = Verdict("check", note=note)
         if is_checked_anyway(job, row):
             settle_at_limit(row, check)
         else:

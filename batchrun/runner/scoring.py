@@ -1,6 +1,6 @@
 """A run's rules: the ones that need its servers or its own code, joined to the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 import msgspec
@@ -26,6 +26,7 @@ from batchrun.traffic.servers import Servers
 
 # A trace's verdicts, by a key of all that went into each.
 Known = dict[str, Verdict]
+_OF_THE_CHECK = "The check "
 
 
 class Scoring(msgspec.Struct, frozen=True, kw_only=True):
@@ -49,6 +50,8 @@ class Scoring(msgspec.Struct, frozen=True, kw_only=True):
             else:
                 rules[name] = RULES.get(name) or self.scorers[name]
         settle(row, await decide(job, row.output or "", row.data, rules, self.matcher))
+        if row.warnings and not job.check:
+            replace_check_warnings(row, ())
         if LOOSE_NUMBER in row.warnings:
             row.warnings.remove(LOOSE_NUMBER)
         if row.scores and row.scores[0].note == LOOSE_NUMBER:
@@ -98,9 +101,17 @@ class Scoring(msgspec.Struct, frozen=True, kw_only=True):
         )
 
 
-def remember(record: Recorder, key: str, verdict: Verdict) -> None:
+def remember(record: Recorder, key: str, verdict: Verdict, warnings: Iterable[str] = ()) -> None:
+    """Those of *warnings* that are about the check come back with the verdict."""
     if verdict.passed is not None:
-        record("verdict", {"key": key, **msgspec.structs.asdict(verdict)})
+        own = [warning for warning in warnings if warning.startswith(_OF_THE_CHECK)]
+        fields = {"key": key, **msgspec.structs.asdict(verdict)}
+        record("verdict", fields | {"warnings": own} if own else fields)
+
+
+def replace_check_warnings(row: Result, new: Iterable[str]) -> None:
+    others = [warning for warning in row.warnings if not warning.startswith(_OF_THE_CHECK)]
+    row.warnings = list(dict.fromkeys([*others, *new]))
 
 
 def known_in(events: list[Json]) -> Known:

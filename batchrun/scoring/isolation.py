@@ -63,9 +63,8 @@ def _wanted(context: AttemptContext, start: Start, baseline: Baseline, outcome: 
     changes = {path: mode for path, mode in baseline.changes().items() if not _is_never_taken(path)}
     wanted = {path: mode for path, mode in changes.items() if is_chosen(path, job.check_from)}
     if changes and not wanted:
-        outcome.warn(
-            f"The check got none of the job's changes: check_from does not match {listed(list(changes))}."
-        )
+        names = listed(list(changes))
+        outcome.warn(f"The check got none of the job's changes: check_from does not match {names}.")
     if wanted and job.from_repo and job.restore != "patch":
         try:
             held = start.patch_maker(context.workspace, baseline).holds(changes)

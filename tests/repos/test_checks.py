@@ -114,7 +114,15 @@ def test_score_uses_the_patch_after_the_branch_has_moved_and_the_cache_is_gone(r
     row = score(check="grep 2 src/calc.py && test -e made -a ! -e a.txt -a ! -e later")
     assert (row["passed"], row["warnings"]) == (True, [])
     shutil.rmtree(repo)
-    assert score(check="true")["reason"] == "check_error"
+    row = score(check="true")
+    assert (row["reason"], "there is no folder repo" in row["error"]) == ("check_error", True)
+
+
+def test_score_names_the_inputs_that_have_changed(work):
+    Path("data.txt").write_text("1")
+    work(FIX, inputs="data.txt")
+    Path("data.txt").write_text("22")
+    assert "inputs have changed (data.txt)" in score(check="true")["error"]
 
 
 def test_what_the_patch_lacks_is_said_and_a_kept_workspace_has_it(repo, work):
@@ -123,6 +131,8 @@ def test_what_the_patch_lacks_is_said_and_a_kept_workspace_has_it(repo, work):
     assert score(check=check)["passed"]
     row = score(check=f"{check} -c")
     assert (row["passed"], "changes to .git, x.log" in row["warnings"][0]) == (False, True)
+    row = score(check=check)
+    assert (row["passed"], row["warnings"]) == (True, [])
     shutil.rmtree("out")
     work(f"{command}; rm a.txt; ln -s /usr l", {"keep_workspace": "always"})
     assert score(check=f"{check} && test ! -e a.txt -a -d l/bin")["passed"]
@@ -161,7 +171,7 @@ def test_rerun_runs_the_named_job_whatever_its_row_says(server):
 
 @pytest.mark.parametrize("globs", [[], "", "!tests"])
 def test_a_check_from_that_takes_nothing_in_is_a_bad_line(run, globs):
-    with pytest.raises(UsageError, match="check_from .* takes files in"):
+    with pytest.raises(UsageError, match="takes files in"):
         run([{"prompt": "a", "check": "true", "check_from": globs}])
     with pytest.raises(UsageError, match="check_from"):
         run([{"g": globs}], template="a", check="true", fill={"check_from": "{{ g }}"})
