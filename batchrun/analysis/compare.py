@@ -36,7 +36,7 @@ class _Side:
             for column in (self.has_row, self.checked, self.passed, self.score, self.work):
                 column.append(0)
         self.has_row[job] = 1
-        self.work[job] ^= hash((row.fingerprint, row.variant, row.sample))
+        self.work[job] ^= hash((row.fingerprint, row.score_key, row.variant, row.sample))
         if (score := score_of(row)) is not None:
             self.checked[job] += 1
             self.passed[job] += bool(row.passed)

@@ -156,3 +156,10 @@ def test_a_matrix_of_lines_without_ids_over_two_nights(server):
     ]
     assert comparison["flaky"] == []
     assert cli_json("diff", "nights/tue")["unchanged"] == 12
+
+
+def test_a_job_that_score_gave_another_rule_is_not_flaky(knowing):
+    knowing("a", "a", "one")
+    knowing("a", "a", "two").score(expect="no")
+    comparison = batchrun.compare("one", "two")
+    assert (comparison["groups"][1]["losses"], comparison["flaky"]) == (1, [])

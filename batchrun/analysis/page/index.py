@@ -54,7 +54,7 @@ class Index:
         self._models[row.model] = None
         if (score := score_of(row)) is not None:
             # Among its samples, or from run to run while the job stayed the same.
-            for alike in ((job, group), (job, row.variant, row.fingerprint)):
+            for alike in ((job, group), (job, row.variant, row.fingerprint, row.score_key)):
                 if self._verdicts.setdefault(hash(alike), row.passed) != row.passed:
                     self._unsteady.add(job)
         if row.reused_from:
