@@ -88,7 +88,8 @@ def why_no_start(row: Result, events: list[Json], jobs: JobFile | None) -> str:
         if old.inputs:
             return f"its inputs have changed ({listed(old.inputs)}). Put them back as they were."
     had = events[0].get("checksums", START_FIELDS) if events else START_FIELDS
-    names = " or ".join(name for name in ("from_repo", "inputs") if name in had) or "line"
+    outside = "from_repo", "from_image", "inputs"
+    names = " or ".join(name for name in outside if name in had) or "line"
     return f"its {names} can no longer be read as in the run."
 
 
