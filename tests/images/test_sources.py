@@ -1,6 +1,6 @@
-import io
 import os
 import socket
+import subprocess
 import tarfile
 from pathlib import Path
 
@@ -46,8 +46,8 @@ def test_an_archive(inside, store, packer):
 
 def test_a_folder_is_taken_without_secrets_or_what_its_links_lead_to(inside):
     Path("canary").write_text("alive")
-    with tarfile.open(fileobj=io.BytesIO(system())) as tar:
-        tar.extractall("root", filter="data")
+    Path("root").mkdir()
+    subprocess.run(["tar", "-x", "-C", "root", "-f", "-"], input=system(), check=True)
     Path("root/.env").write_text("KEY=alive")
     Path("root/link").symlink_to(Path("canary").absolute())
     for mark in ("first", "second"):
