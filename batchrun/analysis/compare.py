@@ -123,6 +123,8 @@ def _read(run: StoredRun) -> tuple[list[str], list[tuple[str | None, _Side]]]:
     numbers: dict[str, int] = {}
     sides: dict[str | None, _Side] = defaultdict(_Side)
     for row in run.rows():
+        if not run.manifest.scored_with:  # then the fingerprint has the rules, in any version
+            row.score_key = None
         sides[row.variant].add(numbers.setdefault(row.source_id, len(numbers)), row)
     in_order = sorted(sides.items(), key=lambda item: item[1].group.first_index)
     return list(numbers), in_order or [(None, _Side())]

@@ -35,7 +35,7 @@ _COMMON = {
     "vary": "run every job under each value",
     "limit": "only the first N jobs",
     "out": "run folder (default: a new one under runs/)",
-    "resume": "continue a run, paying for nothing twice",
+    "resume": "continue a run where it stopped",
     "reuse": "take answers from earlier runs",
     "concurrency": "most jobs at once",
     "budget_usd": "stop at this cost",

@@ -136,7 +136,7 @@ class Past:
     ) -> Verdict | None:
         """The check's verdict, if there can be one."""
         row, key, again = self._row, check_key(job), self.rebuilding(job, has_start)
-        if again is None or (self.lacking(again) and key in self.known):
+        if again is None or ((self.lacking(again) or _lacks_root(again)) and key in self.known):
             said = {e["key"]: e.get("warnings", ()) for e in self.events if e["kind"] == "verdict"}
             replace_check_warnings(row, said.get(key, ()))
             return self.known.get(key)
@@ -145,12 +145,20 @@ class Past:
             outcome.warn(f"The check ran on the patch, which lacks the job's changes to {names}.")
         if again.restore == "all" and not self._event:
             outcome.warn(_KEPT_LOOSELY)
-        if again.from_image and again.restore and not again.check_from:
+        if _lacks_root(again):
             outcome.warn("The check ran without the job's changes outside its working folder.")
+            if outcome.check and outcome.check.passed is False:
+                outcome.check = None
+                outcome.error = "It missed, but on a fresh root. A resume runs the job again."
         replace_check_warnings(row, outcome.warnings)
         verdict = outcome.check or Verdict("check", note=f"{NO_VERDICT} {outcome.error}")
         remember(record, key, verdict, outcome.warnings)
         return verdict
+
+
+def _lacks_root(job: Job) -> bool:
+    """Whether the check would have seen changes to the image, which are never kept."""
+    return bool(job.from_image and job.restore and not job.check_from)
 
 
 async def without_a_turn(engine: Engine, job: Job, files: Transfer, record: Recorder) -> Outcome:
@@ -174,7 +182,8 @@ def can_score(run: StoredRun, job: Job, row: Result) -> bool:
     if job.check is None or not (row.tool_calls or job.agent_command):
         return True
     past = Past(run, row)
-    return past.rebuilding(job) is not None or check_key(job) in past.known
+    again = past.rebuilding(job)
+    return (again is not None and not _lacks_root(again)) or check_key(job) in past.known
 
 
 async def score_again(

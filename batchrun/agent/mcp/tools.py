@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 class McpTool(Tool):
     given_schema = None
+    wants_context = False
 
     def __init__(self, server: Server, version: str, name: str, listed: Json) -> None:
         self.server, self.name, self.own_name = server, name, listed["name"]
