@@ -105,6 +105,11 @@ def test_a_renamed_tool_is_called_by_its_own_name(results):
     assert results(lab(), *(call(names[name]) for name in odd)) == odd
 
 
+def test_a_server_serves_a_job_that_has_a_starting_state(results):
+    said = call("lab__give", content=[{"type": "text", "text": "a"}])
+    assert results(lab(), said, setup_command="touch f") == ["a"]
+
+
 def test_a_schema_reaches_the_model_without_references(one, server):
     one(lab(), tools=["lab__tree"])
     (tool,) = server.requests[0].body["tools"]
