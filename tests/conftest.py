@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import signal
@@ -18,6 +19,18 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Two workers a core, since many tests spend their time waiting."""
+    return 2 * (os.cpu_count() or 1)
+
+
+def pytest_collection_finish():
+    """The libraries that tests import are large, and collections would keep walking them."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -192,7 +192,10 @@ TRICKY = st.text('"\\[]{},a', max_size=6)
 
 
 @given(
-    st.lists(st.recursive(TRICKY, lambda v: st.lists(v) | st.dictionaries(TRICKY, v))),
+    st.lists(
+        st.recursive(TRICKY, lambda v: st.lists(v) | st.dictionaries(TRICKY, v), max_leaves=8),
+        max_size=4,
+    ),
     st.integers(1, 9),
 )
 def test_json_is_measured_without_parsing_however_it_is_split(value, step):

@@ -1,7 +1,7 @@
-"""Starts the command by forking an interpreter that has the slow libraries imported already.
+"""Starts the command by forking an interpreter that has the slow modules imported already.
 
 Each command is still a process of its own, with its own streams, folder and variables, that
-imports batchrun afresh and exits as usual. Only /proc shows the parent's arguments and variables.
+exits as usual. Only /proc shows the parent's arguments and variables.
 """
 
 import atexit
@@ -18,7 +18,10 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-LIBRARIES = "aiohttp anyio._backends._asyncio httpx jinja2 jsonschema msgspec typer uvloop"
+MODULES = """aiohttp anyio._backends._asyncio httpx jsonschema pydantic typer uvloop
+batchrun.analysis.summary batchrun.cli.run batchrun.jobfile.template batchrun.providers.http
+batchrun.providers.transport batchrun.runner.dryrun batchrun.runner.rescoring
+batchrun.runner.session batchrun.workspace.commands batchrun_sandbox.choose"""
 
 
 @functools.cache
@@ -57,7 +60,7 @@ def run(arguments, timeout):
 
 def _serve():
     """Returns only in a child, which is then ready to be the command."""
-    for name in LIBRARIES.split():
+    for name in MODULES.split():
         importlib.import_module(name)
     gc.freeze()
     requests = socket.socket(fileno=os.dup(0))
