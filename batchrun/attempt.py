@@ -31,6 +31,12 @@ async def run_attempt(
     states: States, job: Job, model: Model, record: Recorder, transfer: Transfer, outcome: Outcome
 ) -> None:
     """Fill in *outcome*. However this ends, artifacts are kept and the workspace is removed."""
+    if not (job.needs_folder or job.outputs or job.answered):  # most jobs of a large run
+        host, clock = states.host, Clock(job.limits.timeout)
+        toolbox = Toolbox(AttemptContext(job, host, host.workspaces.new(), clock), record)
+        with _failing(outcome):
+            await run_turn(job, model, toolbox, clock, record, outcome)
+        return
     async with _lent(states, job, transfer, record, outcome) as (context, start):
         harvest = Harvest(start, context.workspace, outcome)
         baseline, outputs = None, job.outputs

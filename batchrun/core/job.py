@@ -119,6 +119,10 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
         return "bash" in self.tools or bool(self.check or self.setup_command or self.agent_command)
 
     @property
+    def needs_folder(self) -> bool:
+        return bool(self.tools or self.files or self.inputs or self.runs_commands or self.is_built)
+
+    @property
     def commit(self) -> str:
         return (self.from_repo or "").rpartition("@")[2]
 

@@ -1,11 +1,12 @@
 """Telling the user, before anything is paid for, what a resume will do with finished jobs."""
 
+import operator
 import zlib
 from collections.abc import Iterator
 
 import msgspec
 
-from batchrun.core.job import Job
+from batchrun.core.job import Job, Limits
 from batchrun.core.messages import Json
 from batchrun.settings.declarations import Shapes, job_fields
 from batchrun.store.reader import StoredRun
@@ -15,14 +16,18 @@ _SHOWN = ("model", "system", "messages", "tools")
 _SETTINGS = (*job_fields(shapes=Shapes.REQUEST), *job_fields(shapes=Shapes.SCORE))
 _SUMMED = (*(name for name in _SETTINGS if name not in _SHOWN), "batch_line")
 _UNSET: tuple[object, ...] = (None, (), {})
+_summed_of = operator.attrgetter(*_SUMMED)
+_ALL_UNSET = _summed_of(Job(id="", index=0, source_id="", limits=Limits(0, 0, 0, 0, 0, None)))
 _LABELS = {"messages": "prompt or messages", "batch_line": "the request's body"}
 _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 def describe(job: Job) -> Json:
     """The job's fields for its trace. Of those that jobs.jsonl or a request holds, a checksum."""
-    values = ((name, getattr(job, name)) for name in _SUMMED)
-    sums = {name: zlib.crc32(_canonical(value)) for name, value in values if value not in _UNSET}
+    values, sums = _summed_of(job), {}
+    if values != _ALL_UNSET:
+        pairs = zip(_SUMMED, values, strict=True)
+        sums = {name: zlib.crc32(_canonical(value)) for name, value in pairs if value not in _UNSET}
     more: Json = {"follow_ups": job.follow_ups} if job.follow_ups else {}
     if job.attached:
         more["attached"] = [each.described for each in job.attached]

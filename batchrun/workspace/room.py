@@ -45,7 +45,7 @@ class Room:
     async def lend(self, job: Job, outcome: Outcome) -> AsyncIterator[Workspace]:
         """A workspace, removed afterwards. NoRoom becomes a failure, WorkerLost or RunStopped."""
         workspace = self._workspaces.new()
-        if not (job.tools or job.files or job.inputs or job.runs_commands or job.is_built):
+        if not job.needs_folder:
             yield workspace  # which is never made
             return
         if is_alone := job.index in self._crowded_out:
