@@ -463,8 +463,6 @@ def remote(request):
     remote.stop()
 
 
-# The SDK's server leaves a stream open when it is stopped in the middle of one.
-@pytest.mark.filterwarnings("ignore:Unclosed <MemoryObjectSendStream:ResourceWarning")
 def test_an_http_server_serves_calls_before_and_after_an_outage(one, server, remote):
     def script(request):
         done = len(request.results)
