@@ -1,12 +1,11 @@
 """What a run paid for tools that it offered by default, and that no job called."""
 
 from batchrun.core import jsontext
-from batchrun.core.messages import Json
+from batchrun.core.messages import BYTES_PER_TOKEN, Json
 from batchrun.core.result import Result
 from batchrun.store.reader import StoredRun
 
 _LEAST_JOBS = 100
-_BYTES_PER_TOKEN = 4
 
 
 class IdleTools:
@@ -28,7 +27,7 @@ class IdleTools:
         if self._calls or self._asked < _LEAST_JOBS or run.manifest.settings.get("tools"):
             return None
         sizes = [_size_of_tools(run, trace) for trace in self._traces]
-        if not (tokens := sum(sizes) * self._steps // len(sizes) // _BYTES_PER_TOKEN):
+        if not (tokens := sum(sizes) * self._steps // len(sizes) // BYTES_PER_TOKEN):
             return None
         if not self._input_tokens:
             return {"tokens": tokens, "share_of_input": None}

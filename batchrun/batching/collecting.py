@@ -10,7 +10,7 @@ from batchrun.batching.vendor import NOT_RUN, Answer, Batch, State, Vendor
 from batchrun.core import jsontext
 from batchrun.core.errors import Refused, RunStopped, TransientModelError
 from batchrun.core.job import Job, Limits
-from batchrun.core.messages import Conversation, Usage
+from batchrun.core.messages import BYTES_PER_TOKEN, Conversation, Usage
 from batchrun.core.result import Spent, StopReason
 from batchrun.providers import failures
 from batchrun.providers.complaint import Complaint
@@ -21,7 +21,6 @@ from batchrun.traffic.prices import Price
 
 MOST_OPEN = "most_open"  # a fact: how many requests the account's queue has been found to hold
 _DOWNLOADS = 3
-_BYTES_PER_TOKEN = 4
 _NO_JOB = Job(id="", index=0, source_id="", limits=Limits(1, 0, 0, 0, 0, None))
 
 
@@ -68,7 +67,7 @@ class Collector:
                     continue
                 came += 1
                 served += is_served
-                self._pay(answer, Usage(guess, len(body) // _BYTES_PER_TOKEN), is_served, spent)
+                self._pay(answer, Usage(guess, len(body) // BYTES_PER_TOKEN), is_served, spent)
                 match is_served or self._classify(answer.status, answer.body):
                     case RunStopped() as cause:
                         self.trouble = cause

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
+BYTES_PER_TOKEN = 4  # the guess, wherever a server has not given a count
+
 # Takes an event's kind and fields.
 Recorder = Callable[[str, Json], None]
 

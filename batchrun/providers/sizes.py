@@ -2,9 +2,9 @@
 
 from batchrun.core.attachments import PDF
 from batchrun.core.job import Job
+from batchrun.core.messages import BYTES_PER_TOKEN
 from batchrun.providers.parts import as_chat, file_url, inline
 
-_BYTES_PER_TOKEN = 4
 _PICTURE_TOKENS = 1500  # servers scale a picture down, so its bytes say little
 _PAGE_TOKENS, _PAGE_BYTES = 2000, 50_000
 
@@ -19,10 +19,10 @@ def guess_tokens(job: Job, body_bytes: int) -> int:
                 if found := inline(url):
                     body_bytes -= len(found[1])
                     tokens += _tokens(found[0], len(found[1]) * 3 // 4)
-    return tokens + max(body_bytes, 0) // _BYTES_PER_TOKEN
+    return tokens + max(body_bytes, 0) // BYTES_PER_TOKEN
 
 
 def _tokens(media_type: str, size_bytes: int) -> int:
     if media_type == PDF:
         return _PAGE_TOKENS * (1 + size_bytes // _PAGE_BYTES)
-    return _PICTURE_TOKENS if media_type.startswith("image/") else size_bytes // _BYTES_PER_TOKEN
+    return _PICTURE_TOKENS if media_type.startswith("image/") else size_bytes // BYTES_PER_TOKEN

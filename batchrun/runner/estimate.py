@@ -12,7 +12,7 @@ from batchrun.batching.costs import BATCH_SHARE
 from batchrun.core import jsontext, modelname
 from batchrun.core.errors import JobFailed, UsageError
 from batchrun.core.job import CAP_FIELDS, Job
-from batchrun.core.messages import Conversation, Json, Usage, text_of
+from batchrun.core.messages import BYTES_PER_TOKEN, Conversation, Json, Usage, text_of
 from batchrun.providers.protocols.registry import build_body, under_its_line
 from batchrun.providers.request import Request
 from batchrun.providers.sizes import guess_tokens
@@ -20,7 +20,6 @@ from batchrun.runner.preflight import Prepared
 from batchrun.scoring import judge
 from batchrun.settings.declarations import Settings
 
-_BYTES_PER_TOKEN = 4
 _CORRECTION_TOKENS = 150
 
 # Requests by model, input tokens and output tokens. A price can depend on a request's size.
@@ -82,7 +81,7 @@ def estimate(jobs: Iterable[Job], prepared: Prepared, settings: Settings) -> Jso
 
 
 def _tokens(value: object) -> int:
-    return len(jsontext.encode(value)) // _BYTES_PER_TOKEN
+    return len(jsontext.encode(value)) // BYTES_PER_TOKEN
 
 
 def _cap(job: Job, body: Json) -> int:
@@ -95,7 +94,7 @@ def _largest_requests(job: Job, read: int, cap: int, settings: Settings) -> Iter
     """The input of each request of the dearest attempt that the limits allow."""
     limits, steps, growth = job.limits, 1, cap
     if job.tools or job.agent_command:
-        steps, growth = limits.max_steps, cap + settings.max_tool_output // _BYTES_PER_TOKEN
+        steps, growth = limits.max_steps, cap + settings.max_tool_output // BYTES_PER_TOKEN
     elif job.schema is not None and not job.batch_line:
         steps, growth = min(limits.max_steps, 1 + MAX_CORRECTIONS), cap + _CORRECTION_TOKENS
     if job.follow_ups:

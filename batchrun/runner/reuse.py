@@ -124,12 +124,8 @@ class Reuse:
                 continue
             try:
                 self._offer(db, run, wanted, plan)
-                if (
-                    db.executemany(
-                        "INSERT INTO found VALUES (?)", self._take(db, number, plan)
-                    ).rowcount
-                    > 0
-                ):
+                taken = self._take(db, number, plan)
+                if db.executemany("INSERT INTO found VALUES (?)", taken).rowcount > 0:
                     db.executescript(
                         "DELETE FROM wanted WHERE position IN found; DELETE FROM found"
                     )

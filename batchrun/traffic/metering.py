@@ -3,13 +3,11 @@
 import msgspec
 
 from batchrun.core.errors import RunStopped
-from batchrun.core.messages import Reply, Usage
+from batchrun.core.messages import BYTES_PER_TOKEN, Reply, Usage
 from batchrun.core.result import Spent, StopReason
 from batchrun.core.stopping import Stop
 from batchrun.traffic.exchange import Exchange, Sender
 from batchrun.traffic.prices import Price
-
-_CHARS_PER_TOKEN = 4
 
 
 class Budget(msgspec.Struct, frozen=True):
@@ -55,7 +53,7 @@ class Metered(msgspec.Struct, frozen=True):
             is_told = False  # Messages opens with this count
         if not is_told and (reply or reader.written):
             read = usage.input_tokens or exchange.ticket.guess
-            written = max(usage.output_tokens or 0, reader.written // _CHARS_PER_TOKEN + 1)
+            written = max(usage.output_tokens or 0, reader.written // BYTES_PER_TOKEN + 1)
             counted = msgspec.structs.replace(usage, input_tokens=read, output_tokens=written)
         elif not usage.tokens and usage.cost_usd is None:
             return
