@@ -17,7 +17,7 @@ from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
 from batchrun.core.result import Result
-from batchrun.store.folder import MANIFEST
+from batchrun.store.finding import runs_in
 from batchrun.store.reader import StoredRun
 
 
@@ -133,22 +133,7 @@ def _read(run: StoredRun) -> tuple[list[str], list[tuple[str | None, _Side]]]:
 def runs_at(paths: Sequence[str | os.PathLike[str]]) -> list[StoredRun]:
     if not paths:
         raise UsageError("There is nothing to compare. Name a run folder, or a folder of runs.")
-    return [run for path in paths for run in _runs_in(Path(path))]
-
-
-def _runs_in(path: Path) -> list[StoredRun]:
-    """The run at *path*, or else the runs directly inside it, oldest first."""
-    if not os.path.exists(path / MANIFEST):
-        inside = (found.parent for found in path.glob(f"*/{MANIFEST}"))
-        folders = {f.resolve() for f in inside if not (f.suffix == ".latest" and f.is_symlink())}
-        if runs := [StoredRun(folder) for folder in sorted(folders)]:
-            return sorted(runs, key=lambda run: run.manifest.times.started_at)
-        if deeper := next(path.glob(f"*/*/{MANIFEST}"), None):
-            raise UsageError(
-                f"{path} has no run directly in it. Name a folder that has, "
-                f"such as {deeper.parent.parent}."
-            )
-    return [StoredRun(path)]
+    return [run for path in paths for run in runs_in(Path(path))]
 
 
 def names_of(runs: Sequence[StoredRun]) -> list[str]:

@@ -12,6 +12,7 @@ from batchrun.cli.options import JsonFlag
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
+from batchrun.store.finding import run_before
 from batchrun.store.reader import StoredRun
 
 _TITLES = {
@@ -39,7 +40,7 @@ def command(
     if len(runs) > 2:
         raise UsageError("diff takes one or two run folders: [OLD] NEW.")
     new = StoredRun(runs[-1])
-    changes = compare(StoredRun(runs[0]) if len(runs) == 2 else new.previous(), new)
+    changes = compare(StoredRun(runs[0]) if len(runs) == 2 else run_before(new), new)
     if as_json:
         terminal.out_json(changes)
     else:

@@ -26,7 +26,8 @@ from batchrun.runner.history import recalled
 from batchrun.runner.recheck import can_score
 from batchrun.settings.sources import Config
 from batchrun.store import answered
-from batchrun.store.folder import MANIFEST, Place, RunFolder, trim
+from batchrun.store.finding import run_folders
+from batchrun.store.folder import Place, RunFolder, trim
 from batchrun.store.reader import StoredRun, decode_row, read_lines
 from batchrun.store.resume import Plan, Why, has_other_rules
 
@@ -257,10 +258,7 @@ def _copy_files(run: StoredRun, old: Place, folder: RunFolder, new: Place) -> No
 def _runs_in(paths: tuple[str, ...], own: Path, warn: Callable[[str], None]) -> list[StoredRun]:
     folders: set[Path] = set()
     for path in map(Path, paths):
-        found = [path] if path.is_file() else []
-        for depth in range(3):
-            found = found or [each.parent for each in path.glob("*/" * depth + MANIFEST)]
-        if not found:
+        if not (found := run_folders(path, 2)):
             warn(f"--reuse {path} holds no run yet, so nothing comes from it.")
         folders.update(each.resolve() for each in found)
     runs = []

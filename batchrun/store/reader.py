@@ -157,18 +157,3 @@ class StoredRun:
             name = name_for(job_id, salt=name)
         trace = trace_path(name)
         return None, trace if self.trace_file(trace).exists() else None
-
-    def previous(self) -> "StoredRun":
-        """The run of the same jobs file that started last before this one, in the same folder."""
-        earlier = []
-        for manifest in self.path.parent.glob(f"*/{MANIFEST}"):
-            with contextlib.suppress(UsageError):
-                run = StoredRun(manifest)
-                if run.manifest.times.started_at < self.manifest.times.started_at:
-                    earlier.append(run)
-        if not earlier:
-            raise UsageError(f"{self.path.parent} holds no earlier run. Name both OLD and NEW.")
-        source = self.manifest.source
-        return max(
-            earlier, key=lambda r: (r.manifest.source == source, r.manifest.times.started_at)
-        )
