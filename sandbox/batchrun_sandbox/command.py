@@ -27,6 +27,7 @@ from batchrun_sandbox.workspace import NO_ROOM, Workspace
 
 MAX_COMMAND_BYTES = 120_000  # Linux refuses an argument of 128 KiB
 _WATCH_INTERVAL_S = 0.1
+_START_WAIT_S = 20.0  # or the command's own timeout, if that is longer
 _LAST_WORDS_S = 0.05  # for output that is still on its way through, say, `> >(tee log)`
 _APART = 'exec >"$_ANSWER"; unset _ANSWER; printf "\\1"; '
 _KILLS = {128 + kill for kill in (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)}
@@ -39,7 +40,7 @@ class Completed:
     output: str  # standard output and error, as they were interleaved
     cut_bytes: int
     stopped: str | None  # "timeout", or the limit that it passed
-    has_started: bool  # false if it was stopped before the sandbox was up
+    has_started: bool  # false if its time ran out before anything of it ran
     is_lost: bool  # its launcher was killed, which a command cannot do
 
     @property
@@ -84,7 +85,7 @@ class Session:
         self._gauge.forgive()
         self._guest = guest
         try:
-            return await self._run(command, time.monotonic() + timeout_s, stdin, home_files or {})
+            return await self._run(command, timeout_s, stdin, home_files or {})
         except BaseException:
             await self.end()
             self._times_full = None
@@ -112,7 +113,7 @@ class Session:
             self._proxy.close()
 
     async def _run(
-        self, command: str, deadline: float, stdin: bytes, home_files: Mapping[str, str]
+        self, command: str, timeout_s: float, stdin: bytes, home_files: Mapping[str, str]
     ) -> Completed:
         if (old := self._shell) and (old.is_killed or old.process.poll() is not None):
             await self._end_shell()
@@ -120,9 +121,7 @@ class Session:
                 return Completed(None, "", 0, None, has_started=True, is_lost=True)
         for folder in (self._workspace.root, self._workspace.scratch):
             tree.keep_usable(folder)
-        shell = self._shell or await self._start(deadline)
-        if shell is None:
-            return Completed(None, "", 0, "timeout", has_started=False, is_lost=False)
+        shell = self._shell or await self._start(max(timeout_s, _START_WAIT_S))
         output = Output(self._policy.max_output_bytes)
         output.add(self._news.encode())
         self._news = ""
@@ -153,7 +152,7 @@ class Session:
             with contextlib.ExitStack() as listening:
                 for each in pipes:
                     listening.enter_context(each.listening())
-                exit_code, stopped = await self._order(shell, " ".join(order), deadline)
+                exit_code, stopped = await self._order(shell, " ".join(order), timeout_s)
             for each in pipes:
                 if not each.drain():
                     await anyio.sleep(_LAST_WORDS_S)
@@ -177,10 +176,11 @@ class Session:
         return socket.create_server(("127.0.0.1", 0))
 
     async def _order(
-        self, shell: Shell, order: str, deadline: float
+        self, shell: Shell, order: str, timeout_s: float
     ) -> tuple[int | None, str | None]:
         """The command's exit code, or the limit that it passed."""
         earlier = census.below(shell.launchers) if shell.is_inhabited else {}
+        deadline = time.monotonic() + timeout_s
         await shell.send(order, deadline)
         stopped = await self._watch(shell, deadline) or await self._check(shell)
         if stopped == "timeout" and census.IS_POSSIBLE:
@@ -200,7 +200,7 @@ class Session:
         else:
             pipe.close()
 
-    async def _start(self, deadline: float) -> Shell | None:
+    async def _start(self, wait_s: float) -> Shell:
         try:
             furnish(self._workspace)
             # Bubblewrap dies with the thread that started it, so that must be the event loop's.
@@ -209,14 +209,14 @@ class Session:
             if exc.errno in _NOT_THE_SANDBOX:
                 raise
             raise NotStarted(str(exc)) from exc
-        if await shell.hear(STARTED, deadline - time.monotonic()) and shell.take_greeting():
+        if await shell.hear(STARTED, wait_s) and shell.take_greeting():
             if self._proxy:
                 await self._proxy.open(shell.launchers[-1])
             return shell
         is_late = not shell.has_hung_up
         await self._end_shell()
         if is_late:
-            return None
+            raise NotStarted(f"it was not up after {wait_s:g} s")
         said = shell.said.decode(errors="replace").strip()
         raise NotStarted(said or f"its launcher gave exit code {shell.process.poll()}")
 

@@ -70,3 +70,16 @@ async def test_a_venv_leaves_pools_and_asyncio_working(workspaces):
     folders = [sys.prefix, sys.base_prefix]
     done = await Shell("bwrap", workspaces)(f'python -c "{code}"', python_folders=folders)
     assert done.output == "[1]\n"
+
+
+async def test_a_slow_start_takes_none_of_a_commands_time(workspaces, monkeypatch):
+    shell = Shell("bwrap", workspaces)
+    await shell("true")
+    slow = f"#!/bin/sh\n[ ! -e {Path.cwd()}/slow ] || /bin/sleep 1.1\n"
+    Path("bwrap").write_text(f'{slow}exec {shutil.which("bwrap")} "$@"')
+    Path("bwrap").chmod(0o700)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
+    async with shell.session() as session:
+        await session.end()
+        Path("slow").touch()
+        assert (await session.run("echo in time", 1)).output == "in time\n"
