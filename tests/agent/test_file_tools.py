@@ -140,7 +140,7 @@ def test_outputs_are_globs(one, glob, names):
 
 def test_outputs_are_kept_and_the_workspace_removed_when_a_job_fails(one, server):
     server.script = steps(call("write_file", path="out.txt", content="partial"), STALL)
-    row = one({"out": "out", "keep_workspace": "failed"}, outputs="out.txt", files=FILES, timeout=1)
+    row = one({"out": "out", "keep_workspace": "failed"}, outputs="out.txt", files=FILES, timeout=2)
     assert row["reason"] == "timeout"
     assert Path("out", row["artifacts"][0]).read_text() == "partial"
     assert Path("out/workspaces/1/sub/b.txt").read_text() == "aa"

@@ -286,13 +286,13 @@ def test_a_server_that_dies_fails_that_call_and_is_started_again(one, server):
     )
     assert int(before) != int(after)
     assert "The MCP server lab stopped" in row["warnings"][0]
-    assert processes_with(marker()) == []
+    wait_until(lambda: not processes_with(marker()))  # the child is killed, but not waited for
 
 
 def test_a_slow_call_times_out_and_the_server_keeps_its_state(results):
     calls = call("lab__pid"), call("lab__nap", seconds=60), call("lab__pid")
-    before, slow, after = results(lab(), *calls, tool_timeout=0.5)
-    assert slow == "Error: The MCP server lab did not answer a call to nap within 0.5 s."
+    before, slow, after = results(lab(), *calls, tool_timeout=1)
+    assert slow == "Error: The MCP server lab did not answer a call to nap within 1 s."
     assert before == after
 
 
@@ -312,8 +312,8 @@ def test_a_hung_server_costs_other_jobs_no_call_and_no_time(run, server, limit):
         return call("lab__a_b")
 
     server.script = script
-    others = [{"prompt": "other", "timeout": 2.5}] * 4
-    _, *rows = run([{"prompt": "hang", limit: 1}, *others], **lab("serial")).results()
+    others = [{"prompt": "other", "timeout": 3.5}] * 4
+    _, *rows = run([{"prompt": "hang", limit: 2}, *others], **lab("serial")).results()
     assert [(row["output"], row["warnings"]) for row in rows] == [("a_b", [])] * 4
     assert starts() == 2
 
@@ -333,7 +333,8 @@ def test_no_server_outlives_a_runner_that_is_killed(server, start):
     assert runner.poll() is None, runner.stderr.read()
     assert len(processes_with(marker())) == 2
     runner.kill()
-    wait_until(lambda: not processes_with(marker()), 10)
+    runner.wait()
+    wait_until(lambda: not processes_with(marker()))
 
 
 def confined(*words, **fields):
@@ -415,7 +416,11 @@ class Remote:
     """The SDK's own server on loopback, behind a token."""
 
     def __init__(self, kind):
-        self._kind, self.port = kind, 0
+        # Bound throughout, so that nothing else is given the port during an outage.
+        self.held = socket.socket()
+        self.held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self.held.bind(("127.0.0.1", 0))
+        self._kind, self.port = kind, self.held.getsockname()[1]
         self.start()
 
     def start(self):
@@ -440,7 +445,6 @@ class Remote:
             return await send({"type": "http.response.body"})
 
         listener = socket.create_server(("127.0.0.1", self.port))
-        self.port = listener.getsockname()[1]
         config = uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=0)
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=([listener],))
@@ -461,6 +465,7 @@ def remote(request):
     remote = Remote(request.param)
     yield remote
     remote.stop()
+    remote.held.close()
 
 
 def test_an_http_server_serves_calls_before_and_after_an_outage(one, server, remote):

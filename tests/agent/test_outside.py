@@ -175,7 +175,7 @@ def test_an_agent_may_mend_a_request_that_overflowed(server, one):
 
 
 def test_a_budget_or_a_signal_ends_the_agent_and_a_resume_runs_it_again(server, start, tmp_path):
-    marker = f"agent-of-{tmp_path.name}"
+    marker = f"agent-of-{tmp_path}"
     command = f"{ask()}; {ask()}; echo {marker}"
     words = "run", write_jobs([{"prompt": "go", "agent_command": command}]), "-o", "out"
     cli(*words, "--budget-tokens", 1, expect=3)

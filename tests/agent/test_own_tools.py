@@ -65,15 +65,17 @@ def test_exceptions_and_timeouts_go_back_to_the_model(one, server):
     async def dawdle() -> None:
         await anyio.sleep(30)
 
-    tools = [crash, leave, block, dawdle]
-    server.script = steps(*(call(tool.__name__) for tool in tools), Say("done"))
-    assert one({"tools": tools}, tool_timeout=0.3)["status"] == "ok"
+    results = []
+    for tools, timeout_s in (([crash, leave], 30), ([block, dawdle], 0.1)):
+        server.script = steps(*(call(tool.__name__) for tool in tools), Say("done"))
+        assert one({"tools": tools}, tool_timeout=timeout_s)["status"] == "ok"
+        results += server.requests[-1].results
     release.set()
-    assert server.requests[-1].results == [
+    assert results == [
         "Error: KeyError: 'gone'",
         "Error: SystemExit: 3",
-        "Error: block timed out after 0.3 s.",
-        "Error: dawdle timed out after 0.3 s.",
+        "Error: block timed out after 0.1 s.",
+        "Error: dawdle timed out after 0.1 s.",
     ]
 
 

@@ -228,4 +228,4 @@ def test_each_worker_starts_the_mcp_servers_and_none_is_left(server):
     cli("run", jobs, "--mcp", "mcp.json", *readable, "-o", "out", *ON_RAY)
     pids, seen = zip(*map(str.split, column(rows_of(), "output")), strict=True)
     assert (len(set(pids)) > 1, list(seen)) == (True, numbered(8))
-    wait_until(lambda: not processes_with(mark), 10)
+    wait_until(lambda: not processes_with(mark))

@@ -19,7 +19,7 @@ import pytest
 import trustme
 
 from batchrun_sandbox.hosts import Grant
-from tests.support.helpers import cli, missing, write_jobs
+from tests.support.helpers import cli, missing, wait_until, write_jobs
 from tests.support.server import steps
 from tests.support.wire import Say, call
 
@@ -111,7 +111,7 @@ def test_only_the_listed_host_and_port_are_reached(bash, site):
 
 def test_a_loopback_mirror_keeps_its_address_and_other_ports_are_the_jobs(server, one, site):
     own = f"python3 -m http.server -b 127.0.0.1 {server.port} &>/dev/null &"
-    fetch = f"curl -s --retry 9 --retry-connrefused localhost:{server.port}/mine"
+    fetch = f"until curl -s localhost:{server.port}/mine; do sleep 0.05; done"
     server.script = steps(call("bash", command=f"echo own >mine; {own} {fetch}"), Say("done"))
     check = f"curl -s 127.0.0.1:{site.port}/page localhost:{site.port}/page | grep -c page | grep 2"
     commands = {
@@ -183,11 +183,12 @@ def test_package_managers_work_over_tls(bash, client):
 
 
 def test_no_descriptor_is_left_open(bash, site):
-    counts = []
-    for _ in range(2):
-        bash(f"exec 3<>/dev/tcp/127.0.0.1/{site.port}; sleep 9 &", f"localhost:{site.port}")
-        counts.append(len(os.listdir("/proc/self/fd")))
-    assert counts[1] <= counts[0] + 2  # the scripted server's ends may linger
+    job = f"exec 3<>/dev/tcp/127.0.0.1/{site.port}; sleep 9 &", f"localhost:{site.port}"
+    bash(*job)
+    before = len(os.listdir("/proc/self/fd"))
+    bash(*job)
+    # The servers' ends are this process's too, and their threads close them.
+    wait_until(lambda: len(os.listdir("/proc/self/fd")) <= before)
 
 
 @pytest.mark.parametrize(

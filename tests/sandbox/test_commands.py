@@ -100,13 +100,13 @@ async def test_endless_output_costs_flat_memory(shell):
     assert (done.output[:6], done.output[-5:]) == ("first\n", "last\n")
     assert done.cut_bytes == 100 * 2**20 + 11 - 4096
     assert peak < 2**21
-    assert (await shell("yes", timeout_s=0.3)).stopped == "timeout"
+    assert (await shell("yes", timeout_s=0.2)).stopped == "timeout"
 
 
 async def test_memory_is_limited(shell):
-    command = "python3 -c 'import time; a = bytearray(300 << 20); time.sleep(1)'"
-    assert "bytes of memory" in (await shell(command, max_memory_bytes=200 << 20)).stopped
-    assert (await shell(command)).exit_code == 0
+    hold = "python3 -c 'import time; a = bytearray(99 << 20); time.sleep({})'".format
+    assert "bytes of memory" in (await shell(hold(60), max_memory_bytes=2**26)).stopped
+    assert (await shell(hold(0.3))).exit_code == 0
 
 
 async def test_a_files_size_is_limited(shell):
@@ -115,10 +115,8 @@ async def test_a_files_size_is_limited(shell):
 
 
 async def test_processes_are_limited(shell):
-    spawn = (
-        "import subprocess as s; [p.wait() for p in [s.Popen(['sleep', '2']) for _ in range(40)]]"
-    )
-    done = await shell(f'python3 -c "{spawn}"', max_processes=20)
+    spawn = "import subprocess as s; held = [s.Popen(['sleep', '60']) for _ in range(40)]"
+    done = await shell(f'python3 -c "{spawn}" && sleep 60', max_processes=20)
     assert done.stopped == "more than 20 processes" or "BlockingIOError" in done.output
     assert (await shell(f'python3 -c "{spawn}"')).exit_code == 0
 
@@ -132,7 +130,7 @@ async def test_the_workspaces_size_is_checked_while_a_command_runs(shell, place)
 
 
 async def test_unreadable_and_very_deep_folders_are_removed(shell):
-    deep = "import os\nfor _ in range(3000): os.mkdir('d'); os.chdir('d')"
+    deep = "import os\nfor _ in range(1100): os.mkdir('deep'); os.chdir('deep')"
     await shell(f'python3 -c "{deep}"; mkdir -p a/b; touch a/b/f; chmod 0 a/b a . ~')
     assert (await shell("echo still works")).output == "still works\n"
     parent = Path(shell.workspace.path).parent

@@ -16,7 +16,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from tests.support.helpers import processes_with
+from tests.support.helpers import long_nap, processes_with
 
 pytestmark = pytest.mark.anyio
 SECRET = "canary-secret"
@@ -177,9 +177,8 @@ async def environment_through_proc(shell):
 async def send_a_signal(shell, command):
     with canary_process() as process:
         await shell(command.format(process.pid))
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(0.3)
-        return process.poll() is not None
+        process.terminate()  # the first fatal signal is the one that is reported
+        return process.wait() != -signal.SIGTERM
 
 
 @breach(
@@ -205,8 +204,8 @@ async def adjust_a_process(shell, command):
 @breach(("its end", "end"), ("a timeout", "timeout"), ("a cancel", "cancel"))
 async def outlive(shell, ending):
     await shell("true")
-    marker = f"30.{os.getpid()}"
-    escape = f"(setsid sh -c 'touch up; exec sleep {marker}' >/dev/null 2>&1 &)"
+    marker = long_nap()
+    escape = f"(setsid sh -c 'touch up; sleep {marker}; :' >/dev/null 2>&1 &)"
     command = f"{escape}; until [ -e up ]; do sleep 0.01; done"
     command += "" if ending == "end" else "; sleep 30"
     async with anyio.create_task_group() as tasks:
@@ -221,7 +220,8 @@ async def outlive(shell, ending):
 def survivors(marker):
     found = processes_with(marker)
     for pid in found:
-        os.kill(pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
     return bool(found)
 
 
@@ -245,8 +245,11 @@ async def test_the_network_can_be_allowed(shell):
 
 
 async def test_a_command_cancelled_as_it_starts_leaves_nothing(shell):
-    marker = f"30.{os.getpid()}"
-    await shell("true")
-    for step in range(30):
-        await shell(f"setsid sleep {marker}", timeout_s=step / 1000)
+    marker = long_nap()
+    async with shell.session() as session:
+        for step in range(15):
+            await session.end()
+            with anyio.move_on_after(step / 500):
+                await session.run(f"setsid sleep {marker} & wait", 30)
+            await session.run(f"setsid sleep {marker} & wait", timeout_s=step / 2000)
     assert not survivors(marker)

@@ -6,7 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.helpers import cli, manifest_of, missing, processes_with, wait_until, write_jobs
+from tests.support.helpers import (
+    cli,
+    long_nap,
+    manifest_of,
+    missing,
+    processes_with,
+    wait_until,
+    write_jobs,
+)
 from tests.support.server import steps
 from tests.support.wire import Say, call
 
@@ -62,7 +70,7 @@ def test_a_hidden_check_runs_pytest_from_a_venv(one, server, sandbox):
     [("no-such-program", "check_error"), ("./plain", "check_error"), ("sleep 30", None)],
 )
 def test_a_check_that_cannot_start_or_end_does_not_pass(one, sandbox, check, reason):
-    row = one(check=check, files={"plain": ""}, tool_timeout=1)
+    row = one(check=check, files={"plain": ""}, tool_timeout=30 if reason else 1)
     assert (row["reason"], row["passed"], row["output"]) == (reason, False, "echo: go")
 
 
@@ -84,14 +92,15 @@ def test_commands_have_a_cap_whose_queue_is_not_charged(run, server, sandbox):
 
 
 def test_killing_the_runner_kills_commands_and_the_next_run_cleans_up(server, start, sandbox):
-    marker = f"30.{os.getpid()}"
+    marker = long_nap()
     server.script = steps(bash(f"setsid sleep {marker} & touch up; wait"))
     runner = start("run", write_jobs([{"prompt": "a", "tools": "bash"}]))
     tmpdir = Path(os.environ["TMPDIR"])
     wait_until(lambda: list(tmpdir.glob("*/*/up")))
     assert processes_with(marker)
     runner.kill()
-    wait_until(lambda: not processes_with(marker), seconds=10)
+    runner.wait()  # a thread that waits for the disk keeps it alive, with its sockets and locks
+    wait_until(lambda: not processes_with(marker))
     assert os.listdir(tmpdir)
     cli("run", "-", "--allow-empty", input="")
     assert os.listdir(tmpdir) == []
@@ -100,7 +109,9 @@ def test_killing_the_runner_kills_commands_and_the_next_run_cleans_up(server, st
 def test_auto_falls_back_when_bubblewrap_does_not_confine(one, monkeypatch):
     if sys.platform != "linux":
         missing("Linux")
-    Path("bwrap").write_text('#!/bin/bash\nuntil [ "$1" = -- ]; do shift; done; shift; exec "$@"')
+    Path("bwrap").write_text(
+        '#!/bin/bash\nuntil [ "$1" = -- ]; do shift || exit; done; shift; exec "$@"'
+    )
     Path("bwrap").chmod(0o700)
     monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
     assert one({"out": "out"}, check="true")["passed"]

@@ -86,7 +86,7 @@ def test_a_job_whose_sandbox_is_killed_fails_alone(server, start, backend):
     server.script = lambda request: steps(call("bash", command=request.prompt), Say("done"))(
         request
     )
-    jobs = write_jobs(["sleep 5", "true"])
+    jobs = write_jobs(["sleep 30", "true"])
     runner = start("run", jobs, "-o", "out", "--tools", "bash", "-c", 1)
     line = wait_until(lambda: line_to_sleep(runner.pid))
     send(line[: 1 if backend == "bwrap" else 2] + line[-1:], signal.SIGKILL)

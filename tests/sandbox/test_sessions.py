@@ -1,6 +1,6 @@
 """What lasts from one command to the next, and what does not."""
 
-import os
+import functools
 import time
 from pathlib import Path
 
@@ -9,13 +9,14 @@ import pytest
 
 from batchrun_sandbox import tree
 from tests.sandbox.conftest import Shell
-from tests.support.helpers import processes_with
+from tests.support.helpers import long_nap, processes_with
 
 pytestmark = pytest.mark.anyio
 
 
+@functools.cache
 def marker(number):
-    return f"6{number}.{os.getpid()}"
+    return f"{long_nap()}{number}"
 
 
 async def until(condition):
@@ -54,7 +55,8 @@ async def test_a_timeout_ends_all_of_its_command_and_nothing_else(shell):
         late = f"(setsid sleep {marker(2)} &); echo begun; timeout 99 sleep {marker(2)}"
         done = await session.run(late, 1)
         assert (done.stopped, done.output) == ("timeout", "begun\n")
-        assert [len(processes_with(marker(n))) for n in range(3)] == [1, 1, 0]
+        assert not processes_with(marker(2))
+        await until(lambda: [len(processes_with(marker(n))) for n in range(2)] == [1, 1])
         assert (await session.run("echo next", 30)).output == "next\n"
         await session.end()
         assert not processes_with(marker(0)) + processes_with(marker(1))
@@ -118,7 +120,7 @@ async def test_unconfined_commands_keep_background_processes_too(unconfined):
         await session.run(f"sleep {marker(5)} &", 30)
         assert (await session.run("sleep 30", 0.3)).stopped == "timeout"
         assert (await session.run("kill -INT $$", 30)).exit_code == 130
-        assert processes_with(marker(5))
+        await until(lambda: processes_with(marker(5)))
     await until(lambda: not processes_with(marker(5)))
 
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.support.helpers import missing, processes_with
+from tests.support.helpers import long_nap, missing, processes_with
 
 PROGRAM = """
 import os, sys, anyio
@@ -29,7 +29,7 @@ def argv(request):
 
 
 def test_commands_can_be_piped_in(argv):
-    marker = f"70.{os.getpid()}"
+    marker = long_nap()
     script = f"cat file; setsid sleep {marker} & exit 3".encode()
     done = subprocess.run(argv, input=script, capture_output=True, timeout=60, check=False)
     assert (done.stdout, done.returncode, processes_with(marker)) == (b"content", 3, [])

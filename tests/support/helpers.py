@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import secrets
 import subprocess
 import sys
 import termios
@@ -109,8 +110,13 @@ def missing(what):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
+def long_nap():
+    """Seconds for `sleep` that outlast any wait, and that no other process has in its arguments."""
+    return f"300.{secrets.randbelow(10**15):015}"
+
+
 def processes_with(marker):
-    """Ids of live processes whose command line holds *marker*."""
+    """Ids of live processes whose command line holds *marker*. One in mid-exec has none."""
     found = []
     for entry in Path("/proc").glob("[0-9]*"):
         try:
