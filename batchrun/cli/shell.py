@@ -1,6 +1,6 @@
 """batchrun shell"""
 
-from functools import partial
+import os
 from typing import Annotated, Any
 
 import typer
@@ -8,6 +8,7 @@ import typer
 from batchrun.cli.invoke import carry_out, make_invocation
 from batchrun.cli.options import RunArgument, with_settings
 from batchrun.core import jsontext
+from batchrun.runner.invocation import Invocation
 from batchrun.settings.declarations import SHELL_SETTINGS
 
 
@@ -19,10 +20,16 @@ def _command(
     """Open a shell in the sandbox, on a copy of a job's last state."""
     from batchrun.runner.shell import open_shell
 
+    async def work(invocation: Invocation) -> int:
+        os.dup2(screen, 1)  # carry_out has set it aside, but here it is what was asked for
+        return await open_shell(jsontext.repair_text(job_id), invocation)
+
     invocation, display = make_invocation(str(run), given, is_run=True)
+    screen = os.dup(1)
     try:
-        code = carry_out(partial(open_shell, jsontext.repair_text(job_id)), invocation)
+        code = carry_out(work, invocation)
     finally:
+        os.close(screen)
         display.close(is_success=True)
     raise typer.Exit(code)
 

@@ -148,7 +148,7 @@ def test_score_and_shell_use_the_image_that_the_job_had(inside):
     (row,) = batchrun.load("out").score(check="false").results()
     assert (row["reason"], "on a fresh root" in row["error"]) == ("check_error", True)
     done = cli("shell", "out", "j", input="cat /mark /b a\n")
-    assert "firstbuilt\nmine" in done.stdout + done.stderr
+    assert "firstbuilt\nmine" in done.stdout
     cli("cache", "--clear")
     assert "has changed" in cli("shell", "out", "j", input="", expect=2).stderr
 

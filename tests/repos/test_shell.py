@@ -11,7 +11,7 @@ def test_the_shell_has_a_copy_of_the_last_state(repo, work, backend):
     before = tree_of("out"), tree_of(repo)
     typed = f"cat a.txt made src/calc.py {repo.absolute()}/a.txt; rm a.txt; exit 7\n"
     done = cli("shell", "out", "j", input=typed, expect=7)
-    shown = (done.stdout + done.stderr).split()
+    shown = done.stdout.split()
     assert ({"changed", "built"} <= set(shown), {"one", "VALUE"} & set(shown)) == (True, set())
     assert (tree_of("out"), tree_of(repo)) == before
 
