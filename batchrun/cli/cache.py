@@ -21,19 +21,17 @@ def _command(
     as_json: JsonFlag = False,
     **given: Any,
 ) -> None:
-    """List what is kept between runs (checkouts, set-ups, weights), or clear it."""
-    from batchrun.workspace.starting.cache import Cache, location
+    """List what is kept between runs (images, checkouts, set-ups, weights), or clear it."""
+    from batchrun.core.slots import location
+    from batchrun.workspace.starting import cache
 
     config = sources.resolve(given, dict(os.environ), None)
-    limit, folder = (
-        config.settings.max_cache_size,
-        location(config.settings.cache_dir, config.environ),
-    )
-    cache = Cache(folder)
+    limit = config.settings.max_cache_size
+    folder = location(config.settings.cache_dir, config.environ)
     try:
         if clear or given["max_cache_size"]:
-            cache.trim(0 if clear else limit)
-        entries = cache.entries()
+            cache.trim(folder, 0 if clear else limit)
+        entries = cache.entries(folder)
     except OSError as exc:
         raise UsageError(f"Cannot use {folder}: {exc.strerror}. Check --cache-dir.") from exc
     path, total = jsontext.repair_text(str(folder)), sum(entry.bytes for entry in entries)

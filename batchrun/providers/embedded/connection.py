@@ -116,10 +116,11 @@ class LocalConnection:
         except OSError as exc:
             why = exc.strerror
         except _RefusedError as exc:
-            weights.discard()
+            with contextlib.suppress(OSError):
+                weights.slot.discard()
             why = str(exc)
         finally:
-            weights.release()
+            weights.slot.unlock()
         status = (
             f"Cannot keep the quantized weights, so loading takes about {2.4 * size / 1e9:.0f} GB "
             f"of memory. {weights.cache}: {why}"

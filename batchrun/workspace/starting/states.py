@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
@@ -10,10 +11,12 @@ from typing import NamedTuple
 import anyio
 import anyio.to_thread
 
+from batchrun.core.slots import Slot, location, prepare
 from batchrun.core.stopping import cannot_write, is_disk_full
 from batchrun.settings.declarations import Settings
 from batchrun.workspace.host import Host
-from batchrun.workspace.starting.cache import Cache, Record, Slot, location
+from batchrun.workspace.starting import cache
+from batchrun.workspace.starting.cache import Record
 from batchrun.workspace.starting.images import Images
 
 _POLL_S = 0.1
@@ -53,14 +56,14 @@ class States:
         self.images = Images(host, settings)
         self._folder = location(settings.cache_dir, environ)
         self._max_bytes = settings.max_cache_size
-        self._cache: Cache | None = None
+        self._is_open = False
         self._intact: set[str] = set()
         self._turns = weakref.WeakValueDictionary[str, anyio.Lock]()
 
     def close(self) -> None:
-        if self._cache:
+        if self._is_open:
             with contextlib.suppress(OSError):
-                self._cache.trim(self._max_bytes)
+                cache.trim(self._folder, self._max_bytes)
 
     async def hold(self, key: str, build: Callable[[str], Awaitable[Record]]) -> Layer:
         """*build* fills an empty folder. Another run that is already at it is waited for."""
@@ -73,7 +76,7 @@ class States:
             except BaseException:
                 slot.unlock()
                 raise
-        return Layer(slot.path_of(record), record, slot)
+        return Layer(str(slot.top / record.folder), record, slot)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -85,31 +88,32 @@ class States:
                 raise cannot_write(exc, f"the cache, {self._folder}") from exc
             raise
 
-    def _open(self) -> Cache:
-        if self._cache is None:
+    def _open(self) -> Path:
+        if not self._is_open:
             try:
-                (cache := Cache(self._folder)).make()
+                tempfile.TemporaryFile(dir=prepare(self._folder)).close()
             except OSError as exc:
                 self.warning = (
                     f"The cache cannot be written ({exc.strerror}), so the starting state is "
                     "kept only for this run. Set --cache-dir."
                 )
                 self._folder = Path(self.host.workspaces.make_folder())
-                (cache := Cache(self._folder)).make()
-            self._cache = cache
-        return self._cache
+                prepare(self._folder)
+            self._is_open = True
+        return self._folder
 
     async def _find(self, slot: Slot) -> Record | None:
         with self.writing():
             return await self._whole(slot) if slot.lock(is_exclusive=False) else None
 
     async def _whole(self, slot: Slot) -> Record | None:
-        if (record := slot.record()) and slot.path_of(record) not in self._intact:
-            if not await anyio.to_thread.run_sync(slot.is_intact, record):
+        if not (record := slot.record(Record)):
+            return None
+        if (path := str(slot.top / record.folder)) not in self._intact:
+            if not await anyio.to_thread.run_sync(cache.is_intact, path, record):
                 return None
-            self._intact.add(slot.path_of(record))
-        if record:
-            slot.note_use()
+            self._intact.add(path)
+        slot.note_use()
         return record
 
     async def _build(self, slot: Slot, build: Callable[[str], Awaitable[Record]]) -> Record | None:
@@ -123,10 +127,10 @@ class States:
                 draft = await disk.run(slot.draft)
             record = await build(draft)
             with self.writing():
-                await disk.run(slot.seal, draft, record)
+                await disk.run(cache.seal, slot, draft, record)
         except BaseException:
             await disk.run(slot.remove)
             raise
         self._intact.add(draft)
-        await disk.run(self._open().trim, self._max_bytes)
+        await disk.run(cache.trim, self._folder, self._max_bytes)
         return record
