@@ -1,5 +1,6 @@
 """The manual's tables, links and recipes, held against the product."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -55,7 +56,14 @@ def test_every_link_leads_somewhere():
             assert target.exists(), (page, path)
             if anchor:
                 titles = re.findall(r"^#+ (.*)", text_of(target).lower(), re.MULTILINE)
-                assert anchor.replace("-", " ") in titles, (page, path, anchor)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, (page, path, anchor)
+
+
+def test_every_json_example_can_be_pasted_as_lines():
+    for page in PAGES:
+        for line in "".join(blocks(page, "json")).splitlines():
+            assert isinstance(json.loads(line), dict), page
 
 
 def test_every_flag_exists(monkeypatch):
@@ -124,24 +132,24 @@ def test_the_example_of_a_tool(server, one):
 
 
 def test_the_data_frame_recipes_on_a_hard_run(server):
-    server.script = lambda r: Raw(400, {"error": "no"}) if r.prompt == "4999" else Say("12")
-    jobs = [{"id": f"{n:03}", "prompt": str(n), "tools": "none"} for n in range(5001)]
-    jobs[-1]["team"] = "late"
+    server.script = lambda r: Raw(400, {"error": "no"}) if r.prompt == "299" else Say("12")
+    jobs = [{"id": f"{n:03}", "prompt": str(n), "tools": "none"} for n in range(301)]
+    jobs[-1]["team"] = "late"  # past the 100 rows that polars takes its types from
     recipes = blocks("analysis.md", "python")
     for plain_night in (jobs[:3], jobs[:2]):
         batchrun.run(plain_night)
     assert [len(names_after(recipe)["rows"]) for recipe in recipes] == [2, 2, 5]
     batchrun.run(jobs)
     pandas, polars, duckdb = map(names_after, recipes)
-    failure = ("4999", "bad_request", "HTTP 400: no. Correct the job or its params.")
+    failure = ("299", "bad_request", "HTTP 400: no. Correct the job or its params.")
 
     assert list(pandas["rows"].loc[7, ["id", "output"]]) == ["007", "12"]
     assert list(pandas["failures"].itertuples(index=False)) == [failure]
-    assert pandas["rows"]["metadata.team"][5000] == "late"
+    assert pandas["rows"]["metadata.team"][300] == "late"
 
     assert (polars["rows"]["id"][7], polars["failures"].rows()) == ("007", [failure])
-    assert polars["rows"]["metadata"][5000] == {"team": "late"}
+    assert polars["rows"]["metadata"][300] == {"team": "late"}
 
     assert duckdb["rows"].filter("id = '007'").select("id").fetchall() == [("007",)]
     assert duckdb["failures"].fetchall() == [failure]
-    assert dict(duckdb["teams"].fetchall()) == {None: 5005, "late": 1}
+    assert dict(duckdb["teams"].fetchall()) == {None: 305, "late": 1}
