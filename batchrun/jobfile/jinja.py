@@ -156,7 +156,10 @@ class Template:
 
     def _compile(self, tree: nodes.Template) -> jinja2.Template:
         tree.set_environment(self._environment)
-        return self._environment.from_string(tree)
+        compiled = self._environment.from_string(tree)
+        # Jinja copies these for each row, and its own ChainMap takes longer than the filling.
+        compiled.globals = dict(compiled.globals)
+        return compiled
 
     @functools.cached_property
     def _as_json(self) -> jinja2.Template:

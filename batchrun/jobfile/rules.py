@@ -1,5 +1,6 @@
 """Completing a job's rules with the run's judge and scorers, and checking their final values."""
 
+import functools
 from collections.abc import Collection, Mapping
 
 from batchrun.core import jsontext, modelname, numbers
@@ -8,6 +9,9 @@ from batchrun.core.messages import Json
 from batchrun.jobfile.inputs import Inputs
 from batchrun.settings import parsers
 from batchrun.settings.sources import Config
+
+# `score` applies each row's rules right after it has checked them.
+expected_number = functools.lru_cache(maxsize=1)(numbers.last)
 
 
 class RunRules:
@@ -38,7 +42,7 @@ class RunRules:
             if not self.judge:
                 raise UsageError("expect_rubric needs a judge. Name one with --judge-model.")
             fields["judge_model"] = self.judge
-        if (value := fields.get("expect_number")) is not None and numbers.last(value) is None:
+        if (value := fields.get("expect_number")) is not None and expected_number(value) is None:
             raise ValueError(
                 f"expect_number has no number in it: {jsontext.shorten(value, 60)!r}. "
                 "Give one in digits, or use expect_exact."

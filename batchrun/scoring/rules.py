@@ -5,6 +5,7 @@ from typing import Any
 
 from batchrun.core import answer_json, jsontext, numbers
 from batchrun.core.result import Verdict
+from batchrun.jobfile.rules import expected_number
 from batchrun.scoring.answer import Answer, Rule, verdict
 
 LOOSE_NUMBER = (
@@ -62,7 +63,7 @@ def _folded(text: str) -> str:
 
 
 async def _same_number(answer: Answer) -> Verdict:
-    wanted, got = numbers.last(answer.job.expect_number or ""), numbers.last(answer.text)
+    wanted, got = expected_number(answer.job.expect_number or ""), numbers.last(answer.text)
     assert wanted
     if got is None:
         return verdict("expect_number", False, wanted.text, None, "No plain number was found.")
