@@ -226,10 +226,9 @@ class Desk:
         return state.has_ended
 
     def _route(self, batch: Batch) -> _Route:
-        family = "anthropic" if batch.protocol == "anthropic" else "openai"
-        if (key := f"{family} {batch.address}") not in self._routes:
+        if (key := f"{batch.family} {batch.address}") not in self._routes:
             calls = Calls(endpoint_of(batch, self._servers), self._config, self._say)
-            self._routes[key] = _Route(calls, VENDORS[family](calls))
+            self._routes[key] = _Route(calls, VENDORS[batch.family](calls))
         return self._routes[key]
 
     def _price(self, batch: Batch) -> Price | None:
@@ -241,9 +240,8 @@ class Desk:
 
 def endpoint_of(batch: Batch, servers: Servers) -> Endpoint:
     """The run's own endpoint. The ledger alone is not trusted to say where a key goes."""
-    family = "anthropic" if batch.protocol == "anthropic" else "openai"
     for server in filter(None, (servers.by_model.get(batch.model), *servers.by_model.values())):
-        if (server.endpoint.family, server.endpoint.address) == (family, batch.address):
+        if (server.endpoint.family, server.endpoint.address) == (batch.family, batch.address):
             return server.endpoint
     raise UsageError(
         f"This run has submitted {describe(batch)} for {batch.model} to {batch.address}, which no "

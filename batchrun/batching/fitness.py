@@ -1,5 +1,6 @@
 """Which jobs can go by batch."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from batchrun.batching.desk import VENDORS
@@ -16,11 +17,10 @@ _WITHOUT = [PROFILES[name] for name in ("openrouter", "deepseek", "gemini")]
 
 def check_fit(jobs: Iterable[Job], servers: Servers) -> None:
     """Raise UsageError if some of *jobs* cannot, naming the first for each cause."""
-    named: dict[str, list[str]] = {}
-    counts: dict[str, int] = {}
+    named, counts = dict[str, list[str]](), Counter[str]()
     for job in jobs:
         if not job.problem and (cause := _why_not(job, servers)):
-            counts[cause] = counts.get(cause, 0) + 1
+            counts[cause] += 1
             if counts[cause] <= _MAX_NAMED:
                 named.setdefault(cause, []).append(repr(jsontext.shorten(job.id, 60)))
     lines = []

@@ -117,10 +117,10 @@ class _Stored:
     reply: Collected
 
     async def send(self, exchange: Exchange) -> Reply:
-        return await read_reply(self.reply.status, self.reply.body, exchange.reader, exchange.data)
+        return await _read(self.reply.status, self.reply.body, exchange.reader, exchange.data)
 
 
-async def read_reply(status: int, body: bytes | None, reader: Reader, asked: bytes = b"") -> Reply:
+async def _read(status: int, body: bytes | None, reader: Reader, asked: bytes) -> Reply:
     """Return or raise what a connection would have."""
     if status == NOT_RUN or body is None:
         raise TransientModelError("The batch ended before the request had run.")

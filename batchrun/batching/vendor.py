@@ -24,6 +24,10 @@ class Batch(msgspec.Struct, kw_only=True):
     is_cancelled: bool = False
     leftovers: list[str] | None = None  # set by collecting: the vendor's files to delete
 
+    @property
+    def family(self) -> str:
+        return "anthropic" if self.protocol == "anthropic" else "openai"
+
     def custom_id(self, line: int) -> str:
         return f"{self.name}-{line}"
 

@@ -7,9 +7,7 @@ import anyio
 import anyio.to_thread
 import msgspec
 
-from batchrun.core.errors import (
-    UsageError,
-)
+from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
 from batchrun.runner.estimate import estimate, request_of
 from batchrun.runner.invocation import Invocation

@@ -1,3 +1,5 @@
+"""How a run tells its caller of its progress."""
+
 from batchrun.core.result import Spent, Tally
 
 

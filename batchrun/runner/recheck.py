@@ -17,7 +17,7 @@ from batchrun.core.job import Job
 from batchrun.core.messages import Conversation, Json, Recorder, Reply
 from batchrun.core.outcome import Outcome
 from batchrun.core.result import NO_VERDICT, Result, Verdict
-from batchrun.core.verdicts import has_answer, is_checked_anyway, settle_at_limit
+from batchrun.core.verdicts import has_answer, is_checked_anyway
 from batchrun.jobfile.fingerprint import check_key
 from batchrun.runner.scoring import Scoring, known_in, remember, replace_check_warnings
 from batchrun.scoring.isolation import is_chosen
@@ -177,13 +177,14 @@ def can_score(run: StoredRun, job: Job, row: Result) -> bool:
     if not (has_answer(row) or is_checked_anyway(job, row)):
         return False
     turns = len(job.follow_ups) if job.judge_model else 0
-    if turns and len(Past(run, row).earlier_answers) < turns:
-        return False
-    if job.check is None or not (row.tool_calls or job.agent_command):
+    needs_work = job.check and (row.tool_calls or job.agent_command)
+    if not (turns or needs_work):
         return True
     past = Past(run, row)
+    if len(past.earlier_answers) < turns:
+        return False
     again = past.rebuilding(job)
-    return (again is not None and not _lacks_root(again)) or check_key(job) in past.known
+    return not needs_work or bool(again and not _lacks_root(again)) or check_key(job) in past.known
 
 
 async def score_again(
@@ -201,8 +202,6 @@ async def score_again(
         known = past.known
         job = replace(job, earlier_answers=past.earlier_answers)
         check = await past.check(job, engine, start, record) if job.check else None
-    if is_checked_anyway(job, row):
-        settle_at_limit(row, check)
-        row.fingerprint, row.score_key = job.fingerprint, job.score_key
-    else:
-        await scoring.score(job, row, record, known, check)
+    await scoring.score(job, row, record, known, check)
+    # A row that met a limit has kept its old keys until now.
+    row.fingerprint, row.score_key = job.fingerprint, job.score_key

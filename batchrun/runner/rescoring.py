@@ -232,10 +232,7 @@ class _Rescoring:
                 why = why_no_start(row, past.events, self._jobs)
                 note = f"{NO_VERDICT} The job's workspace cannot be rebuilt: {why}"
                 check = Verdict("check", note=note)
-        if is_checked_anyway(job, row):
-            settle_at_limit(row, check)
-        else:
-            await self._scoring.score(job, row, record, past.known, check)
+        await self._scoring.score(job, row, record, past.known, check)
 
 
 def _no_events(kind: str, fields: object) -> None:

@@ -22,12 +22,13 @@ from batchrun.core.messages import Json
 from batchrun.core.result import Result, Status, timestamp
 from batchrun.core.verdicts import await_scores, settle
 from batchrun.jobfile.reader import JobFile
-from batchrun.runner.history import recalled
+from batchrun.runner.history import FolderHistory
 from batchrun.runner.recheck import can_score
 from batchrun.settings.sources import Config
 from batchrun.store import answered
 from batchrun.store.finding import run_folders
 from batchrun.store.folder import Place, RunFolder, trim
+from batchrun.store.matching import recover_requests
 from batchrun.store.reader import StoredRun, decode_row, read_lines
 from batchrun.store.resume import Plan, Why, has_other_rules
 
@@ -36,21 +37,16 @@ _FOR_COMMANDS = ("venv", "allow_network", "allow_host", "allow_read")
 
 _TABLES = """
 PRAGMA journal_mode = OFF;
-CREATE TABLE wanted (position INTEGER PRIMARY KEY, request TEXT, sample INT, id TEXT, whole TEXT);
-CREATE TABLE known (whole TEXT PRIMARY KEY, request TEXT) WITHOUT ROWID;
-CREATE TABLE offered (offset INTEGER PRIMARY KEY, request TEXT, sample INT, id TEXT, whole TEXT);
+CREATE TABLE jobs (position INTEGER PRIMARY KEY, request TEXT, sample INT, id TEXT, work TEXT);
+CREATE TABLE rows (offset INTEGER PRIMARY KEY, request TEXT, sample INT, id TEXT, work TEXT);
 CREATE TABLE found (position INTEGER PRIMARY KEY);
-"""
-_FROM_FINGERPRINTS = """
-UPDATE offered SET request = (SELECT request FROM known WHERE known.whole = offered.whole)
-WHERE request IS NULL
 """
 # Lines that ask the same keep their own answers. Any others take turns with those that there are.
 _PAIR = """
 DROP TABLE IF EXISTS turns;
 CREATE TABLE turns AS SELECT offset, request, sample, id,
     row_number() OVER same - 1 AS turn, count(*) OVER (PARTITION BY request, sample) AS among
-FROM offered WHERE request IS NOT NULL
+FROM rows WHERE request IS NOT NULL
 WINDOW same AS (PARTITION BY request, sample ORDER BY offset);
 CREATE INDEX by_turn ON turns (request, sample, turn);
 CREATE INDEX by_id ON turns (id) WHERE among > 1;
@@ -64,7 +60,7 @@ SELECT position, CASE WHEN first.among = 1 THEN first.offset ELSE coalesce(
 ) END
 FROM (
     SELECT *, row_number() OVER (PARTITION BY request, sample ORDER BY position) - 1 AS turn
-    FROM wanted
+    FROM jobs
 ) AS job CROSS JOIN turns AS first
 ON (first.request, first.sample, first.turn) = (job.request, job.sample, 0)
 ORDER BY position
@@ -112,14 +108,14 @@ class Reuse:
         asking = plan.checked(self._jobs.where(bytes(why in _WOULD_ASK for why in plan.why)))
         jobs = (job for job in asking if not plan.is_submitted(job))
         db.executemany(
-            "INSERT INTO wanted VALUES (?, ?, ?, ?, ?)",
+            "INSERT INTO jobs VALUES (?, ?, ?, ?, ?)",
             ((j.index, j.request_key, j.sample, j.id, j.fingerprint) for j in jobs),
         )
         wanted: set[int] | None = None
         for number, run in enumerate(self._runs):
             if wanted is None:
                 wanted = {
-                    answered.number_of(key) for (key,) in db.execute("SELECT request FROM wanted")
+                    answered.number_of(key) for (key,) in db.execute("SELECT request FROM jobs")
                 }
             if not (wanted and answered.may_have_any(run, wanted)):
                 continue
@@ -127,9 +123,7 @@ class Reuse:
                 self._offer(db, run, wanted, plan)
                 taken = self._take(db, number, plan)
                 if db.executemany("INSERT INTO found VALUES (?)", taken).rowcount > 0:
-                    db.executescript(
-                        "DELETE FROM wanted WHERE position IN found; DELETE FROM found"
-                    )
+                    db.executescript("DELETE FROM jobs WHERE position IN found; DELETE FROM found")
                     wanted = None
             except (UsageError, OSError) as exc:
                 warn(f"--reuse passes over {run.path}: {exc}")
@@ -142,18 +136,9 @@ class Reuse:
                     if row.status == "ok" and (not key or answered.number_of(key) in wanted):
                         yield offset, key, row.sample, row.id, row.fingerprint
 
-        db.execute("DELETE FROM offered")
-        db.executemany("INSERT INTO offered VALUES (?, ?, ?, ?, ?)", offers())
-        # A scored row of version 0.1 has no request key, but a job with its fingerprint has.
-        unknown = "SELECT 1 FROM offered WHERE request IS NULL LIMIT 1"
-        if db.execute(unknown).fetchone():
-            db.execute("INSERT OR IGNORE INTO known SELECT whole, request FROM wanted")
-            db.execute(_FROM_FINGERPRINTS)
-        if db.execute(unknown).fetchone():
-            with recalled(run, self._config, self._own_tools) as jobs:
-                keys = ((job.fingerprint, job.request_key) for job in plan.checked(jobs or ()))
-                db.executemany("INSERT OR IGNORE INTO known VALUES (?, ?)", keys)
-            db.execute(_FROM_FINGERPRINTS)
+        db.execute("DELETE FROM rows")
+        db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", offers())
+        recover_requests(db, FolderHistory(run, self._config, self._own_tools, plan.check).jobs)
         db.executescript(_PAIR)
 
     def _take(self, db: sqlite3.Connection, number: int, plan: Plan) -> Iterator[tuple[int]]:

@@ -12,7 +12,7 @@ from batchrun.core.job import Job, Limits
 from batchrun.core.matcher import Matcher
 from batchrun.core.messages import Json, Recorder, Usage
 from batchrun.core.result import NO_VERDICT, Reason, Result, Verdict
-from batchrun.core.verdicts import settle
+from batchrun.core.verdicts import is_checked_anyway, settle, settle_at_limit
 from batchrun.jobfile import fingerprint
 from batchrun.scoring import judge
 from batchrun.scoring.answer import Answer, Rule
@@ -40,7 +40,10 @@ class Scoring(msgspec.Struct, frozen=True, kw_only=True):
     async def score(
         self, job: Job, row: Result, record: Recorder, known: Known, check: Verdict | None
     ) -> None:
-        """Settle *row*, which has its answer. *check* is that rule's verdict, if any."""
+        """Settle *row*, which has its answer or met a limit. *check* is that rule's verdict."""
+        if is_checked_anyway(job, row):
+            settle_at_limit(row, check)
+            return
         rules: dict[str, Rule] = {}
         for name in job.rules:
             if name == "check":

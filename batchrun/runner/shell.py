@@ -1,9 +1,6 @@
 """`shell`: a job's last state, rebuilt in the sandbox."""
 
-from pathlib import Path
-
 import anyio.to_thread
-from msgspec.structs import replace
 
 from batchrun.attempt import run_shell
 from batchrun.core.errors import JobFailed, UsageError
@@ -31,8 +28,7 @@ async def open_shell(job_id: str, invocation: Invocation) -> int:
         jobs = await run_abandonable(lambda: stack.enter_context(with_its_jobs(run, config)))
         past = await anyio.to_thread.run_sync(Past, run, row)
         limits = Limits(*(getattr(settings, name) for name in Limits.__struct_fields__))
-        bare = Job(id=row.id, index=row.index, source_id=row.source_id, limits=limits)
-        bare = replace(bare, tools=("bash",))
+        bare = Job(id=row.id, index=row.index, source_id=row.id, limits=limits, tools=("bash",))
         started = started_as(bare, row, past.events, jobs)
         if not (job := past.rebuilding(started or bare, has_start=started is not None)):
             raise UsageError(
@@ -54,7 +50,7 @@ async def open_shell(job_id: str, invocation: Invocation) -> int:
         if settings.sandbox == "none":
             warn(UNCONFINED)
         inputs = jobs.inputs if jobs else Inputs(config)
-        files = past.files(job, JobFiles(job, "", inputs, RunFolder(Path(run.path))))
+        files = past.files(job, JobFiles(job, "", inputs, RunFolder(run.path)))
         with invocation.stop.cancelling():
             try:
                 return await run_shell(states, job, files, config.environ.get("TERM", "xterm"))

@@ -30,10 +30,9 @@ def headers(value: Any) -> dict[str, str]:
         pairs = []
         for line in value if isinstance(value, list | tuple) else [value]:
             name, colon, text = str(line).partition(":")
-            if colon and _HEADER_NAME.fullmatch(name.strip()):
-                pairs.append([name.strip(), text])
-            else:
+            if not (colon and _HEADER_NAME.fullmatch(name.strip())):
                 raise ValueError("must be written as 'Name: value'")
+            pairs.append([name.strip(), text])
     for name, text in pairs:
         if not _HEADER_NAME.fullmatch(str(name)):
             raise ValueError("has a name that HTTP does not allow; use letters, digits and -")

@@ -74,8 +74,7 @@ SELECT position, key FROM (
 
 DROP VIEW offered; DROP TABLE seeking; DROP TABLE moved; DROP TABLE moved_rows;
 """
-# A row of version 0.1 has no request key. A job with its fingerprint has.
-_RECALL = """
+_RECOVER = """
 CREATE TABLE IF NOT EXISTS known (work TEXT PRIMARY KEY, request TEXT) WITHOUT ROWID;
 INSERT OR IGNORE INTO known SELECT work, request FROM jobs;
 UPDATE rows SET request = (SELECT request FROM known WHERE known.work = rows.work)
@@ -137,7 +136,7 @@ class Matching:
         # A pending row waits for the second round, or it would hide an answer under other rules.
         self._pair([pool for pool in pools if pool != Pool.PENDING])
         if self._holds(_IS_ANY_LEFT):
-            self._recall(recall)
+            recover_requests(db, recall)
             db.executescript(_BY_REQUEST)
             self._pair(pools)
         if self._holds(_IS_ANY_LEFT):
@@ -146,15 +145,6 @@ class Matching:
     def _pair(self, pools: list[int]) -> None:
         for pool in pools:
             self._db.executescript(_FROM_POOL.format(pool=pool))
-
-    def _recall(self, recall: Callable[[], Iterable[Job]]) -> None:
-        unknown = "SELECT EXISTS (SELECT 1 FROM rows WHERE request IS NULL)"
-        if self._holds(unknown):
-            self._db.executescript(_RECALL)
-        if self._holds(unknown):
-            keys = ((job.fingerprint, job.request_key) for job in recall())
-            self._db.executemany("INSERT OR IGNORE INTO known VALUES (?, ?)", keys)
-            self._db.executescript(_RECALL)
 
     def _holds(self, query: str) -> bool:
         return bool(self._db.execute(query).fetchone()[0])
@@ -166,6 +156,20 @@ class Matching:
     def count_gone(self) -> int:
         """How many finished rows are of jobs that are no longer in the file."""
         return int(self._db.execute(_GONE).fetchone()[0])
+
+
+def recover_requests(db: sqlite3.Connection, recall: Callable[[], Iterable[Job]]) -> None:
+    """A scored row of version 0.1 has no request key, but a job with its fingerprint has.
+
+    *db* has the tables `rows` and `jobs`, each with a fingerprint as `work`, and a `request`.
+    """
+    unknown = "SELECT 1 FROM rows WHERE request IS NULL LIMIT 1"
+    if db.execute(unknown).fetchone():
+        db.executescript(_RECOVER)
+    if db.execute(unknown).fetchone():
+        keys = ((job.fingerprint, job.request_key) for job in recall())
+        db.executemany("INSERT OR IGNORE INTO known VALUES (?, ?)", keys)
+        db.executescript(_RECOVER)
 
 
 def _of_row(key: int, pool: Pool, row: Result) -> tuple[object, ...]:

@@ -81,7 +81,7 @@ class Plan:
         self.edits: list[tuple[Job, str | None]] = []  # the first of them, with the old trace
         self.gone = 0  # finished jobs that are no longer in the file
         self.submitted: set[tuple[str, str]] = set()  # by batch, with no row yet
-        self._check = check
+        self.check = check
         self._taken = array("q")  # sorted hashes of the names of rows that have moved
 
     def counts(self) -> Counter[Why]:
@@ -110,7 +110,7 @@ class Plan:
     def checked(self, items: Iterable[T]) -> Iterator[T]:
         for number, item in enumerate(items):
             if not number % 256:
-                self._check()
+                self.check()
             yield item
 
     def compare(
@@ -121,7 +121,7 @@ class Plan:
             run.open_rows(SUPERSEDED) as old,
             contextlib.closing(sqlite3.connect("")) as db,
         ):
-            db.set_progress_handler(self._check, 100_000)
+            db.set_progress_handler(self.check, 100_000)
             try:
                 rows = self._offer(run, current, old)
                 matching = Matching(
@@ -136,20 +136,22 @@ class Plan:
                 for job, key in zip(self.checked(jobs), self.keys, strict=True):
                     if key >= 0:
                         row = row_at(current if key < self.current else old, self.offsets[key])
-                        why, is_same = Why.NOT, bool(asks_the_same[job.index])
-                        if self.why[job.index] and key >= self.current and self.is_submitted(job):
+                        is_same = bool(asks_the_same[job.index])
+                        if not self.why[job.index]:  # it is not selected
+                            why = Why.NOT
+                        elif key >= self.current and self.is_submitted(job):
                             why = Why.PENDING
-                        elif self.why[job.index] and rerun and row.status is not Status.PENDING:
+                        elif rerun and row.status is not Status.PENDING:
                             why = Why.RERUN
-                        elif self.why[job.index] and is_same:
+                        elif is_same:
                             why = _why(job, row, run, retry_failed, history)
-                        elif self.why[job.index]:
+                        else:
                             why = Why.PENDING if row.status is Status.PENDING else Why.EDITED
                         if name := self._decide(job, key, row, why, is_same):
                             db.execute("INSERT OR IGNORE INTO taken VALUES (?)", [hash(name)])
                 self._taken.extend(n for (n,) in db.execute("SELECT hash FROM taken ORDER BY 1"))
             except sqlite3.OperationalError as exc:
-                self._check()  # the database swallows what it raised
+                self.check()  # the database swallows what it raised
                 raise OSError(errno.ENOSPC, str(exc), "the temporary folder") from exc
 
     def _offer(
