@@ -20,6 +20,7 @@ from batchrun.scoring.rules import LOOSE_NUMBER, RULES
 from batchrun.scoring.scorers import Scorer
 from batchrun.scoring.stage import decide
 from batchrun.settings.declarations import Settings
+from batchrun.traffic.blame import QUORUM
 from batchrun.traffic.job_model import JobModel
 from batchrun.traffic.metering import Budget
 from batchrun.traffic.servers import Servers
@@ -36,6 +37,7 @@ class Scoring(msgspec.Struct, frozen=True, kw_only=True):
     matcher: Matcher
     scorers: Mapping[str, Scorer]
     judged: Usage
+    unjudged: set[str] = set()  # the lines that the judge has failed on since its last verdict
 
     async def score(
         self, job: Job, row: Result, record: Recorder, known: Known, check: Verdict | None
@@ -62,13 +64,31 @@ class Scoring(msgspec.Struct, frozen=True, kw_only=True):
 
     async def _judge(self, record: Recorder, known: Known, answer: Answer) -> Verdict:
         job, messages = answer.job, judge.question(answer)
-        assert job.judge_model
         if (key := fingerprint.of_value([job.judge_model, messages])) in known:
             return known[key]
-        gate, asking = self.servers.by_model[job.judge_model].gate, self._asking(job, messages)
-        model = JobModel(
-            asking, self.servers, self.budget, partial(_as_the_judge, record), bool(known)
-        )
+        try:
+            verdict = await self._ask(job, messages, partial(_as_the_judge, record), bool(known))
+        except JobFailed:
+            self.unjudged.add(job.source_id)
+            if len(self.unjudged) >= QUORUM:
+                await self._stop_if_broken(job)
+            raise
+        remember(record, key, verdict)
+        return verdict
+
+    async def _stop_if_broken(self, job: Job) -> None:
+        """A gate cannot tell: it takes the model's answers for proof that its server works."""
+        try:
+            await self._ask(job, judge.control(), lambda kind, fields: None, False)
+        except JobFailed as exc:
+            raise judge.as_a_stop(exc, job.judge_model or "") from exc
+
+    async def _ask(
+        self, job: Job, messages: list[Json], record: Recorder, has_failed_before: bool
+    ) -> Verdict:
+        asking = self._asking(job, messages)
+        gate = self.servers.by_model[asking.model].gate
+        model = JobModel(asking, self.servers, self.budget, record, has_failed_before)
         own = self.servers.by_model.get(job.model)
         if is_guest := own is None or own.gate is not gate:
             gate.join()
@@ -79,7 +99,7 @@ class Scoring(msgspec.Struct, frozen=True, kw_only=True):
             self.judged.add(model.usage)
             if is_guest:
                 gate.part()
-        remember(record, key, verdict)
+        self.unjudged.clear()
         return verdict
 
     def _asking(self, job: Job, messages: list[Json]) -> Job:

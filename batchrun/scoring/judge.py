@@ -2,9 +2,9 @@
 
 from batchrun.core import answer_json, jsontext
 from batchrun.core.clock import Clock
-from batchrun.core.errors import JobFailed
+from batchrun.core.errors import JobFailed, Refused, RunStopped
 from batchrun.core.messages import Conversation, Finish, Json, Model, Reply
-from batchrun.core.result import Reason, Verdict
+from batchrun.core.result import Reason, StopReason, Verdict
 from batchrun.jobfile import fingerprint
 from batchrun.scoring.answer import Answer, verdict
 
@@ -30,13 +30,21 @@ _TRIES = 2
 
 
 def question(answer: Answer) -> list[Json]:
-    task = "\n\n".join(_turns(answer))
+    return _question("\n\n".join(_turns(answer)), answer.text, answer.job.expect_rubric)
+
+
+def control() -> list[Json]:
+    """A question that any judge can take. Either verdict shows that it works."""
+    return _question("Greet me.", "Hello.", "It is a greeting.")
+
+
+def _question(task: str, answer: str, rubric: str | None) -> list[Json]:
     # An answer cannot hold its own digest, so it cannot close its tag.
-    code = fingerprint.of_value([task, answer.text])[-8:]
+    code = fingerprint.of_value([task, answer])[-8:]
     text = (
         f"<task-{code}>\n{task}\n</task-{code}>\n\n"
-        f"<answer-{code}>\n{answer.text}\n</answer-{code}>\n\n"
-        f"Rubric: {answer.job.expect_rubric}\n\nDoes the answer meet the rubric? {_FORM}"
+        f"<answer-{code}>\n{answer}\n</answer-{code}>\n\n"
+        f"Rubric: {rubric}\n\nDoes the answer meet the rubric? {_FORM}"
     )
     return [{"role": "user", "content": text}]
 
@@ -70,6 +78,16 @@ async def ask(model: Model, messages: list[Json], rubric: str, clock: Clock) -> 
         if reply.text.strip():
             history += [reply, {"role": "user", "content": _FORM}]
     raise _no_verdict(f"It replied {jsontext.shorten(reply.text, 200)!r}.")
+
+
+def as_a_stop(failure: JobFailed, model: str) -> RunStopped:
+    """What it means when `ask` fails on the control too."""
+    reason, cause = StopReason.UNSUPPORTED, failure.__cause__
+    if isinstance(cause, Refused) and cause.if_shared:
+        reason = cause.if_shared.reason
+    elif isinstance(cause, JobFailed) and cause.reason in (Reason.SERVER_ERROR, Reason.TIMEOUT):
+        reason = StopReason.SERVER_DOWN
+    return RunStopped(reason, f"{model} fails on job after job, and on a simple test. {failure}")
 
 
 def _no_verdict(cause: str) -> JobFailed:

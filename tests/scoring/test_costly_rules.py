@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import batchrun
-from tests.support.helpers import cli, column, manifest_of, rows_of, write_jobs
+from tests.support.helpers import cli, column, manifest_of, numbered, rows_of, write_jobs
 from tests.support.server import Raw, steps
 from tests.support.wire import Say, call
 
@@ -156,6 +156,32 @@ def test_a_judge_without_a_verdict_is_no_miss_and_only_it_is_asked_again(
     server.script = judged
     (row,) = run(["good"], out="out", retry_failed=True, **RUBRIC).results()
     assert (row["status"], row["passed"], asked("m")) == ("ok", True, 1)
+
+
+@pytest.mark.parametrize(
+    ("reply", "reason"),
+    [
+        (Raw(404, {"error": "model 'judge' not found"}), "unknown_model"),
+        (Raw(500, {"error": "no"}), "server_down"),
+        (Say("It passed."), "unsupported"),
+    ],
+    ids=["unknown", "broken", "wordy"],
+)
+def test_a_judge_that_always_fails_stops_the_run(run, server, judged, asked, reply, reason):
+    server.script = lambda r: reply if r.body["model"] == "judge" else judged(r)
+    options = {"out": "out", "resume": True, "retries": 0, "concurrency": 2, **RUBRIC}
+    stopped = run(numbered(16), **options).summary
+    assert (stopped["stop_reason"], stopped["failed"]) == (reason, 3)
+    unanswered, before = column(rows_of(), "output").count(None), asked("m")
+    server.script = judged
+    assert run(numbered(16), **options).summary["ok"] == 16
+    assert asked("m") - before == unanswered > 0
+
+
+def test_answers_that_the_judge_cannot_take_stop_no_run(run, server, judged):
+    server.script = lambda r: Raw(400) if "echo: j" in r.prompt else judged(r)
+    rows = run([*numbered(9), "good"], concurrency=1, **RUBRIC).results()
+    assert column(rows, "reason") == ["check_error"] * 9 + [None]
 
 
 def test_a_budget_counts_the_judge_and_the_stop_keeps_the_answers(run, judged, asked):
