@@ -208,14 +208,22 @@ def _describe(runs: Sequence[StoredRun], totals: Tally) -> Manifest:
     is_whole = not totals.pending
     reasons = (manifest.stop_reason for manifest in manifests if manifest.stop_reason)
     spent = [read_spent(RunFolder(run.path), run.manifest) for run in runs]
+    tools: dict[str, str] = {}
+    for name, digest in (tool for manifest in manifests for tool in manifest.own_tools.items()):
+        # No digest equals "", so --reuse takes nothing that either version may have shaped.
+        tools[name] = digest if tools.get(name, digest) == digest else ""
     return Manifest(
         run_id=new_run_id(),
         state="finished" if is_whole else "stopped",
         stop_reason=None if is_whole else next(reasons, StopReason.INTERRUPTED),
         source=manifests[0].source,
         source_format=manifests[0].source_format,
+        jobs_file=manifests[0].jobs_file,
+        jobs_folder=manifests[0].jobs_folder,
         jobs=totals.jobs,
         settings=manifests[0].settings | {"shard": None, "only": [], "limit": None},
+        scored_with=next((each.scored_with for each in manifests if each.scored_with), None),
+        own_tools=tools,
         sandbox=next((manifest.sandbox for manifest in manifests if manifest.sandbox), None),
         times=Times(
             started_at=min(manifest.times.started_at for manifest in manifests),

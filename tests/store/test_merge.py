@@ -8,7 +8,16 @@ import pytest
 import batchrun
 from batchrun.store.merge import merge
 from batchrun.store.reader import StoredRun
-from tests.support.helpers import cli, cli_json, column, manifest_of, numbered, read_lines, rows_of
+from tests.support.helpers import (
+    cli,
+    cli_json,
+    column,
+    manifest_of,
+    numbered,
+    read_lines,
+    rows_of,
+    write_jobs,
+)
 from tests.support.server import Raw, steps
 
 KEEP = {"files": {"f": "x"}, "outputs": "f"}
@@ -104,3 +113,16 @@ def test_jobs_that_a_narrowed_run_left_out_are_pending(run, server, selections, 
     assert manifest_of()["state"] == ("stopped" if pending else "finished")
     run(numbered(12), out="out", resume=True)
     assert (sorted(server.prompts), column(rows_of(), "id")) == (sorted(numbered(12)), numbered(12))
+
+
+def test_a_merged_run_still_knows_its_tools_and_where_its_inputs_are(run, server):
+    def reusing(number, **options):
+        Path("t.py").write_text(f"import batchrun\n@batchrun.tool\ndef f():\n    return {number}")
+        return run(jobs, tools_from="t.py", inputs="in.txt", reuse="out", **options)
+
+    Path("data").mkdir()
+    Path("data/in.txt").write_text("x")
+    jobs = write_jobs(["a", "b"], "data/jobs.jsonl")
+    cli("merge", *(reusing(1, shard=f"{n}/2").path for n in range(2)), "--out", "out")
+    assert [reusing(number).summary["reused"] for number in (1, 2)] == [2, 0]
+    assert batchrun.load("out").score(check="test -s in.txt").summary["passed"] == 2
