@@ -18,7 +18,7 @@ import msgspec
 from batchrun.batching.vendor import NOT_RUN, Batch
 from batchrun.core.errors import RunStopped
 from batchrun.core.job import Job
-from batchrun.core.result import Result, Spent, Status, StopReason, timestamp
+from batchrun.core.result import Reason, Result, Spent, Status, StopReason, timestamp
 from batchrun.core.verdicts import has_answer
 from batchrun.store.folder import LEDGER, RunFolder, sync_folder
 from batchrun.store.submitted import identity
@@ -67,6 +67,11 @@ class Collected(NamedTuple):
     cap: int
     status: int
     body: bytes | None
+
+
+def has_used_replies(row: Result) -> bool:
+    """A set-up is made again for each round, and one that fails leaves the replies unread."""
+    return has_answer(row) or (row.status is Status.FAILED and row.reason != Reason.SETUP_ERROR)
 
 
 class Ledger:
@@ -125,7 +130,7 @@ class Ledger:
                 new = (row for row in rows if (row.started_at or "") >= since)
                 self._db.executemany(
                     "DELETE FROM requests WHERE task = ? AND job = ? AND status NOT NULL",
-                    (identity(r) for r in new if r.status is Status.FAILED or has_answer(r)),
+                    map(identity, filter(has_used_replies, new)),
                 )
             self.note("enrolled_at", timestamp())
             listed = ((job.index, *identity(job)) for job in wanted)

@@ -14,7 +14,7 @@ import anyio.to_thread
 from msgspec.structs import replace
 
 from batchrun.batching.desk import Desk, describe, endpoint_of
-from batchrun.batching.ledger import Ledger
+from batchrun.batching.ledger import Ledger, has_used_replies
 from batchrun.batching.replay import Replay
 from batchrun.core.errors import RunStopped
 from batchrun.core.job import Job
@@ -97,7 +97,9 @@ class Rounds:
         finally:
             if draft.has_used_replies:
                 self._done.append(job.index)
-        if draft.is_deferred and (job.outputs or settings.keep_workspace != "never"):
+        if draft.is_deferred and (
+            job.outputs or job.from_repo or settings.keep_workspace != "never"
+        ):
             await anyio.to_thread.run_sync(self._folder.forget_kept, name)
         return None
 
@@ -229,5 +231,5 @@ class _Draft:
             (nothing_to_wait_for := anyio.Event()).set()
             return nothing_to_wait_for
         self.release()
-        self.has_used_replies = row.status is not Status.PENDING
+        self.has_used_replies = row.status is not Status.PENDING and has_used_replies(row)
         return self._writer.submit(row)

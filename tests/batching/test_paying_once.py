@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.helpers import cli, column, numbered, rows_of, write_jobs
+from tests.support.repos import make_repo
 from tests.support.wire import Say
 
 CRON = ("jobs.jsonl", "--batch", "--no-wait", "--resume", "--reuse", "runs/jobs")
@@ -80,3 +81,20 @@ def test_check_tells_what_is_submitted_and_shows_what_is_sent(server, held):
     assert "keeping 0 rows" in said
     assert "messages" in shown
     assert not {"stream", "stream_options"} & set(shown)
+
+
+def test_a_reply_outlasts_a_set_up_that_fails_when_it_is_collected(server, batch, monkeypatch):
+    repo = make_repo(Path("repo"), {"f": "x"})
+    job = {"prompt": "a", "from_repo": "repo", "setup_command": "$SETUP", "check": "test -s f"}
+    server.is_holding = True
+    batch([job], wait=False, env="SETUP=true")
+    assert not Path("out/artifacts/1").exists()
+    server.is_holding = False
+    monkeypatch.setenv("BATCHRUN_CACHE_DIR", str(repo.absolute().with_name("empty")))
+
+    for _ in range(2):
+        assert column(batch([job], env="SETUP=false").results(), "reason") == ["setup_error"]
+
+    assert column(batch([job], env="SETUP=true").results(), "passed") == [True]
+    assert server.sizes == [1]
+    assert not Path("out/batches.sqlite").exists()
