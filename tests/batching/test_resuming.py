@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.batch_server import error
+from tests.support.deadline import count_deadline_from
 from tests.support.helpers import (
     ROOT,
     cli,
@@ -96,11 +97,12 @@ def test_cancelling_needs_the_flag_and_a_run(server):
     assert not Path("out").exists()
 
 
-def test_a_deadline_lets_a_submission_end(server, vendor, batch):
+def test_a_deadline_lets_a_submission_end(server, vendor, batch, monkeypatch):
     server.is_holding = True
-    server.before = lambda route: time.sleep(1.2) if len(server.calls) == 1 else None
+    has_passed = count_deadline_from(monkeypatch, lambda: server.calls)
+    server.before = lambda route: has_passed.wait(30) and time.sleep(0.1)
 
-    batch(["a"], deadline=1)
+    batch(["a"], deadline=0.01)
 
     assert [route for route, _ in server.calls][1:] == ["create"]
     assert manifest_of()["stop_reason"] == "deadline"

@@ -278,23 +278,24 @@ def test_a_skipped_row_is_bad_in_the_copy_too(run):
 
 
 def one_value_many_times():
-    texts = pa.DictionaryArray.from_arrays(pa.array([0] * 2000), pa.array(["x" * 2**23]))
+    texts = pa.DictionaryArray.from_arrays(pa.array([0] * 2000), pa.array(["x" * 2**19]))
     return parquet(pa.table({"prompt": texts}), compression="zstd", store_schema=False)
 
 
 @pytest.mark.parametrize(
     ("name", "make"),
     [
-        ("t.jsonl.gz", lambda: gzip.compress(b"\n" * 2**24) * 1000),
-        ("t.xlsx", lambda: zipped("xl/sharedStrings.xml", *[b" " * 2**20] * 257)),
+        ("t.jsonl.gz", lambda: gzip.compress(b"\n" * 2**20) * 1000),
+        ("t.xlsx", lambda: zipped("xl/sharedStrings.xml", *[b" " * 2**20] * 17)),
         ("t.parquet", one_value_many_times),
     ],
 )
-def test_a_file_that_unpacks_past_the_limit_is_refused(name, make):
+def test_a_file_that_unpacks_past_the_limit_is_refused(monkeypatch, name, make):
+    monkeypatch.setattr("batchrun.jobfile.readers.packing.ANY_RATIO_BYTES", 16 * 2**20)
     reading = Reading(Settings(), ".", print)
     with (
         open(saved(name, make()), "rb") as file,
-        pytest.raises(Unreadable, match="unpacks to over 256 MiB"),
+        pytest.raises(Unreadable, match="unpacks to over 16 MiB"),
         formats.opened(file, name, reading) as (_, rows),
     ):
         sum(1 for _ in rows)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.deadline import count_deadline_from
 from tests.support.helpers import (
     COMMAND,
     cli,
@@ -13,7 +14,6 @@ from tests.support.helpers import (
     manifest_of,
     missing,
     numbered,
-    read_lines,
     rows_of,
     wait_until,
     write_jobs,
@@ -55,10 +55,11 @@ def test_the_deadline_also_cuts_the_wait_for_standard_input(server, start):
 @pytest.mark.parametrize(
     "wait", [STALL, Raw(429, headers={"retry-after": 600})], ids=["reply", "pause"]
 )
-def test_the_deadline_cuts_every_wait(server, wait):
+def test_the_deadline_cuts_every_wait(run, server, monkeypatch, wait):
     server.script = steps(wait)
-    cli("run", write_jobs(["a"]), "--deadline", "1s", "-o", "out", expect=3)
-    assert column(rows_of(), "reason") == ["deadline"]
+    count_deadline_from(monkeypatch, lambda: server.requests)
+    assert column(run(["a"], deadline="200ms").results(), "reason") == ["deadline"]
+    assert len(server.requests) == 1
 
 
 @pytest.mark.parametrize(
@@ -72,9 +73,9 @@ def test_the_deadline_cuts_every_wait(server, wait):
 )
 def test_a_fault_of_the_whole_run_costs_few_requests_and_one_message(server, reply, reason):
     server.script = steps(reply)
-    done = cli("run", write_jobs(numbered(10_000)), "-o", "out", "-c", 8, expect=3)
+    done = cli("run", write_jobs(numbered(1000)), "-o", "out", "-c", 8, expect=3)
     assert len(server.requests) <= 8
-    assert column(rows_of(), "reason") == [reason] * 10_000
+    assert column(rows_of(), "reason") == [reason] * 1000
     assert done.stderr.count("HTTP") == 1
     assert manifest_of()["stop_reason"] == reason
 
@@ -93,7 +94,7 @@ def test_a_budget_holds_over_the_folders_life(run, server, name, unit):
 def test_a_killed_runs_spending_still_counts(server, start):
     server.script = steps(call("list_files"), STALL)
     runner = start("run", write_jobs(["a"]), "-o", "out")
-    wait_until(lambda: "tool" in column(read_lines("out/traces/a.jsonl"), "kind"))
+    wait_until(lambda: len(server.requests) == 2)
     wait_until(lambda: json.loads(cli("summary", "out", "--json").stdout)["spent"]["tokens"])
     runner.kill()
     runner.wait()

@@ -167,15 +167,16 @@ def test_a_judge_without_a_verdict_is_no_miss_and_only_it_is_asked_again(
     ],
     ids=["unknown", "broken", "wordy"],
 )
-def test_a_judge_that_always_fails_stops_the_run(run, server, judged, asked, reply, reason):
+def test_a_judge_that_always_fails_stops_the_run(run, server, judged, reply, reason):
     server.script = lambda r: reply if r.body["model"] == "judge" else judged(r)
     options = {"out": "out", "resume": True, "retries": 0, "concurrency": 2, **RUBRIC}
     stopped = run(numbered(16), **options).summary
     assert (stopped["stop_reason"], stopped["failed"]) == (reason, 3)
-    unanswered, before = column(rows_of(), "output").count(None), asked("m")
+    answered = [row["id"] for row in rows_of() if row["output"]]
     server.script = judged
     assert run(numbered(16), **options).summary["ok"] == 16
-    assert asked("m") - before == unanswered > 0
+    assert 3 < len(answered) < 16
+    assert {server.prompts.count(prompt) for prompt in answered} == {1}
 
 
 def test_answers_that_the_judge_cannot_take_stop_no_run(run, server, judged):
@@ -196,19 +197,15 @@ def test_a_budget_counts_the_judge_and_the_stop_keeps_the_answers(run, judged, a
     assert (column(rows, "passed"), asked("m"), asked("judge")) == ([True] * 5, 5, 5)
 
 
-def test_a_judge_on_another_endpoint_that_is_refused_stops_the_run(run, other, judged, asked):
+def test_a_judge_on_another_endpoint_that_is_refused_stops_the_run(run, server, other, judged):
     other.script = lambda request: Raw(401, {"error": "bad key"})
     lab = {"lab": {"protocol": "openai-chat", "base_url": other.url}}
     options = {"endpoints": lab, "expect_rubric": "Kind.", "judge_model": "lab:judge", "out": "out"}
     assert run(["good", "bad"], **options).summary["stop_reason"] == "auth"
-    other.script, before = judged, sum(row["output"] is not None for row in rows_of())
-    count = asked("m")
+    other.script, answered = judged, [row["id"] for row in rows_of() if row["output"]]
     rows = run(["good", "bad"], resume=True, **options).results()
-    assert (column(rows, "passed"), before > 0, asked("m") - count) == (
-        [True, False],
-        True,
-        2 - before,
-    )
+    assert column(rows, "passed") == [True, False]
+    assert {server.prompts.count(prompt) for prompt in answered} == {1}
 
 
 def test_only_workspaces_that_did_not_pass_are_kept(server):

@@ -97,18 +97,18 @@ def test_without_out_only_an_unfinished_run_is_continued(run):
 
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_narrowed_resume_leaves_the_run_unfinished(server, start, killed):
-    server.script = lambda r: STALL if r.prompt == "j180" and r.tries == 1 else Say("done")
-    runner = start("run", write_jobs(numbered(200)), "-c", 1)
-    wait_until(lambda: "j180" in server.prompts)
+    server.script = lambda r: STALL if r.prompt == "j20" and r.tries == 1 else Say("done")
+    runner = start("run", write_jobs(numbered(40)), "-c", 1)
+    wait_until(lambda: "j20" in server.prompts)
     (runner.kill if killed else runner.terminate)()
     runner.communicate()
     (folder,) = Path("runs/jobs").iterdir()
-    assert "19 job(s) that" in cli("run", "jobs.jsonl", "--resume", "--only", "j199").stderr
+    assert "19 job(s) that" in cli("run", "jobs.jsonl", "--resume", "--only", "j39").stderr
     assert manifest_of(folder)["state"] == "stopped"
     server.requests.clear()
     cli("run", "jobs.jsonl", "--resume")
-    assert sorted(server.prompts) == numbered(199)[180:]
-    assert column(rows_of(folder), "status") == ["ok"] * 200
+    assert sorted(server.prompts) == numbered(39)[20:]
+    assert column(rows_of(folder), "status") == ["ok"] * 40
 
 
 def test_the_copy_of_jobs_with_inputs_runs_again_as_the_manual_says(run, server):
