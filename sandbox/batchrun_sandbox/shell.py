@@ -22,9 +22,11 @@ _PAUSE_S = 0.01
 
 # An order is a command, its input, its output and further variables. Under bubblewrap this
 # shell is process 1, and reaps orphans. Where commands share its group, it ends them at the last.
+# Its size comes first, since only with -N does bash read more than a byte at a time.
 _SERVE = """printf '\\1' || exit
 exec 2>/dev/null
-while IFS= read -r -d '' order; do
+((BASH_VERSINFO > 4)) && take=-N || take=-n
+while read -r size && IFS= read -r -d '' $take "$size" order; do
     eval "set -- $order"
     (exec <"$2" >"$3" 2>&1; trap - INT QUIT; enter "${@:4}"; exec /bin/bash -c "$1" bash) &
     wait $!
@@ -102,7 +104,7 @@ class Shell:
         return int(said) if said.strip().isdigit() and not self.has_hung_up else None
 
     async def send(self, order: str, deadline: float) -> None:
-        data = order.encode() + b"\0"
+        data = b"%d\n%s" % (len(encoded := order.encode()), encoded)
         with contextlib.suppress(ConnectionError):
             while data and time.monotonic() < deadline:
                 with contextlib.suppress(BlockingIOError):

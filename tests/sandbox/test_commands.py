@@ -138,6 +138,14 @@ async def test_unreadable_and_very_deep_folders_are_removed(shell):
     assert set(os.listdir(parent)) <= {"dev"}
 
 
+async def test_a_long_command_arrives_byte_for_byte(shell):
+    text = '\x01\x7f é☃ \\"$x\n\t' * 7000
+    async with shell.session(env={"LC_ALL": "C.UTF-8"}) as session:
+        for name in "ab":
+            assert (await session.run(f"printf %s '{text}' >{name}\n", 30)).exit_code == 0
+            assert Path(shell.workspace.root, name).read_bytes() == text.encode()
+
+
 async def test_a_command_that_cannot_be_passed_is_refused(shell):
     for command in ("echo \0", "#" * 200_000):
         with pytest.raises(SandboxError, match="under 120000 bytes"):
