@@ -82,10 +82,12 @@ class Bubblewrap:
                 continue
             if path in self._made or _reach_into([path], *SYSTEM_FOLDERS, *(set(granted) - {path})):
                 continue
-            if path.startswith("/etc/") and path not in policy.allow_read and os.path.isfile(path):
-                self._copied.append(path)
-            else:
+            if path[:5] != "/etc/" or path in policy.allow_read or not os.path.isfile(path):
                 self._argv += ["--ro-bind", path, path]
+            elif _reach_into([real := os.path.realpath(path)], *SYSTEM_FOLDERS):
+                self._argv += ["--symlink", real, path]
+            else:
+                self._copied.append(path)
         is_bound = overlays is None and (policy.allow_read or policy.python_folders)
         self.gaps = (
             ["a FIFO in an --allow-read or --venv folder can be written"] if is_bound else []

@@ -85,12 +85,15 @@ def _become_shell(
 
 
 def _serve(child: int, line: int, listener: int, folders: list[str]) -> int:
-    poller = select.poll()
-    for descriptor in (call("pidfd_open", child, 0), line, listener):
+    poller, ended = select.poll(), call("pidfd_open", child, 0)
+    for descriptor in (ended, line, listener):
         poller.register(descriptor, select.POLLIN)
     while True:
         events = dict(poller.poll(200))
         if line in events:
+            # Mostly the shell is all there is, and then /proc need not be searched.
+            os.kill(child, signal.SIGKILL)
+            select.select([ended], [], [], 0.1)
             return 128 + signal.SIGKILL
         if events.get(listener, 0) & select.POLLIN:
             broker.answer(listener, folders)
