@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from batchrun.agent.mcp.tools import McpTool
 from batchrun.cluster.pool import Pool
 from batchrun.cluster.relay import Relay
-from batchrun.cluster.worker import Sent, Step
+from batchrun.cluster.worker import Answer, Sent, Step
 from batchrun.core import jsontext
 from batchrun.core.clock import Clock
 from batchrun.core.entries import Entry
@@ -64,18 +64,9 @@ class Cluster:
         try:
             step = await self._pool.call("begin", key, job)
             while await _absorb(step, record, transfer, outcome):
-                if step.wants:
-                    step = await self._pool.call(
-                        "answer", key, await _read(transfer, step.wants), 0
-                    )
-                    continue
                 clock.left_s = step.left_s
-                try:
-                    answer = await model.reply(step.conversation, clock)
-                except JobFailed as exc:
-                    step = await self._pool.call("answer", key, exc, clock.left_s)
-                else:
-                    step = await self._pool.call("answer", key, answer, clock.left_s)
+                answer = await _answer(step, model, transfer, clock)
+                step = await self._pool.call("answer", key, answer, clock.left_s)
             is_open = False
             if step.error:
                 raise step.error
@@ -103,6 +94,16 @@ def _pickled(tools: Mapping[str, Tool]) -> bytes:
         raise UsageError(
             f"Your tools cannot be sent to Ray ({cause}). Open such things inside them."
         ) from exc
+
+
+async def _answer(step: Step, model: Model, transfer: Transfer, clock: Clock) -> Answer:
+    if step.wants:
+        return await _read(transfer, step.wants)
+    assert step.conversation is not None
+    try:
+        return await model.reply(step.conversation, clock)
+    except JobFailed as exc:
+        return exc
 
 
 async def _read(transfer: Transfer, part: Part) -> list[Sent] | ValueError:

@@ -55,39 +55,36 @@ class _Attempt:
 
     def __init__(self, states: States, job: Job) -> None:
         self._step = Step(Outcome())
-        self._steps: asyncio.Queue[Step] = asyncio.Queue()
+        self.steps: asyncio.Queue[Step] = asyncio.Queue()
         self.answers: asyncio.Queue[tuple[Answer, float]] = asyncio.Queue()
         self.scope = anyio.CancelScope()
         self.task = asyncio.create_task(self._run(states, job))
-        self.last = self._step
 
-    async def _run(self, states: States, job: Job) -> None:
+    async def _run(self, states: States, job: Job) -> Step:
         try:
             with self.scope:
                 await run_attempt(states, job, self, self._record, self, self._step.outcome)
         except Exception as exc:  # noqa: BLE001
             self._step.error = exc
-        self.last = self._step
-        self._steps.put_nowait(self._step)
+        self.steps.put_nowait(self._step)
+        return self._step
 
-    async def next_step(self) -> Step:
-        return await self._steps.get()
+    async def _ask(self) -> tuple[Answer, float]:
+        self.steps.put_nowait(self._step)
+        self._step = Step(self._step.outcome)
+        return await self.answers.get()
 
     async def reply(self, conversation: Conversation, clock: Clock) -> Reply:
-        step, self._step = self._step, Step(self._step.outcome)
-        step.conversation, step.left_s = conversation, clock.left_s
-        self._steps.put_nowait(step)
-        answer, clock.left_s = await self.answers.get()
+        self._step.conversation, self._step.left_s = conversation, clock.left_s
+        answer, clock.left_s = await self._ask()
         if isinstance(answer, JobFailed):
             raise answer
         assert isinstance(answer, Reply)
         return answer
 
     async def fetch(self, part: Part) -> Iterable[Entry]:
-        step, self._step = self._step, Step(self._step.outcome)
-        step.wants = part
-        self._steps.put_nowait(step)
-        answer, _ = await self.answers.get()
+        self._step.wants = part
+        answer, _ = await self._ask()
         if isinstance(answer, ValueError):
             raise answer
         assert isinstance(answer, list)
@@ -133,8 +130,7 @@ class Worker:
         if (attempt := self._attempts.pop(key, None)) is None:
             return None
         attempt.scope.cancel()
-        await attempt.task
-        return attempt.last
+        return await attempt.task
 
     async def close(self) -> None:
         await close_all(self._mcp_servers)
@@ -142,7 +138,7 @@ class Worker:
         self._states.close()
 
     async def _next_step(self, key: int) -> Step:
-        step = await self._attempts[key].next_step()
+        step = await self._attempts[key].steps.get()
         if not step.asks:
             self._attempts.pop(key, None)
         return step

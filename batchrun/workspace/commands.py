@@ -27,15 +27,8 @@ class Commands:
     def __init__(
         self, backend: Backend, policy: Policy, workspaces: Workspaces, concurrency: int | None
     ) -> None:
-        self._sandbox = backend, policy
-        self.backend = backend
-        self.keeps_path = backend.keeps_path
-        self.takes_overlays = backend.takes_overlays
-        self._workspaces = workspaces
+        self.backend, self._policy, self._workspaces = backend, policy, workspaces
         self._slots = anyio.Semaphore(concurrency or 4 * (os.cpu_count() or 1))
-
-    def close(self) -> None:
-        self._sandbox[0].close()
 
     async def end(self, workspace: Workspace) -> None:
         """End every process of *workspace*. A later command starts afresh on the same files."""
@@ -51,12 +44,12 @@ class Commands:
 
         await self.end(workspace)
         try:
-            return interact(self._sandbox[0], workspace, term)
+            return interact(self.backend, workspace, term)
         except NotStarted as exc:
             raise UsageError(f"The sandbox did not start ({jsontext.shorten(str(exc))}).") from exc
 
     def session(self, workspace: Workspace) -> Session:
-        workspace.session = workspace.session or Session(*self._sandbox, workspace)
+        workspace.session = workspace.session or Session(self.backend, self._policy, workspace)
         return workspace.session
 
     async def run(

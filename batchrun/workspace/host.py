@@ -94,7 +94,7 @@ class Host:
         # The user's own tools may resolve the path they are given, and an overlay has no real one.
         wants_overlay = (
             not self._lacks_overlays
-            and (self._commands is None or self._commands.takes_overlays)
+            and (self._commands is None or self._commands.backend.takes_overlays)
             and not any(tool.wants_context for tool in self.own_tools.values())
         )
         if wants_overlay and await self.disk.run(workspace.overlay_on, os.fspath(base)):
@@ -104,7 +104,7 @@ class Host:
 
     def close(self) -> None:
         if self._commands:
-            self._commands.close()
+            self._commands.backend.close()
         self.matcher.close()
         self.disk.close()
         self.workspaces.close()

@@ -138,8 +138,7 @@ class Bubblewrap:
         files = {path: b"" for path in granted if not os.path.isdir(path)}
         folders = ["/proc", "/dev", "/tmp", home, image.work, *(set(granted) - set(files))]
         root.clear_the_way(workspace, folders, files | _resolver(policy))
-        unshare = None if "--overlay-src" in self._usage else root.find_unshare()
-        before, mount = root.mounting(workspace, image, unshare)
+        before, mount = root.mounting(workspace, image, "--overlay-src" in self._usage)
         argv = [*self._entering(workspace), *before, self._argv[0], *mount, *_ISOLATION.split()]
         argv += ["--uid", "0", "--gid", "0", "--hostname", "localhost"]
         argv += ["--share-net"] if policy.allow_network else []
@@ -168,9 +167,8 @@ class Bubblewrap:
 
     def try_an_image(self, workspace: Workspace) -> None:
         """Raise SandboxError unless the unused *workspace* can have an overlay as its root."""
-        unshare = None if "--overlay-src" in self._usage else root.find_unshare()
         empty = root.Root([workspace.add_folder("empty")], {}, MOUNT_POINT)
-        before, mount = root.mounting(workspace, empty, unshare)
+        before, mount = root.mounting(workspace, empty, "--overlay-src" in self._usage)
         argv = [*before, self._argv[0], "--unshare-user", *mount]
         argv += [word for folder in SYSTEM_FOLDERS for word in ("--ro-bind-try", folder, folder)]
         try:

@@ -48,6 +48,11 @@ class Completed:
         """Whether it ended by a signal that someone sent, as opposed to a crash."""
         return self.exit_code in _KILLS
 
+    @property
+    def last_words(self) -> str:
+        """The end of the output on one line, for a message."""
+        return " ".join(self.output[-600:].split())
+
 
 class Session:
     """Runs one command at a time. The sandbox starts with the first, and again after `end`."""

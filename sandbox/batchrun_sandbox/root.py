@@ -34,12 +34,6 @@ def variables(root: Root, home: str) -> dict[str, str]:
     return {"HOME": "/root", **git, **own}
 
 
-def find_unshare() -> str:
-    if not (program := shutil.which("unshare", path=SYSTEM_PATH)):
-        raise SandboxError("a bubblewrap older than 0.11 needs util-linux's unshare and mount")
-    return program
-
-
 def clear_the_way(workspace: Workspace, folders: Iterable[str], files: Mapping[str, bytes]) -> None:
     """Make each path a real one, while no process of the workspace is alive.
 
@@ -66,12 +60,14 @@ def clear_the_way(workspace: Workspace, folders: Iterable[str], files: Mapping[s
             file.write(content)
 
 
-def mounting(workspace: Workspace, root: Root, unshare: str | None) -> tuple[list[str], list[str]]:
-    """What comes before bubblewrap, and its first mount. *unshare* is for one without --overlay."""
+def mounting(workspace: Workspace, root: Root, has_overlay: bool) -> tuple[list[str], list[str]]:
+    """What comes before bubblewrap, and its first mount. Older ones have no --overlay."""
     upper, work = workspace.add_folder("root"), workspace.add_folder("root.work")
-    if unshare is None:
+    if has_overlay:
         sources = [word for layer in root.layers for word in ("--overlay-src", layer)]
         return [], [*sources, "--overlay", upper, work, "/"]
+    if not (unshare := shutil.which("unshare", path=SYSTEM_PATH)):
+        raise SandboxError("a bubblewrap older than 0.11 needs util-linux's unshare and mount")
     os.mkdir(here := f"{work}/{len(os.listdir(work))}")  # a volatile mount's cannot be used again
     for name in ("work", "merged"):
         os.mkdir(f"{here}/{name}")

@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 MAX_ANSWER_BYTES = 16 * 2**20
 _MAX_REFUSALS = 3  # in a row
 _STOP_WAIT_S = 10.0
-_SHOWN_CHARS = 600
 # The agent hears of these, since it may do better: say, shorten its history.
 _MENDABLE = {
     Reason.BAD_REQUEST: "invalid_request_error",
@@ -132,7 +131,7 @@ class OutsideTurn:
             raise self._flaw
         if done.exit_code != 0:
             how = f"was stopped ({done.stopped})" if done.stopped else f"gave exit {done.exit_code}"
-            said = " ".join(done.output[-_SHOWN_CHARS:].split()) or "(no errors printed)"
+            said = done.last_words or "(no errors printed)"
             parts = [f"The agent {how}.", *self._gateway.turned_away[-1:], f"It ended: {said}"]
             raise JobFailed(Reason.AGENT_ERROR, jsontext.repair_text(" ".join(parts)))
         if answer.cut_bytes:

@@ -31,7 +31,6 @@ from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.workspace import Workspace
 
 _FORMAT = 1  # of what is cached
-_SHOWN_CHARS = 600
 _WORK, _ROOT = "work", "root"  # the parts of a set-up in an image
 _cancelled = anyio.from_thread.check_cancelled
 
@@ -162,7 +161,7 @@ class Start:
             return await anyio.to_thread.run_sync(build)
 
     def _setup_key(self) -> str:
-        job, keeps_path = self.job, self.host.commands.keeps_path
+        job, keeps_path = self.job, self.host.commands.backend.keeps_path
         start = job.commit, job.files, job.inputs_digest, job.setup_command
         return _key(*start, keeps_path, self._states.surroundings, job.image_digest)
 
@@ -180,7 +179,7 @@ class Start:
                 if exc.reason is Reason.SETUP_ERROR:
                     self._states.failures[tried] = str(exc)
                 raise
-            if not self.host.commands.keeps_path:
+            if not self.host.commands.backend.keeps_path:
                 record.records_path = await disk.run(_records_path, workspace, baseline.changes)
             if not record.records_path:
                 with self._states.writing():
@@ -208,7 +207,7 @@ class Start:
             fix = "Raise setup_timeout" if done.stopped == "timeout" else "Raise that limit"
         elif not self.host.settings.allow_network:
             fix += ", or pass --allow-host or --allow-network if it downloads"
-        said = " ".join(done.output[-_SHOWN_CHARS:].split()) or "(no output)"
+        said = done.last_words or "(no output)"
         raise JobFailed(Reason.SETUP_ERROR, f"The set-up {how}. {fix}. It ended: {said}")
 
 
@@ -230,9 +229,8 @@ def _not_in_place(error: Exception) -> JobFailed:
 
 
 def _empty(folder: str) -> None:
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            (tree.remove if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+    tree.remove(folder)
+    os.mkdir(folder, 0o700)
 
 
 def _records_path(workspace: Workspace, changes: Callable[[], Changes]) -> bool:
