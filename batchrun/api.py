@@ -77,7 +77,7 @@ class Run:
         row, trace = stored.find(str(id))
         if row is None and trace is None:
             raise KeyError(id)
-        return list(stored.events(trace))
+        return stored.events(trace)
 
     def score(self, *, progress: Progress | bool | None = None, **rules: Any) -> "Run":
         """Like `batchrun score`: replace the rules, and score the answers again in place."""

@@ -1,6 +1,5 @@
 """A trace as a conversation: to read, or to train on."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
@@ -48,8 +47,9 @@ def passages(event: Json) -> Iterator[Passage]:
                     yield Passage(
                         "call", f"call {function['name']}", str(function.get("arguments"))
                     )
-        case "request" if event.get("system"):
-            yield Passage("system", "system, as sent", event["system"])
+        case "request":
+            if event.get("system"):
+                yield Passage("system", "system, as sent", event["system"])
         case "response":
             yield from _response(event)
         case "tool":
@@ -153,21 +153,24 @@ def chat_calls(response: Json) -> list[Json]:
 
 def is_whole(events: Sequence[Json], row: Result) -> bool:
     """Whether the trace ends with all of the attempt that *row* came from."""
-    starts = [at for at, event in enumerate(events) if event["kind"] == "job"]
-    if not starts or not row.is_from(events[starts[-1]]):
+    kinds = [event["kind"] for event in events]
+    if "job" not in kinds:
         return False
-    kinds = Counter(event["kind"] for event in events[starts[-1] :])
+    start = len(kinds) - 1 - kinds[::-1].index("job")
+    if not row.is_from(events[start]):
+        return False
+    del kinds[:start]
     # The calls in the one reply to a vendor's request line are not carried out.
-    has_results = kinds["tool"] == row.tool_calls or row.steps == 1
-    if kinds["agent"]:  # which may hold several conversations, or rewrite one
-        said = [e["goes_on"] for e in events[starts[-1] :] if e["kind"] == "agent_messages"]
+    has_results = row.steps == 1 or kinds.count("tool") == row.tool_calls
+    if "agent" in kinds:  # which may hold several conversations, or rewrite one
+        said = [e["goes_on"] for e in events[start:] if e["kind"] == "agent_messages"]
         has_results = bool(said) and all(said)
     last = next(event for event in reversed(events) if event["kind"] not in _SCORING)
     # The row may have got its verdicts since the trace ended without them.
     has_ended = last["kind"] == "end" and (
         last["status"] == row.status or last["reason"] == Reason.CHECK_ERROR or bool(row.scores)
     )
-    return has_ended and has_results and kinds["response"] == row.steps
+    return has_ended and has_results and kinds.count("response") == row.steps
 
 
 def training_example(events: Iterable[Json]) -> Json:

@@ -134,7 +134,7 @@ def write_messages(run: StoredRun, target: BinaryIO) -> int:
     """Only jobs that ended ok, since an incomplete conversation is no example to train on."""
     left_out = 0
     for row in run.rows():
-        if row.status is Status.OK and is_whole(events := list(run.events(row.trace)), row):
+        if row.status is Status.OK and is_whole(events := run.events(row.trace), row):
             target.write(jsontext.encode({"id": row.id, **training_example(events)}) + b"\n")
         else:
             left_out += 1

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 decode_row = msgspec.json.Decoder(Result).decode
 decode_object = msgspec.json.Decoder(Json).decode
+_decode_objects = msgspec.json.Decoder(Json).decode_lines
 
 
 def read_lines(file: BinaryIO, decode: Callable[[bytes], T]) -> Iterator[tuple[int, T]]:
@@ -106,15 +107,37 @@ class StoredRun:
         with self.open_results() as file:
             yield from (row for _, row in read_lines(file, decode_object))
 
-    def events(self, trace: str | None) -> Iterator[Json]:
-        """The events of a row's `trace`, without those of other work that had its name before."""
-        own: list[Json] = []
-        fingerprint = None
-        for event in self.all_events(trace):
+    def events(self, trace: str | None, text: bytes | None = None) -> list[Json]:
+        """The events of a row's `trace`, without those of other work that had its name before.
+
+        *text* is its `trace_text`, if that has been read already.
+        """
+        text = self.trace_text(trace) if text is None else text
+        try:
+            events = _decode_objects(text[: text.rfind(b"\n") + 1])
+        except ValueError:  # line by line, to pass over what may be, and to name what may not
+            events = list(self.all_events(trace))
+        start, fingerprint = 0, None
+        for at, event in enumerate(events):
             if event["kind"] == "job" and event["fingerprint"] != fingerprint:
-                own, fingerprint = [], event["fingerprint"]
-            own.append(event)
-        return iter(own)
+                start, fingerprint = at, event["fingerprint"]
+        return events[start:]
+
+    def trace_text(self, trace: str | None) -> bytes:
+        """A Path and a file object would cost several times what reading a short trace does."""
+        if trace is None:
+            return b""
+        try:
+            descriptor = os.open(f"{self.path}/{Place.of(trace).trace}", os.O_RDONLY)
+        except FileNotFoundError:
+            return b""
+        try:
+            blocks = []
+            while block := os.read(descriptor, 2**16):
+                blocks.append(block)
+            return b"".join(blocks)
+        finally:
+            os.close(descriptor)
 
     def all_events(self, trace: str | None) -> Iterator[Json]:
         if trace is not None:

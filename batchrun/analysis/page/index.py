@@ -60,7 +60,7 @@ class Index:
         if row.reused_from:
             self._reused.append(len(self._columns["id"]))
         has_ended = outcome != "pending"
-        rules = tuple((verdict.name, verdict.passed) for verdict in row.scores if has_ended)
+        rules = tuple((v.name, v.passed) for v in row.scores) if row.scores and has_ended else ()
         duration = row.duration_s if has_ended and row.attempts else None
         ended = None
         if duration is not None and row.started_at:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from batchrun.analysis.conversation import Passage, story
+from batchrun.analysis.conversation import Passage, passages
 from batchrun.analysis.page.files import Files
 from batchrun.analysis.page.index import outcome_of
 from batchrun.analysis.page.parts import Parts
@@ -46,9 +46,8 @@ class Jobs:
     def add(self, run: StoredRun, row: Result, columns: Json) -> None:
         """*columns* is the row as it was written, with any that this version does not know."""
         fields: Json = {}
-        for name, value in columns.items():
-            if value is not None and name != "scores":
-                _spread(name, value, fields)
+        columns.pop("scores", None)
+        _spread(columns, "", fields)
         for verdict in row.scores:
             for side in ("passed", "score", "expected", "got", "note"):
                 if (value := getattr(verdict, side)) is not None:
@@ -61,10 +60,12 @@ class Jobs:
         if len(self._fields) <= MAX_FIELDS and not fields.keys() <= self._fields.keys():
             self._fields |= dict.fromkeys(fields)
         self._note_facets(fields)
-        for chunk, value in ((self._rows, fields), (self._stories, self._story(run, row))):
-            chunk.append(msgspec.Raw(data := jsontext.encode(value)))
-            self._bytes += len(data)
-        self._note_early(row)
+        flat, story = jsontext.encode(fields), jsontext.encode(self._story(run, row))
+        self._rows.append(msgspec.Raw(flat))
+        self._stories.append(msgspec.Raw(story))
+        self._bytes += len(flat) + len(story)
+        if row.status is not Status.OK or row.passed is False:
+            self._note_early(row)
         if len(self._rows) >= CHUNK_ROWS or self._bytes >= CHUNK_BYTES:
             self._flush()
 
@@ -80,11 +81,10 @@ class Jobs:
 
     def _note_early(self, row: Result) -> None:
         """The table opens on the worst rows, which could each be in another chunk."""
-        if row.status is not Status.OK or row.passed is False:
-            self._seen[outcome := outcome_of(row)] += 1
-            if self._seen[outcome] <= EARLY_ROWS and len(self._rows[-1]) <= self._early_room:
-                self._early[self._count - 1] = self._rows[-1]
-                self._early_room -= len(self._rows[-1])
+        self._seen[outcome := outcome_of(row)] += 1
+        if self._seen[outcome] <= EARLY_ROWS and len(self._rows[-1]) <= self._early_room:
+            self._early[self._count - 1] = self._rows[-1]
+            self._early_room -= len(self._rows[-1])
 
     def _suggestion(self) -> Json | None:
         """The column that the page is first sliced by. It is in the index, to be drawn at once."""
@@ -113,26 +113,33 @@ class Jobs:
     def _story(self, run: StoredRun, row: Result) -> Json:
         files = [self._files.kept(run, path) for path in row.artifacts]
         try:
-            # The row has the ending and the verdicts, as they are now.
-            events = [event for event in run.events(row.trace) if event["kind"] != "end"]
+            events = run.events(row.trace)
         except (UsageError, OSError) as exc:
             problem = Passage("problem", "The trace cannot be read", jsontext.repair_text(str(exc)))
             return {"passages": [problem], "files": files}
-        attached = events[0].get("attached", ()) if events else ()
-        files[:0] = (self._files.attached(run, file) for file in attached)
-        return {"passages": list(story(events, None)), "files": files}
+        if events and "attached" in events[0]:
+            files[:0] = (self._files.attached(run, file) for file in events[0]["attached"])
+        # The row has the ending and the verdicts, as they are now.
+        said = [each for event in events if event["kind"] != "end" for each in passages(event)]
+        return {"passages": said, "files": files}
 
 
-def _spread(name: str, value: Any, fields: Json) -> None:
+def _spread(values: Json, prefix: str, fields: Json) -> None:
     """An object's fields become columns, such as metadata.source.site."""
-    if isinstance(value, str | float):
-        fields[name] = value
-    elif isinstance(value, int):
-        fields[name] = value if abs(value) < 2**53 else str(value)  # a browser would round it
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            _spread(f"{name}.{key}", item, fields)
-    elif value and name in _LISTS:
-        fields[name] = "\n".join(value)
-    elif value or (value is not None and name not in _LISTS):
-        fields[name] = jsontext.as_text(value)
+    for name, value in values.items():
+        if value is None:
+            continue
+        kind = type(value)
+        if kind is str:
+            pass
+        elif kind is int:
+            value = value if -(2**53) < value < 2**53 else str(value)  # a browser would round it
+        elif kind is dict:
+            _spread(value, f"{prefix}{name}.", fields)
+            continue
+        elif kind is list:
+            is_lines = not prefix and name in _LISTS
+            if is_lines and not value:
+                continue
+            value = "\n".join(value) if is_lines else jsontext.as_text(value)
+        fields[prefix + name] = value
