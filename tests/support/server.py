@@ -10,6 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from batchrun.traffic import control
 from tests.support import wire
 from tests.support.wire import Say
 
@@ -82,6 +83,8 @@ class Server:
         self.listing = Raw(body={"data": [{"id": "m"}], "models": [{"name": "m:latest"}]})
         self.shown = Raw(body={"capabilities": ["completion", "vision"]})
         self.requests = []
+        # Apart, since whether a run needs one depends on the order in which replies reach it.
+        self.controls = []
         self.in_flight = self.peak = self.port = 0
         self.mutex = threading.Lock()
         self.tries = Counter()
@@ -96,6 +99,14 @@ class Server:
     @property
     def prompts(self):
         return [request.prompt for request in self.requests]
+
+    def act_on(self, request):
+        try:
+            return self.script(request)
+        except (LookupError, ValueError, AttributeError):
+            if request.prompt != control.PROMPT:
+                raise
+            return Say("OK")  # the script knows only its own jobs' prompts
 
     def start(self):
         self.stopped = threading.Event()
@@ -147,11 +158,11 @@ class _Handler(BaseHTTPRequestHandler):
             key = str(request.prompt), len(request.messages)
             owner.tries[key] += 1
             request.tries = owner.tries[key]
-            owner.requests.append(request)
+            (owner.controls if request.prompt == control.PROMPT else owner.requests).append(request)
             owner.in_flight += 1
             owner.peak = max(owner.peak, owner.in_flight)
         try:
-            action = owner.script(request)
+            action = owner.act_on(request)
             owner.stopped.wait(getattr(action, "delay", 0))
         finally:
             with owner.mutex:

@@ -2,7 +2,6 @@
 
 import pytest
 
-from batchrun.traffic.control import PROMPT
 from tests.support.helpers import column, manifest_of, numbered
 from tests.support.server import RESET, Raw, Unfinished, steps
 from tests.support.wire import Say, call
@@ -134,7 +133,7 @@ def test_a_control_has_none_of_the_failed_jobs_own_settings(run, server, own, is
         run(jobs, out="out", limit=1)
     done = run(jobs, out="out", resume=True, concurrency=1)
     assert column(done.results(), "reason") == [None, "bad_request"]
-    assert server.prompts == ["a", "b", PROMPT]
+    assert (server.prompts, len(server.controls)) == (["a", "b"], 1)
     assert [e["error"] for e in done.trace("b") if e["kind"] == "control"] == [None]
     assert manifest_of()["spent"]["tokens"] == sum(
         row["input_tokens"] + row["output_tokens"] for row in done.results()
@@ -154,4 +153,4 @@ def test_errors_in_streams_are_tried_no_more_than_retries_allows(run, server, is
     broken = Unfinished(Say("half"), {"error": {"message": "upstream broke"}})
     server.script = steps(broken) if is_shared else only_for_bad(broken)
     run([f"bad{number}" for number in range(6)], retries=1, outage_timeout=2)
-    assert max(r.tries for r in server.requests if r.prompt != PROMPT) <= 2
+    assert max(r.tries for r in server.requests) <= 2
