@@ -35,7 +35,8 @@ def night(server, run):
         {"id": "slow", "prompt": "slow", "model": "anthropic:other"},
         {"id": MARKUP + ESCAPES, "prompt": MARKUP + ESCAPES, "team": ESCAPES},
     ]
-    return run(jobs, out="night", price="1,2", num_ctx=1000).path
+    # One at a time, or the refusal may be the last reply, and its job pay for a control.
+    return run(jobs, out="night", price="1,2", num_ctx=1000, concurrency=1).path
 
 
 @pytest.fixture

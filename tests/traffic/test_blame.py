@@ -145,7 +145,7 @@ def test_a_server_that_refuses_every_tool_result_is_found_out_by_a_control(run, 
     server.script = steps(call("list_files"), NO)
     summary = run(numbered(12), model=model).summary
     assert (summary["stop_reason"], summary["failed"]) == ("unsupported", 0)
-    assert server.requests[-1].results == ["Done."]
+    assert server.controls[-1].results == ["Done."]
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
