@@ -17,6 +17,16 @@ _VARYING = re.compile(
     r"|(?<![\w-])[\w-]*\d[\w-]*(?:[.,:]\d[\w-]*)*",
     re.IGNORECASE | re.ASCII,
 )
+# What test runners and make print last: counts, rulers and hints, which are alike for any cause.
+_is_sign_off = re.compile(
+    r"[\W\d_]*$|\W*(?:\d+ (?:failed|passed|errors?|failing|passing)\b|Ran \d+ tests? in "
+    r"|FAILED \(|FAIL(?:\t|$)|(?:Tests?(?: Suites| Files)?|Snapshots|Time|test result):"
+    r"|Interrupted: \d|stopping after \d|exit status \d|make(?:\[\d+\])?: |npm (?:ERR!|error)"
+    r"|error: test failed|note: |Node\.js v\d)"
+).match
+_names_a_fault = re.compile(r"(?:error|exception)\b|\b(?:assert|fail|panic)", re.IGNORECASE).search
+_COLOUR = re.compile("\x1b\\[[0-9;]*m")
+_LAST_LINES = 20
 
 
 class Cause(msgspec.Struct):
@@ -51,6 +61,13 @@ class Causes:
             {"reason": c.reason, name: c.text, "count": c.count, "example": c.example}
             for c in sorted(self.found.values(), key=lambda cause: -cause.count)[:limit]
         ]
+
+
+def telling_line(output: str) -> str:
+    """The last line of a check's output that names a fault, or else that says anything."""
+    last = map(str.strip, _COLOUR.sub("", output).splitlines()[: -_LAST_LINES - 1 : -1])
+    lines = [line for line in last if not _is_sign_off(line)]
+    return next(filter(_names_a_fault, lines), lines[0] if lines else "")
 
 
 def _split(text: str) -> tuple[list[str], list[str]]:

@@ -10,10 +10,10 @@ from batchrun.analysis.pairing import Keys, Pairing
 from batchrun.analysis.statistics import Group, latency
 from batchrun.core import jsontext
 from batchrun.core.messages import Json
-from batchrun.core.result import Result, Status
+from batchrun.core.result import Reason, Result, Status
 from batchrun.store.reader import StoredRun, decode_row, read_lines, row_at
 
-KINDS = ("regressions", "fixes", "changed", "new", "missing", "not_compared")
+KINDS = ("regressions", "fixes", "changed", "new", "missing", "not_compared", "undecided")
 EXAMPLES = 10
 
 
@@ -23,6 +23,7 @@ class _Seen(msgspec.Struct, gc=False):
     id: str
     offset: int
     status: Status
+    reason: str | None
     passed: bool | None
     answer: int
 
@@ -30,7 +31,7 @@ class _Seen(msgspec.Struct, gc=False):
 def compare(old: StoredRun, new: StoredRun) -> Json:
     """Ids under each of KINDS, details of the first few, and the change in the totals."""
     ids: dict[str, list[str]] = {kind: [] for kind in KINDS}
-    examples: dict[str, list[Json]] = {kind: [] for kind in KINDS[:3]}
+    examples: dict[str, list[Json]] = {kind: [] for kind in (*KINDS[:3], "undecided")}
     before, after = Group(), Group()
     unchanged = 0
     old_key, new_key = _row_keys(old, new)
@@ -38,7 +39,9 @@ def compare(old: StoredRun, new: StoredRun) -> Json:
         seen = {}
         for offset, row in read_lines(file, decode_row):
             before.add(row)
-            seen[old_key(row)] = _Seen(row.id, offset, row.status, row.passed, _answer(row))
+            seen[old_key(row)] = _Seen(
+                row.id, offset, row.status, row.reason, row.passed, _answer(row)
+            )
         for row in new.rows():
             after.add(row)
             earlier = seen.pop(new_key(row), None)
@@ -46,6 +49,9 @@ def compare(old: StoredRun, new: StoredRun) -> Json:
                 unchanged += 1
                 continue
             ids[kind].append(row.id)
+            # It stays a regression or a fix as well, since programs have been promised that.
+            if earlier and kind in KINDS[:2] and Reason.CHECK_ERROR in (earlier.reason, row.reason):
+                ids[kind := "undecided"].append(row.id)
             if earlier and kind in examples and len(examples[kind]) < EXAMPLES:
                 was = row_at(file, earlier.offset)
                 sides = {"old_id": was.id, "old": _brief(was), "new": _brief(row)}
@@ -96,11 +102,11 @@ def _change(old: _Seen | None, new: Result) -> str | None:
         return "new"
     if Status.PENDING in (old.status, new.status):
         return "not_compared"
-    status, passed = (old.status, new.status), (old.passed, new.passed)
-    if status == (Status.OK, Status.FAILED) or passed == (True, False):
-        return "regressions"
-    if status == (Status.FAILED, Status.OK) or passed == (False, True):
-        return "fixes"
+    # The verdict goes first: under check_always, a job can fail and yet pass.
+    if None not in (old.passed, new.passed) and old.passed != new.passed:
+        return "fixes" if new.passed else "regressions"
+    if old.status != new.status and not (old.passed and new.passed):
+        return "fixes" if new.status is Status.OK else "regressions"
     return "changed" if new.status is Status.OK and old.answer != _answer(new) else None
 
 

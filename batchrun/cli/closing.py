@@ -17,7 +17,7 @@ from batchrun.cli.invoke import carry_out
 from batchrun.cli.resuming import program
 from batchrun.cli.streams import OutputError
 from batchrun.core import jsontext
-from batchrun.core.result import Tally
+from batchrun.core.result import Reason, Tally
 from batchrun.runner.invocation import Invocation
 from batchrun.settings.declarations import Settings
 from batchrun.store.folder import RESULTS
@@ -94,6 +94,8 @@ def _closing_lines(ending: "Ending") -> list[str]:
     facts = [f"{tally.ok:,} ok", f"{tally.failed:,} failed"]
     facts += [f"{tally.pending:,} pending"] if tally.pending else []
     facts += [f"{tally.passed:,} of {tally.checked:,} passed"] if tally.checked else []
+    undecided = tally.reasons.get(Reason.CHECK_ERROR)
+    facts += [f"{undecided:,} undecided"] if undecided else []
     facts += [f"{tally.warned:,} with warnings"] if tally.warned else []
     if not ending.is_idle:
         facts += [f"{tally.tokens:,} tokens"] if tally.tokens else []

@@ -18,6 +18,7 @@ from batchrun.store.reader import StoredRun
 _TITLES = {
     "regressions": ("Regressions", "red"),
     "fixes": ("Fixes", "green"),
+    "undecided": ("Undecided in one run, so neither better nor worse", "yellow"),
     "changed": ("Changed answers", "yellow"),
     "new": ("New jobs", "bold"),
     "missing": ("Missing jobs", "bold"),
@@ -46,13 +47,21 @@ def command(
     else:
         _print(changes)
     if fail_on_regression and changes["regressions"]:
+        if not set(changes["regressions"]).isdisjoint(changes["undecided"]):
+            terminal.say("--fail-on-regression also counts a job that is now undecided.")
         raise typer.Exit(Exit.OUTSIDE_LIMITS)
 
 
 def _print(changes: Json) -> None:
+    undecided = set(changes["undecided"])
+    changes = changes | {
+        kind: [job for job in changes[kind] if job not in undecided]
+        for kind in ("regressions", "fixes")
+    }
     for side in ("old", "new"):
         terminal.out("{}  {path} ({state})".format(side, **changes[f"{side}_run"]))
-    counts = [f"{len(changes[kind]):,} {kind.replace('_', ' ')}" for kind in _TITLES]
+    kinds = (kind for kind in _TITLES if undecided or kind != "undecided")
+    counts = [f"{len(changes[kind]):,} {kind.replace('_', ' ')}" for kind in kinds]
     terminal.out(f"{', '.join(counts)}, {changes['unchanged']:,} unchanged\n")
     totals = (
         ("cost", changes["cost_usd"], wording.dollars),
@@ -83,8 +92,7 @@ def _example(example: Json) -> str:
         lines[0] += f" (was {jsontext.shorten(example['old_id'], 100)})"
     for side in ("old", "new"):
         row = example[side]
-        verdict = (
-            row["reason"] or {True: "passed", False: "did not pass", None: "ok"}[row["passed"]]
-        )
+        verdict = row["reason"] or ("ok" if row["passed"] is None else "did not pass")
+        verdict = "passed" if row["passed"] else verdict
         lines.append(f"    {side}, {verdict}: {row['output'] or ''}")
     return "\n".join(lines)

@@ -27,7 +27,7 @@ def command(
     """Counts, reasons, pass rate by rule and variant, tokens, cost and latency."""
     from batchrun.analysis.summary import summarize
 
-    summary = summarize(StoredRun(run), by)
+    summary = summarize(StoredRun(run), by, counts_undecided=as_json)
     if as_json:
         terminal.out_json(summary)
         return
@@ -49,9 +49,8 @@ def _headlines(s: Json) -> Iterator[tuple[str, str]]:
     if s["checked"]:
         rate = f"{percent(s['pass_rate'])}, standard error {percent(s['standard_error'])}"
         yield "passed", f"{s['passed']:,} of {s['checked']:,} ({rate})"
-    if (undecided := s["undecided"]) and s["checked"] >= undecided:
-        rest = f"; of the rest, {percent(_decided_rate(s))} passed" * (s["checked"] > undecided)
-        yield "", f"a rule could not decide on {undecided:,} of these{rest}"
+    if undecided := s["undecided"]:
+        yield "", f"a rule could not decide on {undecided:,}, which no rate here includes"
     if s["per_job"]:
         yield "", ", ".join(f"pass@{k} {percent(share)}" for k, share in s["pass_at_k"].items())
     if s["rules"]:
@@ -120,7 +119,7 @@ def _groups(groups: Json, is_in_order: bool = False) -> str:
         {
             "": name,
             **{column: count(g[column]) for column in ("jobs", "ok", "failed")},
-            "passed": percent(_decided_rate(g)),
+            "passed": percent(g["pass_rate"]),
             "score": fraction(g["mean_score"]) if g["rules"] else None,
             "undecided": g["undecided"] or None,
             "tokens": count((g["input_tokens"] or 0) + (g["output_tokens"] or 0)),
@@ -129,11 +128,6 @@ def _groups(groups: Json, is_in_order: bool = False) -> str:
         }
         for name, g in ranked
     )
-
-
-def _decided_rate(figures: Json) -> float | None:
-    decided = figures["checked"] - figures["undecided"]
-    return figures["passed"] / decided if decided > 0 else None
 
 
 def _rules(s: Json) -> str:

@@ -71,7 +71,7 @@ def reader(monkeypatch):
 
 def test_the_verdict_comes_first_and_the_figures_follow_the_slice(night, reader):
     reader.open("report", night)
-    assert reader.page.title() == "jobs: 1 of 6 passed, 2 failed, 1 did not pass, 2 not scored"
+    assert reader.page.title() == "jobs: 1 passed, 2 failed, 1 did not pass, 2 not scored"
     assert reader.tiles.items() >= {"Ran": "6", "Failed": "2", "Pass rate": "50.0%"}.items()
     assert reader.ids[:4] == ["spin", "refused", "miss", "007"]
 
@@ -163,15 +163,47 @@ def test_a_job_explains_its_verdict_and_undecided_is_no_miss(server, run, reader
         {"id": "fine", "prompt": "p", "expect": "p"},
     ]
     reader.open("report", run(jobs).path)
-    assert reader.texts("h1") == ["1 of 3 passed, 1 undecided, 1 did not pass"]
+    assert reader.texts("h1") == ["1 passed, 1 undecided, 1 did not pass"]
     expected = {"Failed": "0", "Did not pass": "1", "Undecided": "1", "Pass rate": "50.0%"}
     assert reader.tiles.items() >= expected.items()
+    assert "expect_number, check too low" in reader.texts("#causes a")
     reader.click("#rules tr:has-text('check') a")
     assert reader.ids == ["sum"]
     reader.click("#jobs td.id a")
     said = dict(zip(reader.texts("#verdict dt"), reader.texts("#verdict dd"), strict=True))
     assert said["Output"].strip() == "too low"
     assert reader.texts(".rule:has-text('expect_number') dd")[:2] == ["17", "16"]
+
+
+def test_warnings_a_checks_last_words_and_a_pass_at_a_limit(grown, reader):
+    def checked(note, got="exit 1", **fields):
+        check = {"name": "check", "passed": note is None, "got": got, "note": note}
+        return {"passed": note is None, "scores": [check], **fields}
+
+    rows = [
+        checked(None),
+        checked(None, status="failed", reason="step_limit", warnings=["Cut at 9.", "Slow."]),
+        checked(
+            "FAILED t.py::test_a - assert 1 == 2\n= 1 failed in 0.1s =", warnings=["Cut at 7."]
+        ),
+        checked("\x1b[31mFAILED\x1b[0m t.py::test_a - assert 5 == 2\n1 failed, 2 passed in 3s"),
+        checked("ERROR: test_b\nKeyError: 'b'\n\n-----\nRan 1 test in 0.0s\n\nFAILED (errors=1)"),
+        checked("collecting", got="stopped: timeout"),
+        checked(""),
+    ]
+    reader.open("report", grown(len(rows), rows.__getitem__))
+    assert reader.texts("h1") == ["2 of 7 passed (1 at a limit), 5 did not pass"]
+    assert "2 of 7 scored" in reader.texts(".tile span") and reader.tiles["Failed"] == "0"
+    assert reader.ids[-2:] == ["j0", "j1"]
+    assert reader.texts("#causes li") == [
+        "2check FAILED t.py::test_a - assert … == 2",
+        "1check KeyError: 'b'",
+        "1check stopped: timeout",
+        "1check did not pass",
+    ]
+    assert reader.texts("#warnings li") == ["2Cut at ….", "1Slow."]
+    reader.click("#warnings a:text('Slow.')")
+    assert (reader.ids, reader.texts("#warnings li")) == (["j1"], ["1Cut at ….", "1Slow."])
 
 
 def test_a_night_of_misses_is_not_called_ok(run):
@@ -323,3 +355,6 @@ def test_a_patch_is_shown_as_a_diff(server, run, reader):
     job = {"id": "a", "prompt": "mend", "tools": ["write_file"], "from_repo": "repo"}
     reader.open("report", run([job]).path, at="#job=a")
     assert (reader.texts("del"), reader.texts("ins")) == (["--- old\n"], [f"+{MARKUP}\n"])
+    reader.key("Escape")
+    assert reader.table("#patches") == [["under 10 lines", "", "1", "-"]]
+    assert reader.table("#jobs")[0][3] == "+1 \u22121 in 1 file"

@@ -67,7 +67,22 @@ def test_each_rule_has_its_figures_and_an_undecided_one_is_no_miss(folder_of):
     assert (summary["mean_score"], summary["undecided"]) == (1.75 / 3, 1)
     lines = lines_of(cli("summary", folder).stdout)
     assert "style 1 of 2 50.0% 0.750 1" in lines
-    assert "a rule could not decide on 1 of these; of the rest, 33.3% passed" in lines
+    assert "passed 1 of 3 (33.3%, standard error 33.3%)" in lines
+    assert "a rule could not decide on 1, which no rate here includes" in lines
+    assert cli_json("compare", folder)["groups"][0]["pass_rate"] == 1 / 3
+    assert summary["pass_rate"] == 1 / 4  # as released
+
+
+def test_diff_sets_undecided_jobs_apart_and_puts_the_verdict_before_a_limit(grown):
+    good, bad, unsure = (scored(verdict("check", passed)) for passed in (True, False, None))
+    at_a_limit = good | {"status": "failed", "reason": "step_limit"}
+    pairs = [(good, unsure), (unsure, good), (bad, at_a_limit), (good, at_a_limit)]
+    old, new = (grown(4, lambda n, at=at: pairs[n][at], f"night{at}") for at in (0, 1))
+    changes = cli_json("diff", old, new)
+    assert (changes["undecided"], changes["unchanged"]) == (["j0", "j1"], 1)
+    assert (changes["regressions"], changes["fixes"]) == (["j0"], ["j1", "j2"])  # as released
+    done = cli("diff", old, new, "--fail-on-regression", expect=1)
+    assert "0 regressions, 1 fixes, 2 undecided" in done.stdout and "now undecided" in done.stderr
 
 
 def test_variants_are_shown_apart_and_are_not_samples(folder_of):

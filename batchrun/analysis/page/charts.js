@@ -4,7 +4,7 @@ const BINS = 30;
 
 /** @param {number[]} counts of each outcome */
 function outcomeBar(counts) {
-  const present = [PASSED, OK, MISSED, UNDECIDED, FAILED, PENDING].filter((outcome) => counts[outcome]);
+  const present = BEST_FIRST.filter((outcome) => counts[outcome]);
   const label = present.map((outcome) => `${count(counts[outcome])} ${OUTCOMES[outcome]}`).join(", ");
   const pieces = present.map((outcome) => h(`i.${tone(outcome)}`, { style: `flex: ${counts[outcome]}` }));
   return h("div.stack", { role: "img", "aria-label": label || "no jobs", title: label }, pieces);

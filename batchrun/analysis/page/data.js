@@ -3,6 +3,7 @@
 /** @type {Index} */
 const index = JSON.parse(/** @type {string} */ (byId("part-index").textContent));
 const everyRow = index.id.map((_, row) => row);
+const patches = new Map(index.patches.map(([row, files, added, removed]) => [row, { files, added, removed, lines: added + removed }]));
 /** @type {Map<string, Promise<any>>} */
 const remembered = new Map();
 

@@ -1,15 +1,20 @@
 """A job's kept and attached files: as text, as a part of the page, or the reason for neither."""
 
 import base64
+import contextlib
 import hashlib
+from collections import Counter
 from pathlib import Path
+from typing import BinaryIO
 
 from batchrun.analysis.page.parts import Parts
 from batchrun.core.messages import Json
+from batchrun.core.result import Result
 from batchrun.store.reader import StoredRun
 
 MAX_FILE_BYTES = 5 * 2**20
 MAX_MEDIA_BYTES = 256 * 2**20
+_PATCH = "changes.patch"
 _SIGNATURES = {
     b"\x89PNG": "image/png",
     b"\xff\xd8\xff": "image/jpeg",
@@ -65,11 +70,30 @@ class Files:
         return {"type": kind, "part": part}
 
 
-def _read(path: Path, within: Path | None = None) -> bytes | None:
-    try:
-        if not path.is_file() or (within and not path.resolve().is_relative_to(within)):
-            return None
-        with path.open("rb") as file:
-            return file.read(MAX_FILE_BYTES + 1)
-    except (OSError, ValueError):
+def patch_size(run: StoredRun, row: Result) -> tuple[int, int, int] | None:
+    """How many files the job's patch changes, and how many lines it adds and removes."""
+    name = next((path for path in row.artifacts if path.split("/", 2)[-1] == _PATCH), None)
+    if name is None or not (file := _open(run.path / name, within=run.path)):
         return None
+    files, is_in_hunk, marks = 0, False, Counter[bytes]()
+    with file:
+        for line in file:
+            if line.startswith(b"diff "):
+                files, is_in_hunk = files + 1, False
+            elif is_in_hunk := is_in_hunk or line.startswith(b"@@"):
+                marks[line[:1]] += 1
+    return files, marks[b"+"], marks[b"-"]
+
+
+def _read(path: Path, within: Path | None = None) -> bytes | None:
+    if file := _open(path, within):
+        with file, contextlib.suppress(OSError):
+            return file.read(MAX_FILE_BYTES + 1)
+    return None
+
+
+def _open(path: Path, within: Path | None) -> BinaryIO | None:
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_file() and (not within or path.resolve().is_relative_to(within)):
+            return path.open("rb")
+    return None

@@ -6,8 +6,9 @@ from datetime import datetime
 from typing import Any
 
 from batchrun.analysis import wording
-from batchrun.analysis.causes import Causes
+from batchrun.analysis.causes import Causes, telling_line
 from batchrun.analysis.compare import names_of
+from batchrun.analysis.page.files import patch_size
 from batchrun.analysis.pairing import Key, Pairing
 from batchrun.analysis.statistics import score_of
 from batchrun.core.messages import Json
@@ -15,7 +16,7 @@ from batchrun.core.result import Reason, Result, Status
 from batchrun.store.reader import StoredRun
 
 # What needs attention comes first. The script has the same list.
-OUTCOMES = ("failed", "undecided", "did not pass", "pending", "passed", "ok")
+OUTCOMES = ("failed", "undecided", "did not pass", "pending", "passed at a limit", "passed", "ok")
 _COLUMNS = ("id", "job", "group", "outcome", "cause", "verdict", "rules")
 _MEASURES = ("cost_usd", "tokens", "duration_s", "ended")
 
@@ -23,6 +24,8 @@ _MEASURES = ("cost_usd", "tokens", "duration_s", "ended")
 def outcome_of(row: Result) -> str:
     if row.status is Status.OK:
         return {True: "passed", False: "did not pass", None: "ok"}[row.passed]
+    if row.passed:  # under check_always
+        return "passed at a limit"
     return "undecided" if row.reason == Reason.CHECK_ERROR else row.status.value
 
 
@@ -38,7 +41,10 @@ class Index:
         self._groups: dict[tuple[int, str | None], int] = {}
         self._first_index: dict[int, int] = {}
         self._rules: dict[tuple[tuple[str, bool | None], ...], int] = {}
-        self._causes = Causes()
+        self._causes, self._warnings = Causes(), Causes()
+        self._warned: dict[int, list[int]] = defaultdict(list)
+        self._patches: list[tuple[int, ...]] = []
+        self._scored: Counter[int] = Counter()
         self._counts: dict[int, Counter[str]] = defaultdict(Counter)
         self._models: dict[str | None, None] = {}
         self._verdicts: dict[int, bool | None] = {}
@@ -53,12 +59,13 @@ class Index:
         self._counts[run][outcome := outcome_of(row)] += 1
         self._models[row.model] = None
         if (score := score_of(row)) is not None:
+            self._scored[run] += 1
             # Among its samples, or from run to run while the job stayed the same.
             for alike in ((job, group), (job, row.variant, row.fingerprint, row.score_key)):
                 if self._verdicts.setdefault(hash(alike), row.passed) != row.passed:
                     self._unsteady.add(job)
-        if row.reused_from:
-            self._reused.append(len(self._columns["id"]))
+        if row.reused_from or row.warnings or row.artifacts:
+            self._note_rare(self._runs[run], row, at=len(self._columns["id"]))
         has_ended = outcome != "pending"
         rules = tuple((v.name, v.passed) for v in row.scores) if row.scores and has_ended else ()
         duration = row.duration_s if has_ended and row.attempts else None
@@ -83,14 +90,27 @@ class Index:
         for column, value in zip(self._columns.values(), values, strict=True):
             column.append(value)
 
+    def _note_rare(self, run: StoredRun, row: Result, at: int) -> None:
+        """What only some rows have is listed by row, and is no column."""
+        if row.reused_from:
+            self._reused.append(at)
+        for number in {self._warnings.add(None, text, row.id).number for text in row.warnings}:
+            self._warned[number].append(at)
+        if size := patch_size(run, row):
+            self._patches.append((at, *size))
+
     def _cause(self, row: Result, outcome: str) -> int:
-        if row.status is Status.FAILED:
+        if outcome in ("failed", "undecided"):
             return self._causes.add(row.reason, row.error or "", row.id).number
-        if outcome == "did not pass":
-            # The names are the reason, where a digit does not make two rules one.
-            rules = ", ".join(verdict.name for verdict in row.scores if not verdict.passed)
-            return self._causes.add(rules or "expect or check", "", row.id).number
-        return -1
+        if outcome != "did not pass":
+            return -1
+        missed = {verdict.name: verdict for verdict in row.scores if not verdict.passed}
+        text = ""
+        if check := missed.get("check"):
+            got = check.got or ""
+            text = got if got.startswith("stopped") else telling_line(check.note or "")
+        # The names are the reason, where a digit does not make two rules one.
+        return self._causes.add(", ".join(missed) or "expect or check", text, row.id).number
 
     def _without_row(self, run: int) -> int:
         return max(0, self._runs[run].manifest.jobs - self._counts[run].total())
@@ -104,6 +124,11 @@ class Index:
             **self._columns,
             "jobs": len(self._jobs),
             "reused": self._reused,
+            "patches": self._patches,
+            "warnings": [
+                {"text": warning.text, "rows": self._warned[warning.number]}
+                for warning in self._warnings.found.values()
+            ],
             "unsteady": sorted(self._unsteady),
             "groups": [{"run": run, "variant": variant} for (run, variant), _ in groups],
             "runs": [
@@ -130,20 +155,24 @@ class Index:
         worst = next((outcome for outcome in OUTCOMES if counts[outcome]), "pending")
         return {
             "name": manifest.source,
-            "verdict": ("" if is_alone else "Last run: ") + _verdict(counts),
+            "verdict": ("" if is_alone else "Last run: ") + _verdict(counts, self._scored[last]),
             "tone": worst.replace(" ", "-"),
             "facts": list(filter(None, facts)),
             "notices": _notices(self._runs[last], self._states[last]),
         }
 
 
-def _verdict(counts: Counter[str]) -> str:
+def _verdict(counts: Counter[str], scored: int) -> str:
     if not (total := counts.total()):
         return "No job has ended"
-    good = "passed" if counts["passed"] or counts["did not pass"] else "ok"
-    names = {"ok": "not scored"}
-    rest = [f"{counts[o]:,} {names.get(o, o)}" for o in OUTCOMES if counts[o] and o != good]
-    return ", ".join([f"{counts[good]:,} of {total:,} {good}", *rest])
+    good = "passed" if scored else "ok"
+    at_a_limit = counts["passed at a limit"]
+    # A fraction reads as the pass rate, so it is given only where it is that.
+    of_all = f" of {total:,}" if scored in (0, total) else ""
+    lead = f"{counts[good] + at_a_limit:,}{of_all} {good}"
+    lead += f" ({at_a_limit:,} at a limit)" if at_a_limit else ""
+    others = (o for o in OUTCOMES if counts[o] and not o.startswith(good))
+    return ", ".join([lead, *(f"{counts[o]:,} {'not scored' if o == 'ok' else o}" for o in others)])
 
 
 def _notices(run: StoredRun, state: str) -> list[str]:

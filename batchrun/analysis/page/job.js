@@ -72,7 +72,7 @@ function verdictCard(row, fields) {
     rules, !rules.length && index.outcome[row] === OK && h("p.soft", {}, "It ended with an answer, which no rule has checked."),
     said("Warnings", fields.warnings, "did-not-pass"),
     fields.reused_from != null && h("p.soft", {}, `The answer was reused from run ${fields.reused_from}, at no cost.`),
-    said(index.outcome[row] === FAILED ? "Text so far" : "Answer", fields.output));
+    said([FAILED, AT_A_LIMIT].includes(index.outcome[row]) ? "Text so far" : "Answer", fields.output));
 }
 
 /** @param {number} row

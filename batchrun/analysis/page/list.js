@@ -7,7 +7,7 @@ async function jobTable(rows) {
   const sorted = sort.replace(/^-/, "");
   const measures = /** @type {const} */ ([["tokens", "Tokens", count], ["cost_usd", "Cost", dollars], ["duration_s", "Time", seconds]])
     .filter(([name]) => index[name].some((value) => value !== null));
-  const usual = ["id", "outcome", "answer", ...measures.map(([name]) => name)];
+  const usual = ["id", "outcome", "answer", "patch", "patch_lines", ...measures.map(([name]) => name)];
   const extras = [...new Set([index.runs.length > 1 && "run", asked("by"), sorted])].flatMap((name) => (name && !usual.includes(name) && !name.endsWith(".mistake") ? [name] : []));
   const heading = (/** @type {string} */ name, /** @type {string} */ text, kind = "") => {
     const [first, second] = kind === ".number" ? [`-${name}`, name] : [name, `-${name}`];
@@ -24,11 +24,20 @@ async function jobTable(rows) {
       h("td.outcome", {}, rowBadge(row), isFirst && unsteady.has(index.job[row]) && [" ", h("span.badge.unsteady", {}, "unsteady")]),
       h("td.text", {}, expected && h("span.soft", {}, `expected ${shorten(expected, 40)} · `), shorten(fields.error ?? fields.output, 300)),
       extras.map((name) => h("td.extra", {}, shorten(QUICK.get(name)?.(row) ?? fields[name], 100))),
+      patches.size > 0 && h("td.number", {}, patchSize(row)),
       measures.map(([name, , format]) => h("td.number", {}, format(index[name][row]))));
   });
   const head = h("tr", {}, heading("id", "Id"), heading("outcome", "Outcome"), heading("answer", "Answer or error"),
-    extras.map((name) => heading(name, name)), measures.map(([name, text]) => heading(name, text, ".number")));
+    extras.map((name) => heading(name, name)), patches.size > 0 && heading("patch_lines", "Patch", ".number"),
+    measures.map(([name, text]) => heading(name, text, ".number")));
   return rows.length > 0 && [h("div.scroll", {}, h("table", { id: "jobs" }, h("thead", {}, head), h("tbody", {}, await Promise.all(lines)))), pager];
+}
+
+/** @param {number} row */
+function patchSize(row) {
+  const patch = patches.get(row);
+  if (!patch) return "-";
+  return patch.files ? `+${count(patch.added)} −${count(patch.removed)} in ${several(patch.files, "file")}` : "empty";
 }
 
 function sortMenu() {

@@ -40,7 +40,7 @@ function headlines(rows, f) {
       tile("Median time", seconds(percentile(f.durations, 50)), `95% within ${seconds(percentile(f.durations, 95))}`)),
     outcomeBar(counts),
     h("p.legend", {},
-      [PASSED, OK, MISSED, UNDECIDED, FAILED, PENDING].map((outcome) => counts[outcome] > 0 &&
+      BEST_FIRST.map((outcome) => counts[outcome] > 0 &&
         h(`span.dot.${tone(outcome)}`, {}, link({ "is.outcome": OUTCOMES[outcome] }, `${count(counts[outcome])} ${OUTCOMES[outcome]}`))),
       shaky > 0 && link({ "is.steadiness": "unsteady" }, h("span.badge.unsteady", {}, several(shaky, "unsteady job"))),
       absent > 0 && h("span.soft", {}, `Of the pending, ${count(absent)} cannot be listed: they have no row yet.`)));
@@ -52,18 +52,48 @@ function mistakesOf(rule) {
   return index.fields.includes(`scores.${rule}.mistake`) ? { by: `scores.${rule}.mistake` } : {};
 }
 
+/** Groups of rows, the largest first, each over a bar of its size.
+ * @template K @param {string} id @param {string} title @param {[K, number[]][]} groups
+ * @param {(key: K, rows: number[]) => [outcome: number, label: Child]} describe */
+function rankingCard(id, title, groups, describe) {
+  const { shown, pager } = paged(groups.sort((a, b) => b[1].length - a[1].length), `page.${id}`, 6);
+  const items = shown.map(([key, own]) => {
+    const [outcome, label] = describe(key, own);
+    const share = (100 * own.length) / groups[0][1].length;
+    return h(`li.${tone(outcome)}`, { style: `--share: ${share}%` }, h("b.number", {}, count(own.length)), h("div", {}, label));
+  });
+  return groups.length > 0 && card(id, title, null, h("ol.causes", {}, items), pager);
+}
+
 /** @param {number[]} rows */
 function causesCard(rows) {
-  const causes = [...grouped(rows.filter((row) => index.cause[row] >= 0), (row) => index.cause[row])];
-  const { shown, pager } = paged(causes.sort((a, b) => b[1].length - a[1].length), "page.causes", 6);
-  const items = shown.map(([cause, own]) => {
-    const { reason, text } = index.causes[cause];
-    const outcome = index.outcome[own[0]];
-    const share = (100 * own.length) / causes[0][1].length;
-    return h(`li.${tone(outcome)}`, { style: `--share: ${share}%` }, h("b.number", {}, count(own.length)), h("div", {},
-      link({ "is.cause": causeName(cause), ...mistakesOf(reason) }, [badge(outcome, reason), " ", outcome === MISSED ? "did not pass" : text])));
+  const causes = grouped(rows.filter((row) => index.cause[row] >= 0), (row) => index.cause[row]);
+  return rankingCard("causes", "What went wrong", [...causes], (cause, [row]) => {
+    const [{ reason, text }, outcome] = [index.causes[cause], index.outcome[row]];
+    const label = [badge(outcome, reason), " ", text || (outcome === MISSED && "did not pass")];
+    return [outcome, link({ "is.cause": causeName(cause), ...mistakesOf(reason) }, label)];
   });
-  return causes.length > 0 && card("causes", "What went wrong", null, h("ol.causes", {}, items), pager);
+}
+
+/** @param {number[]} rows */
+function warningsCard(rows) {
+  const inSlice = new Set(index.warnings.length ? rows : []);
+  /** @type {[string, number[]][]} */
+  const groups = index.warnings.map((warning) => [warning.text, warning.rows.filter((row) => inSlice.has(row))]);
+  return rankingCard("warnings", "Warnings", groups.filter(([, own]) => own.length), (text) => [MISSED, link({ "is.warning": text }, text)]);
+}
+
+/** @param {number[]} rows */
+async function patchesCard(rows) {
+  if (!patches.size) return null;
+  const values = await labels("patch");
+  const groups = grouped(rows, (row) => values[row]);
+  const lines = PATCH_SIZES.filter((size) => groups.has(size)).map((size) => {
+    const own = groups.get(size) ?? [];
+    const f = figuresOf(own);
+    return [link({ "is.patch": size }, size), outcomeBar(f.counts), count(own.length), percent(f.rate)];
+  });
+  return lines.length > 0 && card("patches", "Patches", null, table(["Size", "Outcomes", "#Rows", "#Passed"], lines));
 }
 
 /** @param {number[]} rows @param {Figures} whole */
@@ -114,6 +144,7 @@ async function overview(rows) {
     headlines(rows, figures),
     isOneRun && comparison,
     h("div.wide.grid", {}, causesCard(rows), await slicesCard(rows, figures)),
+    h("div.wide.grid", {}, warningsCard(rows), await patchesCard(rows)),
     h("div.grid", {}, rulesCard(rows),
       isOneRun && card("ended", "When jobs ended", null, histogram(rows, index.ended, false)),
       card("durations", "How long they took", null, histogram(rows, index.duration_s, true))),

@@ -1,6 +1,7 @@
 // Which rows the address asks for, and in what order. Every row counts, and all of its text.
 
 const MAX_NUMBERS = 30;
+const PATCH_SIZES = ["nothing changed", "under 10 lines", "10 to 99 lines", "100 to 999 lines", "1,000 lines or more"];
 // Digests and times would match a search for almost any number.
 const NOT_SEARCHED = /^(run_id|fingerprint|request_key|score_key|started_at|trace|reused_from)$|\.mistake$/;
 const [unsteady, reused] = [new Set(index.unsteady), new Set(index.reused)];
@@ -17,6 +18,11 @@ const QUICK = new Map(Object.entries(/** @type {Record<string, (row: number) => 
   tokens: (row) => index.tokens[row],
   cost_usd: (row) => index.cost_usd[row],
   duration_s: (row) => index.duration_s[row],
+  patch_lines: (row) => patches.get(row)?.lines,
+  patch: (row) => {
+    const patch = patches.get(row);
+    return patch && PATCH_SIZES[patch.files && Math.min(4, String(patch.lines).length)];
+  },
 })));
 if (index.suggested) {
   const { name, values, codes } = index.suggested;
@@ -32,7 +38,7 @@ function causeName(cause) {
 /** The names for a menu. */
 function columnNames() {
   const isOwn = (/** @type {string} */ name) => name.startsWith("metadata.");
-  const always = ["outcome", "cause", "steadiness", "tokens", ...(index.runs.length > 1 ? ["run"] : [])];
+  const always = ["outcome", "cause", "steadiness", "tokens", ...(index.runs.length > 1 ? ["run"] : []), ...(patches.size ? ["patch", "patch_lines"] : [])];
   return [...index.fields.filter(isOwn), ...[...always, ...index.fields.filter((name) => !isOwn(name))].sort()];
 }
 
@@ -80,8 +86,10 @@ function slice() {
   return once(JSON.stringify([terms, query, sort]), async () => {
     let rows = everyRow;
     for (const [name, wanted] of terms) {
-      const values = await labels(name);
-      rows = rows.filter((row) => values[row] === wanted);
+      // A row may have several warnings, so they are no column.
+      const warned = name === "warning" && new Set(index.warnings.find(({ text }) => text === wanted)?.rows);
+      const values = warned ? [] : await labels(name);
+      rows = rows.filter((row) => (warned ? warned.has(row) : values[row] === wanted));
     }
     const found = query && (await matches(query));
     if (found) rows = rows.filter((row) => found[row]);
@@ -94,7 +102,9 @@ function slice() {
 async function ordered(rows, sort) {
   if (!sort) {
     const worst = new Uint8Array(index.jobs).fill(PASSED);
-    for (const row of rows) worst[index.job[row]] = Math.min(worst[index.job[row]], index.outcome[row]);
+    for (const row of rows) {
+      if (index.outcome[row] <= PENDING) worst[index.job[row]] = Math.min(worst[index.job[row]], index.outcome[row]);
+    }
     const keys = new Float64Array(rows.length);
     rows.forEach((row, at) => {
       // One number holds the whole order, since numbers sort many times faster than by a function.

@@ -15,6 +15,8 @@ interface Index {
   jobs: number;
   unsteady: number[]; // jobs
   reused: number[]; // rows
+  warnings: { text: string; rows: number[] }[];
+  patches: [row: number, files: number, added: number, removed: number][];
   groups: { run: number; variant: string | null }[];
   runs: { name: string; state: string; without_row: number }[];
   causes: { reason: string; text: string }[];

@@ -1,7 +1,8 @@
 // Figures as people read them, as in wording.py. A dash stands for one that is not known.
 
-const OUTCOMES = ["failed", "undecided", "did not pass", "pending", "passed", "ok"];
-const [FAILED, UNDECIDED, MISSED, PENDING, PASSED, OK] = OUTCOMES.keys();
+const OUTCOMES = ["failed", "undecided", "did not pass", "pending", "passed at a limit", "passed", "ok"];
+const [FAILED, UNDECIDED, MISSED, PENDING, AT_A_LIMIT, PASSED, OK] = OUTCOMES.keys();
+const BEST_FIRST = [PASSED, AT_A_LIMIT, OK, MISSED, UNDECIDED, FAILED, PENDING];
 const NONE = "(none)";
 
 /** @param {number | null} value */
