@@ -51,6 +51,8 @@ class Bubblewrap:
         # would redirect the next mount.
         self._work = "/batchrun/work" if _reach_into(granted, MOUNT_POINT) else MOUNT_POINT
         self._home = "/batchrun/tmp" if _reach_into(granted, "/tmp") else "/tmp"
+        inside = Places(self._work, self._home, _PIPES)
+        self._wrap = functools.cache(lambda script: wrap(script, policy, inside, 0))
         self._argv = [program]
         self._argv += ["--share-net"] if policy.allow_network else []
         self._small = ["/dev/shm"] + (["/tmp"] if self._home != "/tmp" else [])
@@ -116,9 +118,7 @@ class Bubblewrap:
                     passed.append(os.open(path, os.O_RDONLY))
                     argv += ["--perms", "0444", "--file", str(passed[-1]), path]
             argv += ["--remount-ro", "/dev", "--remount-ro", "/", "--seccomp", str(passed[0])]
-            shell, env = wrap(
-                launch.script, self._policy, Places(self._work, self._home, _PIPES), 0
-            )
+            shell, env = self._wrap(launch.script)
             return Child([*argv, "--", *shell], env, launch, passed, is_out_of_reach=True)
         finally:
             for descriptor in passed:
