@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from batchrun.analysis.conversation import chat_calls, is_whole
+from batchrun.analysis.training import chat_calls, is_whole
 from batchrun.core.messages import Json
 from batchrun.core.result import Reason, Result, Status
 from batchrun.store.reader import StoredRun

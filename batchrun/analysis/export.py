@@ -12,8 +12,9 @@ from typing import Any, BinaryIO
 import msgspec
 
 from batchrun.analysis.batch_output import output_line
-from batchrun.analysis.conversation import is_whole, training_example
+from batchrun.analysis.frames import declared
 from batchrun.analysis.junit import write_junit
+from batchrun.analysis.training import is_whole, training_example
 from batchrun.analysis.workbook import write_xlsx
 from batchrun.core import jsontext
 from batchrun.core.extras import needing
@@ -86,19 +87,11 @@ def write_parquet(run: StoredRun, target: BinaryIO) -> int:
     with needing("parquet"):
         import pyarrow as pa
         import pyarrow.parquet as pq
-    counts = (
-        "index sample steps tool_calls attempts retries input_tokens output_tokens cached_tokens"
-    )
-    types = {
-        **dict.fromkeys(counts.split(), pa.int64()),
-        **dict.fromkeys(("cost_usd", "duration_s"), pa.float64()),
-        **dict.fromkeys(("artifacts", "warnings"), pa.list_(pa.string())),
-        "passed": pa.bool_(),
-        **dict.fromkeys(("score", "saved_usd"), pa.float64()),
-        **dict.fromkeys(("saved_input_tokens", "saved_output_tokens"), pa.int64()),
-        "started_at": pa.timestamp("ms", tz="UTC"),
-    }
-    verdict = [(name, types.get(name, pa.string())) for name in Verdict.__struct_fields__]
+    plain = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+    types = {name: plain[kind] for name, kind in declared(Result).items()}
+    types |= dict.fromkeys(("artifacts", "warnings"), pa.list_(pa.string()))
+    types["started_at"] = pa.timestamp("ms", tz="UTC")
+    verdict = [(name, plain[kind]) for name, kind in declared(Verdict).items()]
     types["scores"] = pa.list_(pa.struct(verdict))
     schema = pa.schema([(name, types.get(name, pa.string())) for name in _COLUMNS])
     rows = run.rows()

@@ -16,7 +16,7 @@ MAX_FIELD_COLUMNS = 1000
 _SPREAD = ("data", "metadata")
 
 
-def _declared(struct: type[msgspec.Struct]) -> dict[str, Any]:
+def declared(struct: type[msgspec.Struct]) -> dict[str, Any]:
     """The fields of one plain type, which their columns have even if every row is null."""
     return {
         name: kind
@@ -45,7 +45,7 @@ def _table(run: StoredRun) -> _Table:
     columns: dict[str, list[Any]] = {}
     for name, values in own.items():
         columns |= _spread(name, values) if name in _SPREAD else {name: values}
-    kinds = _declared(Result)
+    kinds = declared(Result)
     # A join needs ids of the type that the input has.
     if ids and all(isinstance(each, int | float) and abs(each) < 2**63 for each in ids):
         for name in ("id", "source_id"):
@@ -111,7 +111,7 @@ def to_polars(run: StoredRun) -> Any:
         import polars as pl
     table = _table(run)
     kinds: dict[str, Any] = table.kinds | dict.fromkeys(("artifacts", "warnings"), pl.List(str))
-    kinds["scores"] = pl.List(pl.Struct(_declared(Verdict)))
+    kinds["scores"] = pl.List(pl.Struct(declared(Verdict)))
 
     def series(name: str, values: list[Any]) -> Any:
         if name in kinds:

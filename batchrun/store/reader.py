@@ -146,12 +146,8 @@ class StoredRun:
 
     def last_attempt(self, trace: str | None) -> list[Json]:
         """The events that the job's row came from."""
-        attempt: list[Json] = []
-        for event in self.all_events(trace):
-            if event["kind"] == "job":
-                attempt.clear()
-            attempt.append(event)
-        return attempt
+        events = self.events(trace)
+        return events[max((at for at, e in enumerate(events) if e["kind"] == "job"), default=0) :]
 
     def follow(self, job_id: str, trace: str) -> Iterator[Json]:
         """A trace's events as they are written, until the job has its row or the run is over."""

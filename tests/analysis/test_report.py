@@ -1,6 +1,7 @@
 """The page of `report` and `compare --to`, in a real browser."""
 
 import base64
+import contextlib
 import shutil
 import stat
 import subprocess
@@ -55,12 +56,21 @@ class Reader:
         return dict(zip(self.texts(".tile dt"), self.texts(".tile b"), strict=True))
 
 
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("HOME", str(tmp_path_factory.mktemp("browser")))
+            patch.delenv("TMPDIR", raising=False)  # its path may be too long for Chromium's socket
+            started = stack.enter_context(chromium())
+        yield started
+
+
 @pytest.fixture
-def reader(monkeypatch):
+def reader(browser):
     """At the end, the page must have had no error and asked for nothing but files."""
-    monkeypatch.delenv("TMPDIR")  # its path is too long for Chromium's socket
-    with chromium() as browser:
-        reader = Reader(page := browser.new_page(offline=True))
+    with browser.new_page(offline=True) as page:
+        reader = Reader(page)
         page.on("pageerror", reader.problems.append)
         page.on("console", reader.problems.append)
         own = ("file:", "data:")

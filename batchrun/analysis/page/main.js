@@ -74,6 +74,7 @@ async function navigate() {
 }
 
 search.addEventListener("input", () => {
+  turn++; // or a search for fewer letters, on ending, would say that the page is ready
   main.setAttribute("aria-busy", "true");
   clearTimeout(typing);
   typing = setTimeout(() => {
