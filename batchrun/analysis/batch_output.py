@@ -8,14 +8,13 @@ from batchrun.core.result import Reason, Result, Status
 from batchrun.store.reader import StoredRun
 
 
-def output_line(row: Result, run: StoredRun) -> Json:
+def output_line(row: Result, run: StoredRun, trace: bytes | None) -> Json:
     line: Json = {"id": f"batch_req_{row.index}", "custom_id": row.id}
     if row.status is not Status.OK and row.reason != Reason.TRUNCATED:
         return line | {"response": None, "error": {"code": row.reason, "message": row.error}}
-    text = run.trace_text(row.trace)
     # Most traces add nothing to their row, and looking for these keys is quicker than parsing.
-    adds = _ends_on_calls(row) or b'"original"' in text or b'"batch_line"' in text
-    events = run.events(row.trace, text) if adds else []
+    adds = trace is None or b'"original"' in trace or b'"batch_line"' in trace
+    events = run.events(row.trace, trace) if adds or _ends_on_calls(row) else []
     replies = [e for e in events if e["kind"] == "response"] if is_whole(events, row) else []
     reply = replies[-1] if replies else {}
     if not reply and (_ends_on_calls(row) or _is_request_line(events)):

@@ -118,8 +118,8 @@ def _next_batch(rows: Iterator[Result]) -> list[Json]:
 
 
 def write_openai_batch(run: StoredRun, target: BinaryIO) -> int:
-    for row in run.rows():
-        target.write(jsontext.encode(output_line(row, run)) + b"\n")
+    for row, _, trace in run.traced_rows():
+        target.write(jsontext.encode(output_line(row, run, trace)) + b"\n")
     return 0
 
 

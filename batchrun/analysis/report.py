@@ -17,7 +17,7 @@ from batchrun.analysis.page.index import Index
 from batchrun.analysis.page.jobs import Jobs
 from batchrun.analysis.page.parts import Parts, element
 from batchrun.core import controls, jsontext
-from batchrun.store.reader import StoredRun, decode_object, decode_row, read_lines
+from batchrun.store.reader import StoredRun, decode_object
 
 _ASSETS = Path(__file__).with_name("page")
 
@@ -31,12 +31,9 @@ def write_page(runs: Sequence[StoredRun], to: Path) -> Path | None:
         with writing(to, owner) as file:
             index, jobs = Index(runs), Jobs(parts)
             for number, run in enumerate(runs):
-                with run.open_results() as rows:
-                    for _, (row, raw) in read_lines(
-                        rows, lambda line: (decode_row(line), decode_object(line))
-                    ):
-                        index.add(number, row)
-                        jobs.add(run, row, raw)
+                for row, line, trace in run.traced_rows():
+                    index.add(number, row)
+                    jobs.add(run, row, decode_object(line), trace)
             data = index.finish() | jobs.finish() | parts.address()
             before, after = _frame(index).split("<!-- data -->")
             file.write(before.encode())

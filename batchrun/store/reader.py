@@ -20,6 +20,7 @@ from batchrun.store.folder import ANSWERS, LOCK, MANIFEST, RESULTS, Place, name_
 from batchrun.store.manifest import read_manifest
 
 T = TypeVar("T")
+_AHEAD_BYTES = 2**17
 
 decode_row = msgspec.json.Decoder(Result).decode
 decode_object = msgspec.json.Decoder(Json).decode
@@ -107,12 +108,27 @@ class StoredRun:
         with self.open_results() as file:
             yield from (row for _, row in read_lines(file, decode_object))
 
-    def events(self, trace: str | None, text: bytes | None = None) -> list[Json]:
-        """The events of a row's `trace`, without those of other work that had its name before.
+    def traced_rows(self) -> Iterator[tuple[Result, bytes, bytes | None]]:
+        """Each row, its line, and its trace's text for `events`; None if that cannot be read.
 
-        *text* is its `trace_text`, if that has been read already.
+        A few are read ahead, since system calls between rows slow all the work on them.
         """
-        text = self.trace_text(trace) if text is None else text
+        ahead, size = [], 0
+        with self.open_results() as file:
+            for _, (row, line) in read_lines(file, lambda line: (decode_row(line), line)):
+                try:
+                    text = self._trace_text(row.trace)
+                except OSError:
+                    text = None
+                ahead.append((row, line, text))
+                if (size := size + len(line) + len(text or b"")) > _AHEAD_BYTES:
+                    yield from ahead
+                    ahead, size = [], 0
+        yield from ahead
+
+    def events(self, trace: str | None, text: bytes | None = None) -> list[Json]:
+        """The events of a row's `trace`, without those of other work that had its name before."""
+        text = self._trace_text(trace) if text is None else text
         try:
             events = _decode_objects(text[: text.rfind(b"\n") + 1])
         except ValueError:  # line by line, to pass over what may be, and to name what may not
@@ -123,7 +139,7 @@ class StoredRun:
                 start, fingerprint = at, event["fingerprint"]
         return events[start:]
 
-    def trace_text(self, trace: str | None) -> bytes:
+    def _trace_text(self, trace: str | None) -> bytes:
         """A Path and a file object would cost several times what reading a short trace does."""
         if trace is None:
             return b""

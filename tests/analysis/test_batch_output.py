@@ -77,6 +77,16 @@ def test_a_responses_line_gets_the_servers_own_response(run, server):
     assert exported(done)["error"]["code"] == "trace_lost"
 
 
+@pytest.mark.parametrize("damage", [b"\0\0\0\n", b"\n \n", b'{"kind": "job"'])
+def test_what_a_kill_or_a_power_cut_leaves_in_a_trace_is_passed_over(run, server, damage):
+    server.script = steps(Raw(body=WHOLE))
+    done = run([{"custom_id": "r", "body": ASKED}])
+    whole = done.trace("r")
+    with (done.path / "traces/r.jsonl").open("ab") as trace:
+        trace.write(damage)
+    assert done.trace("r") == whole and whole[-1]["kind"] == "end"
+
+
 def test_a_responses_line_keeps_its_shape_over_another_protocol(run, server):
     server.script = steps(Say("Looking.", calls=[("weather", {"city": "Oslo"})]))
     body = exported(run([RESPONSES], model="ollama:m"))["response"]["body"]

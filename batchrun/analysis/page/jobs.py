@@ -43,7 +43,7 @@ class Jobs:
         self._early_room = EARLY_BYTES
         self._seen: Counter[str] = Counter()
 
-    def add(self, run: StoredRun, row: Result, columns: Json) -> None:
+    def add(self, run: StoredRun, row: Result, columns: Json, trace: bytes | None) -> None:
         """*columns* is the row as it was written, with any that this version does not know."""
         fields: Json = {}
         columns.pop("scores", None)
@@ -60,7 +60,7 @@ class Jobs:
         if len(self._fields) <= MAX_FIELDS and not fields.keys() <= self._fields.keys():
             self._fields |= dict.fromkeys(fields)
         self._note_facets(fields)
-        flat, story = jsontext.encode(fields), jsontext.encode(self._story(run, row))
+        flat, story = jsontext.encode(fields), jsontext.encode(self._story(run, row, trace))
         self._rows.append(msgspec.Raw(flat))
         self._stories.append(msgspec.Raw(story))
         self._bytes += len(flat) + len(story)
@@ -110,10 +110,10 @@ class Jobs:
             "has_more_fields": len(self._fields) > MAX_FIELDS,
         }
 
-    def _story(self, run: StoredRun, row: Result) -> Json:
+    def _story(self, run: StoredRun, row: Result, trace: bytes | None) -> Json:
         files = [self._files.kept(run, path) for path in row.artifacts]
         try:
-            events = run.events(row.trace)
+            events = run.events(row.trace, trace)
         except (UsageError, OSError) as exc:
             problem = Passage("problem", "The trace cannot be read", jsontext.repair_text(str(exc)))
             return {"passages": [problem], "files": files}
