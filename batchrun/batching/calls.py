@@ -3,13 +3,12 @@
 import contextlib
 import json
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 import anyio
-import httpx
 import msgspec
 
 from batchrun.batching.vendor import Upload
@@ -26,15 +25,15 @@ from batchrun.providers import failures
 from batchrun.providers.complaint import Complaint
 from batchrun.providers.endpoints import Endpoint
 from batchrun.providers.framing import Lines
+from batchrun.providers.http.response import Response
+from batchrun.providers.http.transport import PIECE_BYTES, Transport
 from batchrun.providers.intake import MAX_REPLY_BYTES
-from batchrun.providers.transport import Transport
 from batchrun.settings.sources import Config
 from batchrun.traffic.blame import FIRST_CONTACT_S
 from batchrun.traffic.pace import backoff_s
 
 T = TypeVar("T")
 
-_CHUNK_BYTES = 2**18
 _LONGEST_BACKOFF_S = 30.0
 
 
@@ -67,7 +66,7 @@ class Calls:
 
     async def ask(self, method: str, path: str, shape: type[T], **query: str | int) -> T:
         """Make a call that does no harm if it is made twice."""
-        request = httpx.Request(method, self._url(path, query))
+        request = partial(self._transport.request, method, path, query=urlencode(query))
         return await self.persist(partial(self._json, request, shape), TransientModelError)
 
     async def make(self, path: str, upload: Upload) -> str:
@@ -77,8 +76,8 @@ class Calls:
     async def lines(self, path: str) -> AsyncGenerator[Any]:
         """The values of a JSONL file."""
         cutter = Lines()
-        async with self._reply(httpx.Request("GET", self._url(path, {}))) as response:
-            async for chunk in response.stream:  # type: ignore[union-attr]
+        async with self._reply(partial(self._transport.request, "GET", path)) as response:
+            async for chunk in response:
                 for line in cutter.feed(chunk):
                     yield self.read(line, object)
                 if cutter.held > 2 * MAX_REPLY_BYTES:
@@ -125,38 +124,23 @@ class Calls:
         return RunStopped(reason, f"{self.endpoint.address} is not serving batches. {error} {fix}")
 
     async def _make(self, path: str, upload: Upload) -> str:
-        headers = {"content-type": upload.content_type, "content-length": str(upload.size_bytes)}
-        with anyio.CancelScope() as stall:
-            body = _Body(upload, stall, self._settings.stall_timeout)
-            request = httpx.Request("POST", self._url(path, {}), headers=headers, stream=body)
-            try:
-                return (await self._json(request, Item)).id
-            finally:
-                if body.failure:
-                    raise body.failure
-        raise TransientModelError("The server was silent for longer than --stall-timeout.")
+        described = upload.content_type, upload.size_bytes, _in_pieces(upload)
+        return (await self._json(partial(self._transport.upload, path, *described), Item)).id
 
-    async def _json(self, request: httpx.Request, shape: type[T]) -> T:
+    async def _json(self, request: Callable[[], Awaitable[Response]], shape: type[T]) -> T:
         async with self._reply(request) as response:
             return self.read(await _whole(response), shape)
 
     @contextlib.asynccontextmanager
-    async def _reply(self, request: httpx.Request) -> AsyncIterator[httpx.Response]:
-        try:
-            response = await self._transport.handle_async_request(request)
+    async def _reply(self, request: Callable[[], Awaitable[Response]]) -> AsyncIterator[Response]:
+        with contextlib.closing(await request()) as response:
             self._has_answered = True
-            async with contextlib.aclosing(response):
-                if not response.is_success:
-                    raise self._failure(response, await _whole(response))
-                yield response
-        except httpx.TransportError as exc:
-            cause = self.endpoint.redact(str(exc))
-            if isinstance(exc, httpx.ConnectError):
-                raise Unreachable(f"Cannot connect: {cause}.") from exc
-            raise TransientModelError(f"The reply did not arrive: {cause}.") from exc
+            if not 200 <= response.status < 300:
+                raise self._failure(response, await _whole(response))
+            yield response
 
-    def _failure(self, response: httpx.Response, body: bytes) -> BatchrunError:
-        status = response.status_code
+    def _failure(self, response: Response, body: bytes) -> BatchrunError:
+        status = response.status
         try:
             said = self.read(body, object)
         except TransientModelError:
@@ -169,39 +153,21 @@ class Calls:
             Declined(status, words) if status < 500 or status == 501 else TransientModelError(words)
         )
 
-    def _url(self, path: str, query: dict[str, str | int]) -> str:
-        root, _, own = self.endpoint.url.partition("?")
-        both = "&".join(filter(None, (own, urlencode(query))))
-        return f"{root}{path}?{both}" if both else root + path
+
+def _in_pieces(upload: Upload) -> Iterator[bytes]:
+    held = bytearray()
+    for piece in upload.pieces():
+        held += piece
+        while len(held) > PIECE_BYTES:
+            yield bytes(held[:PIECE_BYTES])
+            del held[:PIECE_BYTES]
+    upload.before_end()
+    yield bytes(held)
 
 
-class _Body(httpx.AsyncByteStream):
-    """An upload in chunks, each of which puts off the time at which it counts as stalled."""
-
-    def __init__(self, upload: Upload, stall: anyio.CancelScope, patience_s: float) -> None:
-        self._upload, self._stall, self._patience_s = upload, stall, patience_s
-        self.failure: RunStopped | None = None  # ours, which the HTTP library would disguise
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        held = bytearray()
-        try:
-            for piece in self._upload.pieces():
-                held += piece
-                while len(held) > _CHUNK_BYTES:
-                    self._stall.deadline = anyio.current_time() + self._patience_s
-                    yield bytes(held[:_CHUNK_BYTES])
-                    del held[:_CHUNK_BYTES]
-            self._upload.before_end()
-        except RunStopped as exc:
-            self.failure = exc
-            raise
-        self._stall.deadline = anyio.current_time() + self._patience_s
-        yield bytes(held)
-
-
-async def _whole(response: httpx.Response) -> bytes:
+async def _whole(response: Response) -> bytes:
     body = bytearray()
-    async for chunk in response.stream:  # type: ignore[union-attr]
+    async for chunk in response:
         body += chunk
         if len(body) > MAX_REPLY_BYTES:
             break

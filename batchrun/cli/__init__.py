@@ -68,8 +68,6 @@ def main() -> None:
     terminal.take_over()
     # A run makes few cycles, and with many jobs in flight frequent collections show.
     gc.set_threshold(50_000, 20, 100)
-    # httpx loads a command line of its own wherever click is installed, which takes a while.
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
         # Only the command that is asked for is imported, and has its options built.
         make_app([word for word in sys.argv[1:2] if word in COMMANDS] or COMMANDS)(

@@ -7,6 +7,8 @@ import anyio
 from batchrun.core import modelname
 from batchrun.core.errors import UsageError
 from batchrun.providers.endpoints import Endpoint
+from batchrun.providers.http.connection import HttpConnection
+from batchrun.providers.http.transport import Transport
 from batchrun.providers.locating import locate
 from batchrun.providers.profiles import PROFILES
 from batchrun.providers.request import Connection
@@ -100,8 +102,5 @@ def _connection(model: str, endpoint: Endpoint, config: Config, say: Say) -> Con
         from batchrun.providers.embedded.connection import LocalConnection
 
         return LocalConnection(modelname.split(model)[1], config, say)
-    from batchrun.providers.http import HttpConnection
-    from batchrun.providers.transport import Transport
-
     transport = Transport(endpoint, config.environ, config.settings.stall_timeout)
     return HttpConnection(endpoint, transport)

@@ -3,7 +3,6 @@
 import itertools
 
 import anyio
-import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,7 +12,7 @@ from batchrun.core.job import Job, Limits
 from batchrun.core.messages import Conversation
 from batchrun.providers import framing
 from batchrun.providers.endpoints import Endpoint
-from batchrun.providers.http import HttpConnection
+from batchrun.providers.http.connection import HttpConnection
 from batchrun.providers.protocols.registry import PROTOCOLS
 from batchrun.providers.request import Request
 from tests.support.helpers import FIXTURES, read_lines
@@ -53,19 +52,35 @@ def pieces(data, cuts):
     return [data[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), len(data)])]
 
 
-async def replay(capture, chunks):
-    async def body():
-        for chunk in chunks:
-            yield chunk
+class Replayed:
+    """A transport, and its one response."""
 
-    headers = {"content-type": capture["content_type"]}
-    response = httpx.Response(capture["status"], headers=headers, content=body())
+    def __init__(self, capture, chunks):
+        self.status, self.headers = capture["status"], {"content-type": capture["content_type"]}
+        self._chunks = list(chunks)
+
+    async def request(self, *arguments):
+        return self
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        if not self._chunks:
+            raise StopAsyncIteration
+        return self._chunks.pop(0)
+
+    def close(self):
+        pass
+
+
+async def replay(capture, chunks):
     endpoint = Endpoint("openai", "http://127.0.0.1", "127.0.0.1")
     job = Job(id="1", index=0, source_id="1", limits=Limits(1, 1, 1, 1, 60, None))
     dialect = PROTOCOLS[BY_PATH.get(capture["path"].rpartition("/")[2], "responses")]
     reader = dialect.reader(Request(job, Conversation(None, [], []), "m", endpoint, True))
     try:
-        connection = HttpConnection(endpoint, httpx.MockTransport(lambda request: response))
+        connection = HttpConnection(endpoint, Replayed(capture, chunks))
         reply = await connection.send("/", b"", reader)
     except (JobFailed, RunStopped) as error:
         return (getattr(error, "if_shared", None) or error).reason

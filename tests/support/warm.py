@@ -18,9 +18,9 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-MODULES = """aiohttp anyio._backends._asyncio httpx jsonschema pydantic typer uvloop
-batchrun.analysis.summary batchrun.cli.run batchrun.jobfile.template batchrun.providers.http
-batchrun.providers.transport batchrun.runner.dryrun batchrun.runner.rescoring
+MODULES = """anyio._backends._asyncio httpx jsonschema pydantic typer uvloop
+batchrun.analysis.summary batchrun.cli.run batchrun.jobfile.template
+batchrun.runner.dryrun batchrun.runner.rescoring
 batchrun.runner.session batchrun.workspace.commands batchrun_sandbox.choose"""
 
 
