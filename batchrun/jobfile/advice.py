@@ -1,11 +1,27 @@
-"""What to tell someone whose rows have no prompt. It is flags that would work, or no flags."""
+"""What to tell someone whose rows have no prompt, or a field that looks meant for the job."""
 
+import difflib
 import re
 import shlex
+from collections.abc import Callable, Collection
 from typing import Any
 
 from batchrun.core.messages import Json
+from batchrun.settings.declarations import OPTIONS, flag
 
+_MAX_ODD_NAMES = 500
+_LOOK_ALIKES = {
+    "repo": "To start from a checkout, use from_repo.",
+    "repository": "To start from a checkout, use from_repo.",
+    "cwd": "To start from a folder, use from_repo or inputs.",
+    "setup": "To run a command before the turn, use setup_command.",
+    "patch": "A job with from_repo leaves its own as changes.patch.",
+    **dict.fromkeys(
+        ("image", "images"),
+        "To send pictures to the model, name their files in attach. "
+        "To run in a container image, use from_image.",
+    ),
+}
 _ASKING = (
     "question", "instruction", "problem", "query", "task", "input", "goal", "premise", "sentence",
     "text", "content", "body", "review", "article", "document",
@@ -19,7 +35,34 @@ _JINJA_WORDS = frozenset(
 )
 
 
+class OddNames:
+    """Warns, once for each name, of a field that goes to metadata and may not be meant to."""
+
+    def __init__(self, known: Collection[str], warn: Callable[[str], None]) -> None:
+        self._known, self._warn = known, warn
+        self._seen: set[str] = set()
+
+    def note(self, extra: Json) -> None:
+        for name in extra:
+            if name not in self._seen and len(self._seen) < _MAX_ODD_NAMES:
+                self._seen.add(name)
+                if advice := self._advice(name.lower()[:40]):
+                    self._warn(f"{name!r} is not a job field, so it goes to metadata. {advice}")
+
+    def _advice(self, word: str) -> str | None:
+        if word in _LOOK_ALIKES:
+            return _LOOK_ALIKES[word]
+        if near := difflib.get_close_matches(word, self._known, n=1, cutoff=0.8):
+            return f"Did you mean {near[0]}?"
+        if word in OPTIONS:
+            return f"If you mean the run's setting, pass {flag(word)}."
+        if word in ("top_p", "top_k", "stop", "api_key"):
+            return "Request fields go in params, and keys in a variable."
+        return None
+
+
 def no_prompt(row: Json) -> str:
+    """It gives flags that would work, or no flags."""
     if template := _template(row):
         how = f"Add one, or treat rows as data with --template {shlex.quote(template)}"
     else:

@@ -1,7 +1,6 @@
 """From one line's object to a Job. Faults are ValueErrors that give the cause and the fix."""
 
 import copy
-import difflib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from batchrun.core import modelname, toolnames
 from batchrun.core.errors import UsageError
 from batchrun.core.job import BUILTIN_TOOLS, FILE_TOOLS, Job, Limits
 from batchrun.core.messages import Json
-from batchrun.jobfile import advice, batch_lines, fingerprint
+from batchrun.jobfile import advice, batch_lines, fingerprint, untrusted
 from batchrun.jobfile.attachments import Attachments
 from batchrun.jobfile.inputs import Inputs
 from batchrun.jobfile.messages import check_messages
@@ -20,40 +19,17 @@ from batchrun.jobfile.rules import RunRules
 from batchrun.jobfile.variants import Variant, overrule, variants_of
 from batchrun.providers.profiles import PROFILES
 from batchrun.settings import parsers
-from batchrun.settings.declarations import (
-    JOB_FIELDS,
-    OPTIONS,
-    Settings,
-    Shapes,
-    Untrusted,
-    flag,
-    job_fields,
-)
+from batchrun.settings.declarations import JOB_FIELDS, OPTIONS, Settings, Shapes, job_fields
 from batchrun.settings.sources import Config
 
 MAX_ID_CHARS = 1000
-_MAX_ODD_NAMES = 500
 _LIMITS = Limits.__struct_fields__
 _MERGED = job_fields(merges=True)
-_NOT_FOR_UNTRUSTED = job_fields(untrusted=Untrusted.REFUSED)
-_CAPPED = job_fields(untrusted=Untrusted.CAPPED)
 _NOT_FOR_BATCH_LINES = ("system", "temperature", "seed")
 _VARIED_IN_BATCH_LINES = ("model", *job_fields(shapes=Shapes.SCORE))
 _PARSERS = {name: OPTIONS[name].parse for name in JOB_FIELDS} | {
     "model": parsers.filled_text,
     "expect_regex": parsers.regex,
-}
-_LOOK_ALIKES = {
-    "repo": "To start from a checkout, use from_repo.",
-    "repository": "To start from a checkout, use from_repo.",
-    "cwd": "To start from a folder, use from_repo or inputs.",
-    "setup": "To run a command before the turn, use setup_command.",
-    "patch": "A job with from_repo leaves its own as changes.patch.",
-    **dict.fromkeys(
-        ("image", "images"),
-        "To send pictures to the model, name their files in attach. "
-        "To run in a container image, use from_image.",
-    ),
 }
 _NOT_UNSET_IF_EMPTY = ("prompt", "system", "tools", "check_from")
 _TASK = frozenset(("prompt", "messages"))
@@ -77,8 +53,8 @@ class JobBuilder:
             raise UsageError(f"{config.where('model')} {exc}") from exc
         self._rules = RunRules(config, self._endpoints, scorers)
         self._all_tools = (*BUILTIN_TOOLS, *own_tools)
-        self._odd_names: set[str] = set()
         self.warnings: list[str] = []
+        self._odd_names = advice.OddNames(_KNOWN, self.warnings.append)
         self._attachments = Attachments(config)
         self.inputs = Inputs(config, self._warn_once)
         self._repos = Repos(config, self.inputs, self._warn_once)
@@ -173,7 +149,9 @@ class JobBuilder:
             own["tools"] = self._tools(own["tools"])
         warnings = []
         if self._settings.untrusted:
-            warnings = self._apply_ceilings(own, is_batch_line=batch_line is not None)
+            if not self._templates:  # which are the caller's own, and were checked when read
+                untrusted.check(own, is_batch_line=batch_line is not None)
+            warnings = untrusted.lower(own, self._defaults, self._settings)
         _check_schema(own.get("schema"))
         limits = self.limits
         for name, value in own.items():
@@ -200,7 +178,8 @@ class JobBuilder:
         if "setup_command" in values and values["inputs"]:
             values["inputs_digest"] = self.inputs.exact_digest("inputs", values["inputs"])
         if extra:
-            self._note_odd_names(extra)
+            if not self._templates:
+                self._odd_names.note(extra)
             values["metadata"] = (
                 self._defaults.get("metadata", {}) | extra | own.get("metadata", {})
             )
@@ -307,45 +286,6 @@ class JobBuilder:
                 return [spelling]
         prefix = toolnames.prefix_of(name).lower()
         return [tool for tool in self._all_tools if tool.lower().startswith(prefix)] or [name]
-
-    def _apply_ceilings(self, own: Json, is_batch_line: bool) -> list[str]:
-        if is_batch_line:
-            raise ValueError("--untrusted does not allow a vendor's request line. Use a prompt.")
-        # Templates are the caller's own, and were checked when they were read.
-        refused = [name for name in _NOT_FOR_UNTRUSTED if name in own and not self._templates]
-        if refused:
-            raise ValueError(f"--untrusted does not allow a line to set {refused[0]}. Remove it.")
-        warnings = []
-        for name in filter(own.__contains__, _CAPPED):
-            ceiling = self._defaults.get(name, getattr(self._settings, name))
-            if isinstance(ceiling, tuple):
-                if withheld := [item for item in own[name] if item not in ceiling]:
-                    own[name] = tuple(item for item in own[name] if item in ceiling)
-                    warnings.append(f"The run does not allow {', '.join(withheld)} (--untrusted).")
-            elif ceiling is not None and own[name] > ceiling:
-                own[name] = ceiling
-                warnings.append(f"{name} was lowered to the run's {ceiling:g} (--untrusted).")
-        return warnings
-
-    def _note_odd_names(self, extra: Json) -> None:
-        if self._templates:
-            return
-        for name in extra:
-            if name in self._odd_names or len(self._odd_names) >= _MAX_ODD_NAMES:
-                continue
-            self._odd_names.add(name)
-            word = name.lower()[:40]
-            if word in _LOOK_ALIKES:
-                advice = _LOOK_ALIKES[word]
-            elif near := difflib.get_close_matches(word, _KNOWN, n=1, cutoff=0.8):
-                advice = f"Did you mean {near[0]}?"
-            elif word in OPTIONS:
-                advice = f"If you mean the run's setting, pass {flag(word)}."
-            elif word in ("top_p", "top_k", "stop", "api_key"):
-                advice = "Request fields go in params, and keys in a variable."
-            else:
-                continue
-            self.warnings.append(f"{name!r} is not a job field, so it goes to metadata. {advice}")
 
 
 def parse_field(name: str, value: Any) -> Any:
