@@ -239,7 +239,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         RUN, p.filled_text, "DIR",
         "Run folder; {date} and {time} are filled in.", short="-o", is_path=True)] = None
     resume: Annotated[bool, Option(
-        RUN, p.boolean, "", "Continue a run: only new, edited and pending jobs run.")] = False
+        RUN, p.boolean, "",
+        "Continue a run: new, edited and pending jobs run, and those that failed for a passing "
+        "cause, such as timeout or server_error.")] = False
     retry_failed: Annotated[bool, Option(
         RUN, p.boolean, "", "Resume, and run every failed job again.")] = False
     reuse: Annotated[tuple[str, ...], Option(
