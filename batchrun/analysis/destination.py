@@ -1,8 +1,9 @@
-"""Writing a file that the user named: whole or not at all, and never over the run's own."""
+"""Writing a file that the user named: whole or not at all, and never over another kind."""
 
 import codecs
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
@@ -14,10 +15,20 @@ from batchrun.store import folder as layout
 from batchrun.store.reader import StoredRun
 
 _OWN = (layout.RESULTS, layout.MANIFEST, layout.JOBS, layout.SUPERSEDED, layout.TRACES)
+# The endings that a format's files have, and how they begin. Jobs and results are .jsonl too.
+_SIGNS = {
+    "html": ((".html", ".htm"), rb"\s*<(!doctype )?html"),
+    "csv": ((".csv",), rb"id,index,"),
+    "xlsx": ((".xlsx",), rb"PK\x03\x04.{26}\[Content_Types]"),
+    "parquet": ((".parquet",), rb"PAR1"),
+    "junit": ((".xml",), rb"(<\?xml[^>]*>\s*)?<testsuite"),
+    "openai-batch": ((), rb'\{"id":"[^"]*","custom_id":'),
+    "messages": ((), rb'\{"id":"(\\.|[^"\\])*","messages":'),
+}
 
 
 @contextlib.contextmanager
-def writing(to: Path, run: StoredRun) -> Iterator[BinaryIO]:
+def writing(to: Path, run: StoredRun, kind: str) -> Iterator[BinaryIO]:
     try:
         if str(to) == "-" or (to.exists() and not to.is_file()):
             with open(os.dup(1) if str(to) == "-" else to, "wb") as file:
@@ -28,6 +39,11 @@ def writing(to: Path, run: StoredRun) -> Iterator[BinaryIO]:
             raise UsageError(f"{to} is one of the run's own files. Name another with --to.")
         if path == Path(run.manifest.jobs_folder or "", run.manifest.jobs_file or "").resolve():
             raise UsageError(f"{to} is the run's own input. Name another file with --to.")
+        if path.exists() and not _may_replace(path, kind):
+            what = "a page" if kind == "html" else f"an export as {kind}"
+            raise UsageError(
+                f"{to} exists and is not {what}. Name another file with --to, or remove it first."
+            )
         is_private = path.is_relative_to(run.path) and not run.manifest.settings.get("shared")
         folder = layout.RunFolder(path.parent, shared=not is_private)
         folder.make_folder(path.parent)
@@ -40,6 +56,18 @@ def writing(to: Path, run: StoredRun) -> Iterator[BinaryIO]:
         raise UsageError(
             f"Cannot write {name}: {exc.strerror}. Name another file with --to."
         ) from exc
+
+
+def _may_replace(path: Path, kind: str) -> bool:
+    endings, start = _SIGNS[kind]
+    if path.suffix.lower() in endings:
+        return True
+    with path.open("rb") as file:
+        line = file.readline(2**26).removeprefix(codecs.BOM_UTF8)
+        head = line + file.read(200)
+    if kind == "messages" and line.rfind(b'"role":"user"') > line.rfind(b'"role":"assistant"'):
+        return False  # a job that waits for its answer
+    return not head.strip() or bool(re.match(start, head, re.IGNORECASE | re.DOTALL))
 
 
 def _escaping(terminal: BinaryIO) -> BinaryIO:

@@ -28,7 +28,7 @@ def write_page(runs: Sequence[StoredRun], to: Path) -> Path | None:
     is_file = str(to) != "-" and (to.is_file() or not to.exists())
     with tempfile.TemporaryFile() as spool:
         parts = Parts(spool, to.resolve() if is_file else None)
-        with writing(to, owner) as file:
+        with writing(to, owner, "html") as file:
             index, jobs = Index(runs), Jobs(parts)
             for number, run in enumerate(runs):
                 for row, line, trace in run.traced_rows():

@@ -8,7 +8,7 @@ import typer
 from batchrun.analysis.wording import UNKNOWN, count, dollars, fraction, percent, seconds
 from batchrun.cli import terminal
 from batchrun.cli.options import JsonFlag
-from batchrun.cli.report import announce
+from batchrun.cli.report import DATA_ENDINGS, announce
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
@@ -35,6 +35,10 @@ def command(
 
         if as_json:
             raise UsageError("--to writes a page and --json prints figures. Give one of them.")
+        if to.suffix.lower() in DATA_ENDINGS:
+            raise UsageError(
+                f"--to writes an HTML page, not {to.suffix}. End its name in .html, or use --json."
+            )
         announce(to, write_page(runs_at(runs), to))
         return
     comparison = compare(runs)

@@ -38,13 +38,14 @@ def command(
     from batchrun.analysis.export import WRITERS
 
     ending = to.suffix[1:].lower()
-    if (write := WRITERS.get((kind or {"xml": "junit"}.get(ending, ending)).lower())) is None:
+    kind = (kind or {"xml": "junit"}.get(ending, ending)).lower()
+    if (write := WRITERS.get(kind)) is None:
         raise UsageError(f"--format must be one of {', '.join(WRITERS)}.")
     sys.meta_path.insert(0, _WithoutPandas())
     stored = StoredRun(run)
     if (state := stored.state) in ("running", "killed"):
         terminal.say(f"warning: the run is {state}, so jobs that have no row yet are left out.")
-    with writing(to, stored) as file:
+    with writing(to, stored, kind) as file:
         if left_out := write(stored, file):
             terminal.say(f"{left_out:,} job(s) were left out: not ok, or with an incomplete trace.")
     if str(to) != "-":

@@ -9,6 +9,19 @@ from batchrun.cli import terminal
 from batchrun.cli.options import RunArgument
 from batchrun.store.reader import StoredRun
 
+DATA_ENDINGS = (
+    ".csv",
+    ".tsv",
+    ".xlsx",
+    ".parquet",
+    ".json",
+    ".jsonl",
+    ".xml",
+    ".txt",
+    ".md",
+    ".pdf",
+)
+
 
 def command(
     run: RunArgument,
@@ -23,6 +36,8 @@ def command(
     stored = StoredRun(run)
     to = to or stored.path / "report.html"
     announce(to, write_page([stored], to))
+    if to.suffix.lower() in DATA_ENDINGS:
+        terminal.say(f"warning: {to} is an HTML page. `batchrun export` writes other formats.")
 
 
 def announce(page: Path, side_folder: Path | None) -> None:

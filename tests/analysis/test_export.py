@@ -5,6 +5,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+from batchrun.analysis.export import WRITERS
 from tests.support.helpers import cli, read_lines, rows_of
 from tests.support.server import Raw
 from tests.support.wire import Say, call
@@ -129,3 +130,27 @@ def test_an_export_spares_the_input_and_tells_of_a_killed_run(run):
     manifest = Path("out/run.json")
     manifest.write_text(manifest.read_text().replace('"finished",', '"running",'))
     assert "the run is killed" in cli("export", "out", "--to", "out.csv").stderr
+
+
+@pytest.mark.parametrize("kind", ["html", *WRITERS])
+def test_a_file_is_replaced_only_by_its_own_kind(run, kind):
+    run([{"id": 'a "b"', "prompt": "a"}], out="out")
+    command = ["report", "out"] if kind == "html" else ["export", "out", "--format", kind]
+    Path("other.jsonl").write_text(
+        jobs := '{"id":"a","messages":[{"role":"user","content":"mine"}]}\n'
+    )
+    assert "exists and is not" in cli(*command, "--to", "other.jsonl", expect=2).stderr
+    assert Path("other.jsonl").read_text() == jobs
+    Path("made").touch()
+    for _ in range(2):
+        cli(*command, "--to", "made")
+    assert Path("made").stat().st_size
+
+
+def test_a_page_under_the_name_of_a_table(run):
+    run(["a"], out="out")
+    assert "not .csv" in cli("compare", "out", "--to", "p.csv", expect=2).stderr
+    assert not Path("p.csv").exists()
+    assert "is an HTML page" in cli("report", "out", "--to", "p.csv").stderr
+    Path("p.html").write_text("to come")
+    assert cli("compare", "out", "--to", "p.html").stderr == ""
