@@ -1,7 +1,7 @@
 """Variants and runs side by side.
 
 Samples of one job are not independent, so everything is counted by job: a job counts as the share
-of its samples that passed. Runs are read one at a time, and only the first group's jobs are kept.
+of its samples that passed. Runs are read one at a time, and only the baselines' jobs are kept.
 """
 
 import math
@@ -86,33 +86,39 @@ def compare(paths: Sequence[str | os.PathLike[str]]) -> Json:
     """What `batchrun compare --json` prints."""
     runs = runs_at(paths)
     pairing, flaky = Pairing(), _Flaky(is_across_runs=len(runs) > 1)
-    first: dict[Key, float] = {}
+    firsts: dict[str | None, tuple[str, dict[Key, float]]] = {}
     groups: list[Json] = []
     for run, run_name in zip(runs, names_of(runs), strict=True):
         keys, (ids, sides) = pairing.keys_of(run), _read(run)
         for variant, side in sides:
+            parts = (run_name if len(runs) > 1 or variant is None else None, variant)
+            name = " ".join(filter(None, parts))
+            # A variant is held against itself in an earlier run, or else against the first group.
+            against, base = firsts.get(variant) or next(iter(firsts.values()), (None, {}))
+            shares: dict[Key, float] = {}
             signs: Counter[int] = Counter()
             for job, share in side.shares():
                 flaky.add(key := keys[ids[job]], ids[job], side.work[job], share)
-                if not groups:
-                    first[key] = share
-                elif (then := first.get(key)) is not None:
+                shares[key] = share
+                if (then := base.get(key)) is not None:
                     signs[(share > then) - (share < then)] += 1
-            parts = (run_name if len(runs) > 1 or variant is None else None, variant)
+            if not firsts or len(runs) > 1:
+                firsts.setdefault(variant, (name, shares))
             groups.append(
                 {
-                    "name": " ".join(filter(None, parts)),
+                    "name": name,
                     "path": jsontext.repair_text(str(run.path)),
                     "variant": variant,
                     "state": run.state,
                     **side.figures(),
-                    **(_against_first(signs) if groups else dict.fromkeys(_against_first(signs))),
+                    "against": against,
+                    **(_tested(signs) if groups else dict.fromkeys(_tested(signs))),
                 }
             )
     return {"groups": groups, "flaky": list(flaky.ids.values())}
 
 
-def _against_first(signs: Counter[int]) -> Json:
+def _tested(signs: Counter[int]) -> Json:
     paired, wins, losses = signs.total(), signs[1], signs[-1]
     p_value = sign_test(wins, losses) if paired else None
     return {"paired": paired, "wins": wins, "losses": losses, "p_value": p_value}

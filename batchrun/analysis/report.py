@@ -34,7 +34,8 @@ def write_page(runs: Sequence[StoredRun], to: Path) -> Path | None:
                 for row, line, trace in run.traced_rows():
                     index.add(number, row)
                     jobs.add(run, row, decode_object(line), trace)
-            data = index.finish() | jobs.finish() | parts.address()
+            data = index.finish()
+            data |= jobs.finish(data["jobs"]) | parts.address()
             before, after = _frame(index).split("<!-- data -->")
             file.write(before.encode())
             file.write(element("index", jsontext.encode(data)))

@@ -21,7 +21,7 @@ def _command(
     as_json: JsonFlag = False,
     **given: Any,
 ) -> None:
-    """List what is kept between runs (images, checkouts, set-ups, weights), or clear it."""
+    """List or clear what is kept between runs. That is images, checkouts, set-ups and weights."""
     from batchrun.core.slots import location
     from batchrun.workspace.starting import cache
 

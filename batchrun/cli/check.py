@@ -21,7 +21,7 @@ def command(
     as_json: JsonFlag = False,
     **given: Any,
 ) -> None:
-    """Check the jobs, server and sandbox, and say what would run and cost. Generates nothing."""
+    """Check the jobs, server and sandbox. Says what would run and cost, and generates nothing."""
     from batchrun.runner.dryrun import check_jobs, show_request
 
     invocation, display = make_invocation(jobs, given)

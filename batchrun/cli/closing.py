@@ -21,6 +21,7 @@ from batchrun.core.result import Reason, Tally
 from batchrun.runner.invocation import Invocation
 from batchrun.settings.declarations import Settings
 from batchrun.store.folder import RESULTS
+from batchrun.store.reader import StoredRun
 
 if TYPE_CHECKING:
     from batchrun.runner.ending import Ending
@@ -48,7 +49,8 @@ def conclude(
             lines.append(f"Stopped ({ending.stopped_by.reason}): {ending.stopped_by}")
             lines += how_to_go_on(ending.path)
         else:
-            lines += [*filter(None, [complaint]), f"Next: {_next_command(ending, settings)}"]
+            step = _next_command(ending, settings, is_outside_limits=bool(complaint))
+            lines += [*filter(None, [complaint]), f"Next: {step}"]
         terminal.say("\n".join(lines))
         try:
             if as_json:
@@ -60,11 +62,13 @@ def conclude(
     raise typer.Exit(code)
 
 
-def _next_command(ending: "Ending", settings: Settings) -> str:
+def _next_command(ending: "Ending", settings: Settings, is_outside_limits: bool) -> str:
     tally, words = ending.tally, ["summary"]
-    if settings.vary:
+    if tally.failed or is_outside_limits:
+        words = ["report"]  # it has the causes, and the variants too
+    elif settings.vary and _has_several_variants(ending.path):
         words = ["compare"]
-    elif tally.failed or tally.passed < tally.checked:
+    elif tally.passed < tally.checked:
         words = ["report"]
     elif settings.template and not tally.checked:
         words = ["export", "--to", "results.csv"]
@@ -73,6 +77,13 @@ def _next_command(ending: "Ending", settings: Settings) -> str:
         path = path.relative_to(Path.cwd())
     where = f"./{path}" if str(path).startswith("-") else str(path)
     return shlex.join([program(), words[0], where, *words[1:]])
+
+
+def _has_several_variants(path: Path) -> bool:
+    """By the rows, since --limit or --shard may have left only one."""
+    variants = (row.variant for row in StoredRun(path).rows())
+    first = next(variants, None)
+    return any(variant != first for variant in variants)
 
 
 def _outside_limits(tally: Tally, settings: Settings) -> str | None:

@@ -13,7 +13,7 @@ from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
 
-_HEADINGS = ("", "jobs", "passed", "95% interval", "score", "failed", "cost", "p50")
+_HEADINGS = ("", "jobs", "rows", "passed", "95% interval", "score", "failed", "cost", "p50")
 _MAX_FLAKY = 20
 
 
@@ -27,7 +27,7 @@ def command(
         typer.Option(metavar="FILE", help="Write an HTML page instead. - is standard output."),
     ] = None,
 ) -> None:
-    """Variants, runs or nights side by side, each tested against the first."""
+    """Variants, runs or nights side by side, with paired tests."""
     from batchrun.analysis.compare import compare, runs_at
 
     if to is not None:
@@ -46,8 +46,9 @@ def command(
         terminal.out_json(comparison)
         return
     groups, flaky = comparison["groups"], comparison["flaky"]
-    rows = [(*_HEADINGS, "wins", "losses", "p"), *map(_row, groups)]
-    terminal.out(terminal.table(rows, widest=200))
+    terminal.out(_table(groups))
+    for path, state in {g["path"]: g["state"] for g in groups if g["state"] != "finished"}.items():
+        terminal.out(f"{path}: the run is {state}, so its figures are partial.", "yellow")
     for group in groups:
         if notes := _notes(group):
             terminal.out(f"{group['name']}: {'; '.join(notes)}.", "yellow")
@@ -57,6 +58,21 @@ def command(
             terminal.out(f"  {jsontext.shorten(job_id, 100)}")
         if (rest := len(flaky) - _MAX_FLAKY) > 0:
             terminal.out(f"  and {rest:,} more; see --json")
+
+
+def _table(groups: list[Json]) -> str:
+    rows = [[*_HEADINGS, "wins", "losses", "p"], *(list(_row(g)) for g in groups)]
+    if all(g["rows"] == g["jobs"] for g in groups):
+        for row in rows:
+            del row[_HEADINGS.index("rows")]
+    if all(g["against"] == groups[0]["name"] for g in groups[1:]):
+        return terminal.table(rows, widest=200)
+    # Names are long, so a group is pointed to by its line.
+    lines = {g["name"]: f"#{at}" for at, g in reversed(list(enumerate(groups, 1)))}
+    numbered = [["", *rows[0], "against"]]
+    for at, g in enumerate(groups, 1):
+        numbered.append([f"#{at}", *rows[at], lines.get(g["against"], UNKNOWN)])
+    return terminal.table(numbered, left=2, widest=200)
 
 
 def _row(g: Json) -> tuple[str, ...]:
@@ -69,17 +85,16 @@ def _row(g: Json) -> tuple[str, ...]:
         count(g["losses"]),
         "<0.001" if p is not None and p < 0.001 else fraction(p),
     )
-    return (g["name"], count(g["jobs"]), *quality, *price, *test)
+    return (g["name"], count(g["jobs"]), count(g["rows"]), *quality, *price, *test)
 
 
 def _notes(g: Json) -> list[str]:
     """Why a line of the table may not mean what it seems to."""
     is_partly_paired = g["paired"] is not None and g["paired"] < g["checked"]
     notes = (
-        (g["state"] != "finished", f"the run is {g['state']}"),
         (g["pending"], f"{g['pending']:,} pending"),
         (g["undecided"], f"{g['undecided']:,} left out, as a rule could not decide"),
         (g["ok"] and not g["checked"], "no job was scored"),
-        (is_partly_paired, f"{count(g['paired'])} of its scored jobs pair with the first's"),
+        (is_partly_paired, f"{count(g['paired'])} of its scored jobs pair with {g['against']}"),
     )
     return [text for applies, text in notes if applies]

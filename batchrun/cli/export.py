@@ -33,7 +33,7 @@ def command(
         ),
     ] = None,
 ) -> None:
-    """The rows as a table, a JUnit report, OpenAI Batch output, or conversations to train on."""
+    """Write the rows in another format. A table, JUnit, OpenAI Batch output or training data."""
     from batchrun.analysis.destination import writing
     from batchrun.analysis.export import WRITERS
 

@@ -30,7 +30,7 @@ def command(
         typer.Option(metavar="FILE", help="Default: RUN/report.html. - is standard output."),
     ] = None,
 ) -> None:
-    """A page to open in a browser: the verdict, its causes, and every job."""
+    """A page with the verdict, its causes, and every job."""
     from batchrun.analysis.report import write_page
 
     stored = StoredRun(run)

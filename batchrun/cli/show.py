@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from batchrun.analysis.conversation import Passage, story, verdicts
+from batchrun.analysis.page.index import outcome_of
 from batchrun.cli import terminal
 from batchrun.cli.options import RunArgument
 from batchrun.core import jsontext
@@ -33,6 +34,15 @@ def command(
     """One job's conversation, and why it did not pass."""
     stored, job_id = StoredRun(run), jsontext.repair_text(job_id)
     row, trace = stored.find(job_id)
+    if row is None and trace is None and (kin := _rows_of(stored, job_id)):
+        if len(kin) > 1:
+            listing = f"Job {job_id!r} has {len(kin):,} rows. Name one, in quotes:\n{_list(kin)}"
+            if request is not None:
+                raise UsageError(listing)
+            terminal.out(listing)
+            return None
+        job_id = kin[0][0]
+        row, trace = stored.find(job_id)
     if row is None and trace is None:
         message = f"No job {job_id!r} has started in {run}.{_suggestion(stored, job_id)}"
         if not (follow and stored.is_live):
@@ -56,6 +66,20 @@ def command(
     for artifact in row.artifacts if row else ():
         terminal.out(f"artifact: {artifact}")
     return None
+
+
+def _rows_of(run: StoredRun, job_id: str) -> list[tuple[str, str]]:
+    """The id and outcome of each variant and sample of a job, or each sample of a variant."""
+    rows = (
+        (row.index, row.id, ", ".join(filter(None, (outcome_of(row), row.reason))))
+        for row in run.rows()
+        if job_id in (row.source_id, row.id.removesuffix(f"#{row.sample}"))
+    )
+    return [(row_id, outcome) for _, row_id, outcome in sorted(rows)]
+
+
+def _list(rows: list[tuple[str, str]]) -> str:
+    return terminal.table(rows, left=2, widest=max(len(cell) for row in rows for cell in row))
 
 
 def _print(passages: Iterable[Passage]) -> bool:
@@ -82,5 +106,4 @@ def _suggestion(run: StoredRun, job_id: str) -> str:
     ids = itertools.chain((row.id for row in run.rows()), running if run.is_live else ())
     known = {known.lower(): known for known in ids}
     near = [known[text] for text in difflib.get_close_matches(job_id.lower(), known, n=3)]
-    near = near or [known[first] for first in (f"{job_id.lower()}#1",) if first in known]
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""

@@ -5,7 +5,16 @@ from typing import Annotated
 
 import typer
 
-from batchrun.analysis.wording import UNKNOWN, count, dollars, fraction, percent, savings, seconds
+from batchrun.analysis.wording import (
+    UNKNOWN,
+    count,
+    dollars,
+    fraction,
+    percent,
+    savings,
+    seconds,
+    several,
+)
 from batchrun.cli import terminal
 from batchrun.cli.options import JsonFlag, RunArgument
 from batchrun.core import jsontext
@@ -24,7 +33,7 @@ def command(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Counts, reasons, pass rate by rule and variant, tokens, cost and latency."""
+    """Counts, reasons, pass rates, tokens, cost and latency."""
     from batchrun.analysis.summary import summarize
 
     summary = summarize(StoredRun(run), by, counts_undecided=as_json)
@@ -42,8 +51,14 @@ def command(
             terminal.out(text)
 
 
+def _unit(s: Json) -> str:
+    """With variants or samples a job has several rows, and it is those that are counted."""
+    return "rows" if s["by_variant"] or s["per_job"] else "jobs"
+
+
 def _headlines(s: Json) -> Iterator[tuple[str, str]]:
-    yield "jobs", f"{s['jobs']:,}: {s['ok']:,} ok, {s['failed']:,} failed, {s['pending']:,} pending"
+    counts = f"{s['jobs']:,}: {s['ok']:,} ok, {s['failed']:,} failed, {s['pending']:,} pending"
+    yield _unit(s), counts
     if s["reasons"]:
         yield "reasons", ", ".join(f"{n:,} {reason}" for reason, n in s["reasons"].items())
     if s["checked"]:
@@ -58,7 +73,11 @@ def _headlines(s: Json) -> Iterator[tuple[str, str]]:
     cached = f" ({s['cached_tokens']:,} cached)" if s["cached_tokens"] else ""
     yield "tokens", f"{count(s['input_tokens'])} in{cached}, {count(s['output_tokens'])} out"
     if s["cost_usd"] is not None:
-        unpriced = f", without {s['unpriced']:,} jobs that have no price" if s["unpriced"] else ""
+        unpriced = (
+            f", without {several(s['unpriced'], _unit(s)[:-1])} with no price"
+            if s["unpriced"]
+            else ""
+        )
         yield "cost", dollars(s["cost_usd"]) + unpriced
     if idle := s["idle_tools"]:
         share = f", {percent(idle['share_of_input'])} of the input" * bool(idle["share_of_input"])
@@ -70,10 +89,8 @@ def _headlines(s: Json) -> Iterator[tuple[str, str]]:
     if s["reused"]:
         yield "reused", savings(s["reused"], s["saved_tokens"], s["saved_usd"])
     yield "latency", ", ".join(f"{name} {seconds(value)}" for name, value in s["latency_s"].items())
-    yield (
-        "work",
-        f"{s['steps']:,} replies, {s['tool_calls']:,} tool calls, {s['retries']:,} retries",
-    )
+    replies, calls = several(s["steps"], "reply", "replies"), several(s["tool_calls"], "tool call")
+    yield "work", f"{replies}, {calls}, {several(s['retries'], 'retry', 'retries')}"
     yield (
         "started",
         s["started_at"] + (f", ran {seconds(s['duration_s'])}" if s["finished_at"] else ""),
@@ -84,19 +101,23 @@ def _sections(s: Json) -> Iterator[tuple[str, str]]:
     for title, field in (("Commonest errors", "error"), ("Commonest warnings", "warning")):
         yield title, "\n".join(_commonest(entry, field) for entry in s[f"{field}s"])
     yield "By rule", _rules(s)
-    yield "By variant", _groups(s["by_variant"], is_in_order=True)
+    yield "By variant", _groups(s["by_variant"], _unit(s), is_in_order=True)
     if len(s["by_model"]) > 1:
-        yield "By model", _groups(s["by_model"])
-    yield f"By {s['by']}", _groups(s["groups"])
+        yield "By model", _groups(s["by_model"], _unit(s))
+    yield f"By {s['by']}", _groups(s["groups"], _unit(s))
     for table in s["confusion"][:_MAX_CONFUSION_TABLES]:
         title = ", ".join(filter(None, (table["rule"], table["field"], table["variant"])))
         yield f"Labels of {jsontext.shorten(title)}", _confusion(table["counts"])
     yield "More labels", _rest(len(s["confusion"]) - _MAX_CONFUSION_TABLES).lstrip("\n")
     weakest = sorted(s["per_job"].items(), key=lambda job: job[1]["passed"] / job[1]["checked"])
     shares = [(job, f"{n['passed']}/{n['checked']}") for job, n in weakest[:_MAX_TABLE_ROWS]]
-    yield "Samples passed, weakest jobs first", terminal.table(shares)
+    yield (
+        "Samples passed, weakest jobs first",
+        terminal.table(shares, widest=200) + _rest(len(weakest) - len(shares)),
+    )
     tools = [
-        (name, f"{n['calls']:,} calls", f"{n['errors']:,} errors") for name, n in s["tools"].items()
+        (name, several(n["calls"], "call"), several(n["errors"], "error"))
+        for name, n in s["tools"].items()
     ]
     yield (
         "Tools" + (", from the first jobs" if s["tools_are_sampled"] else ""),
@@ -113,12 +134,13 @@ def _commonest(entry: Json, field: str) -> str:
     return f"  {entry['count']:,} x {reason}{jsontext.shorten(entry[field])} (as in {example})"
 
 
-def _groups(groups: Json, is_in_order: bool = False) -> str:
+def _groups(groups: Json, unit: str, is_in_order: bool = False) -> str:
     ranked = sorted(groups.items(), key=lambda group: 0 if is_in_order else -group[1]["jobs"])
     return _table(
         {
             "": name,
-            **{column: count(g[column]) for column in ("jobs", "ok", "failed")},
+            unit: count(g["jobs"]),
+            **{column: count(g[column]) for column in ("ok", "failed")},
             "passed": percent(g["pass_rate"]),
             "score": fraction(g["mean_score"]) if g["rules"] else None,
             "undecided": g["undecided"] or None,

@@ -152,8 +152,20 @@ def test_a_matrix_of_lines_without_ids_over_two_nights(server):
         (f"mon {z}", 3, 1, None, None),
         (f"mon {a}", 3, 3, 2, 0),
         (f"tue {z}", 3, 1, 0, 0),
-        (f"tue {a}", 3, 3, 2, 0),
+        (f"tue {a}", 3, 3, 0, 0),
     ]
+    assert [g["against"] for g in comparison["groups"]] == [
+        None,
+        f"mon {z}",
+        f"mon {z}",
+        f"mon {a}",
+    ]
+    manifest = Path("nights/tue/run.json")
+    manifest.write_text(manifest.read_text().replace('"finished",', '"running",'))
+    *table, note = cli("compare", "nights").stdout.splitlines()
+    assert [line.split()[-1] for line in table] == ["against", "-", "#1", "#1", "#2"]
+    assert table[0].split()[:2] == ["jobs", "rows"] and table[1].split()[3:5] == ["3", "6"]
+    assert note.endswith("tue: the run is killed, so its figures are partial.")
     assert comparison["flaky"] == []
     assert cli_json("diff", "nights/tue")["unchanged"] == 12
 

@@ -87,8 +87,8 @@ def test_the_verdict_comes_first_and_the_figures_follow_the_slice(night, reader)
 
     reader.select_option("[data-key=by]", "metadata.team")
     assert [row[:5] for row in reader.table("#slices")[:2]] == [
-        ["a", "", "2", "0", "50.0%"],
         ["b", "", "2", "2", "-"],
+        ["a", "", "2", "0", "50.0%"],
     ]
     reader.click("#slices a:text-is('b')")
     assert (reader.ids, reader.tiles["Ran"]) == (["spin", "refused"], "2")
@@ -273,7 +273,7 @@ def test_nights_side_by_side_agree_with_the_command(server, run, reader):
             assert row[9].endswith(f"p = {g['p_value']:.3f}")
     assert reader.texts("#sides .badge") == ["worse"]
     assert reader.texts("#trend-rate circle") == ["0: 91.7%", "1: 50.0%", "2: 16.7%"]
-    assert reader.texts(".legend .unsteady") == [f"{len(figures['flaky'])} unsteady jobs"]
+    assert reader.texts(".legend .flaky") == [f"{len(figures['flaky'])} flaky jobs"]
     assert reader.texts("#differences .block")[:3] == ["right on 0", "right on 1", "wrong on 2"]
 
     reader.select_option("[data-key=with]", "1")
@@ -286,7 +286,51 @@ def test_nights_side_by_side_agree_with_the_command(server, run, reader):
     assert "one of them" in cli("compare", "nights", "--to", "x", "--json", expect=2).stderr
 
 
-def test_samples_stand_together_and_unsteady_jobs_stand_out(server, run, reader):
+def test_nights_of_a_matrix(grown, reader):
+    def row(n):
+        job, variant = (
+            f"s{n // 4}",
+            f"model=openai:{('small', 'big')[n % 2]},temperature=0.7,seed=1",
+        )
+        level = "hard" if n >= 60 else "easy"
+        return {
+            **{"id": f"{job}@{variant}#{n // 2 % 2 + 1}", "source_id": job, "variant": variant},
+            "passed": n < 60 if n % 2 else n < 18,
+            "metadata": {"question": job, "answer": n // 4 % 5, "level": level},
+        }
+
+    for night in "abc":
+        manifest = grown(80, row, f"nights/{night}") / "run.json"
+    manifest.write_text(manifest.read_text().replace('"finished",', '"running",'))
+    reader.open("compare", "nights", "--to", "page.html")
+    sides = reader.table("#sides")
+    assert [side[7] for side in sides] == ["-", "11", "0", "0", "0", "0"]
+    assert sides[3][9].endswith("against a")
+    assert [len(reader.texts(f"#trend-rate {mark}")) for mark in ("line", ".partial")] == [2, 2]
+    reader.select_option("[data-key=with]", sides[3][0])
+    assert reader.texts("#differences h2") == ["Where the verdicts differ: 0 jobs"]
+    reader.select_option("[data-key=base]", sides[0][0])
+    assert [side[7] for side in reader.table("#sides")] == ["-", "11", "0", "11", "0", "11"]
+
+    reader.open("report", "nights/a")
+    assert [line[0] for line in reader.table("#slices")] == ["hard", "easy"]
+    is_whole = "cells => cells.every((cell) => cell.scrollWidth <= cell.clientWidth)"
+    for width in (1280, 360):
+        reader.set_viewport_size({"width": width, "height": 720})
+        assert reader.page.locator("#jobs td.id").evaluate_all(is_whole)
+    reader.open("report", "nights/a", at="#job=s4")
+    assert reader.texts("h1:focus") == [f"{row(18)['id']} did not pass flaky"]
+    assert len(reader.texts("#kin .answer")) == 4
+
+
+def test_a_half_rounds_up_on_the_page_and_in_the_terminal(grown, reader):
+    folder = grown(80, lambda n: {"passed": n < 57, "duration_s": 1.25, "cost_usd": 0.125 / 8})
+    reader.open("report", folder)
+    assert (reader.tiles["Pass rate"], reader.tiles["Median time"]) == ("71.3%", "1.3 s")
+    assert all(figure in cli("compare", folder).stdout for figure in ("71.3%", "0.713", "1.3 s"))
+
+
+def test_samples_stand_together_and_flaky_jobs_stand_out(server, run, reader):
     server.script = lambda r: Say("wrong" if (r.prompt, r.tries) == ("shaky", 2) else "right")
     folder = run(["firm", "shaky"], expect="right", samples=3, concurrency=1).path
     reader.open("report", folder)
@@ -295,8 +339,8 @@ def test_samples_stand_together_and_unsteady_jobs_stand_out(server, run, reader)
         for job in ("firm", "shaky")
     )
     shaky.insert(0, shaky.pop(1))  # the miss comes first
-    assert reader.ids == shaky + firm and reader.texts("#jobs .unsteady") == ["unsteady"]
-    reader.click(".legend .unsteady")
+    assert reader.ids == shaky + firm and reader.texts("#jobs .flaky") == ["flaky"]
+    reader.click(".legend .flaky")
     assert reader.ids == shaky
     reader.click("#jobs td.id a")
     assert reader.texts("#kin .block") == ["right", "wrong", "right"]

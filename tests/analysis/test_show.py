@@ -42,3 +42,13 @@ def test_follow_watches_until_the_job_ends(live, start):
     rest = watcher.stdout.read()
     assert "answer to held" in rest and rest.endswith("[ok]\n")
     assert watcher.wait() == 0
+
+
+def test_a_job_with_several_rows_lists_them(run):
+    folder = run(["a"], samples=2, vary=["seed=1", "seed=5"], expect="b").path
+    lines = cli("show", folder, "a").stdout.splitlines()
+    ids = [f"a@seed={seed}#{sample}" for seed in (1, 5) for sample in (1, 2)]
+    assert lines[1:] == [f"  {each}  did not pass" for each in ids]
+    assert "has 2 rows" in cli("show", folder, "a@seed=5", "--request", 1, expect=2).stderr
+    only = run(["a"], vary=["seed=1"]).path
+    assert cli("show", only, "a").stdout.startswith("job a@seed=1\n")

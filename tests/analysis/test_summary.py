@@ -92,3 +92,12 @@ def test_a_run_with_no_jobs_can_be_read(run):
 
 def test_a_folder_that_is_no_run_is_named():
     assert "is not a run folder" in cli("summary", ".", expect=2).stderr
+
+
+def test_rows_are_not_called_jobs_and_a_cut_list_says_so(grown):
+    def row(n):
+        return {"source_id": f"s{n // 2}", "passed": True, "variant": "v", "steps": int(n == 0)}
+
+    text = cli("summary", grown(86, row)).stdout
+    assert "rows     86: 86 ok" in text and "rows  ok  failed" in text
+    assert "s39 v  2/2\n  and 3 more" in text and "1 reply, 0 tool calls" in text

@@ -39,9 +39,11 @@ function jobLink(row, text, key = `row ${row}`) {
   return link({ job: index.id[row], run }, text, key);
 }
 
-/** The row that the address names, or -1. */
+/** The row that the address names, or -1. A job's id before its variant and sample names its worst row. */
 function askedRow() {
   const run = Number(asked("run") ?? 1) - 1;
   const wanted = asked("job");
-  return index.id.findIndex((id, row) => id === wanted && runOf(row) === run);
+  const named = everyRow.filter((row) => runOf(row) === run && index.id[row].startsWith(wanted ?? ""));
+  const own = named.filter((row) => ["@", "#"].includes(index.id[row][wanted?.length ?? 0]));
+  return named.find((row) => index.id[row] === wanted) ?? own.sort((a, b) => index.outcome[a] - index.outcome[b])[0] ?? -1;
 }

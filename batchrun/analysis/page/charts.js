@@ -52,7 +52,7 @@ function whisker({ rate, interval: [low, high] }) {
     h("i", { style: `left: ${100 * low}%; width: ${100 * (high - low)}%` }), h("b", { style: `left: ${100 * rate}%` }));
 }
 
-/** A line for each variant, across the runs.
+/** A line for each variant, across the runs. A run that is not finished stands apart from it, as a ring.
  * @param {Side[]} sides
  * @param {(side: Side) => number | null} valueOf
  * @param {(value: number) => string} format
@@ -63,13 +63,18 @@ function trend(sides, valueOf, format, least) {
   const top = Math.max(least, ...known.map(value));
   const x = (/** @type {Side} */ side) => `${2 + (96 * side.run) / (index.runs.length - 1)}%`;
   const y = (/** @type {Side} */ side) => `${100 - (100 * value(side)) / (top || 1)}%`;
-  const tell = (/** @type {Side} */ side) => `${groupName(side.group)}: ${format(value(side))}`;
+  const tell = (/** @type {Side} */ side) => `${groupName(side.group)}: ${format(value(side))}${stateOf(side) ? ` (${stateOf(side)})` : ""}`;
   const variants = [...new Set(sides.map((side) => side.variant))];
-  const marks = variants.map((variant, number) => known.filter((side) => side.variant === variant).map((side, at, line) => [
-    at > 0 && h(`line.series-${number % 6}`, { x1: x(line[at - 1]), y1: y(line[at - 1]), x2: x(side), y2: y(side) }),
-    h(`circle.series-${number % 6}`, { cx: x(side), cy: y(side), r: 4 }, h("title", {}, tell(side))),
-  ]));
+  const marks = variants.map((variant, number) => {
+    const own = known.filter((side) => side.variant === variant);
+    const line = own.filter((side) => !stateOf(side));
+    return [
+      line.slice(1).map((side, at) => h(`line.series-${number % 6}`, { x1: x(line[at]), y1: y(line[at]), x2: x(side), y2: y(side) })),
+      own.map((side) => h(`circle.series-${number % 6}${stateOf(side) ? ".partial" : ""}`, { cx: x(side), cy: y(side), r: 4 }, h("title", {}, tell(side)))),
+    ];
+  });
   const ticks = [index.runs[0], index.runs[index.runs.length - 1]].map((run) => shorten(run.name, 24));
   const key = variants.map((variant, number) => h(`span.dot.series-${number % 6}`, {}, variant ?? NONE));
-  return [plot(known.map(tell).join("; "), format(top), ticks, h("svg", {}, marks)), variants.length > 1 && h("p.legend", {}, key)];
+  return [plot(known.map(tell).join("; "), format(top), ticks, h("svg", {}, marks)), variants.length > 1 && h("p.legend", {}, key),
+    known.some(stateOf) && h("small", {}, "A ring is a run that is not finished: its figures are partial.")];
 }

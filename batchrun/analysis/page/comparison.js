@@ -8,30 +8,48 @@ async function comparisonCards(rows) {
   const sides = every.filter((side) => side.figures.counts.some(Boolean));
   if (!sides.length) return null;
   const pick = (/** @type {string} */ key) => sides.find((side) => groupName(side.group) === asked(key));
-  const base = pick("base") ?? sides[0];
-  const rest = sides.filter((side) => side !== base);
-  const latest = rest.filter((side) => side.variant === base.variant).at(-1) ?? rest.at(-1);
-  const other = rest.find((side) => side === pick("with")) ?? (sides.length > MAX_ABREAST ? latest : null);
+  const given = pick("base");
+  /** As in compare.py: the same variant in an earlier run, or else the first side. */
+  const usualBase = (/** @type {Side} */ side) => sides.find((first) => first.variant === side.variant && first.run < side.run) ?? sides[0];
+  const baseOf = (/** @type {Side} */ side) => given ?? usualBase(side);
+  const isByVariant = sides.some((side) => usualBase(side) !== sides[0]);
+  const isPair = sides.length > MAX_ABREAST || (isByVariant && !given);
+  const first = given ?? sides[0];
+  const rest = sides.filter((side) => side !== first);
+  const alike = rest.filter((side) => side.variant === first.variant);
+  const latest = alike.filter((side) => !stateOf(side)).at(-1) ?? alike.at(-1) ?? rest.at(-1);
+  const other = rest.find((side) => side === pick("with")) ?? (isPair ? latest : null);
+  const base = other ? baseOf(other) : first;
+  const usual = isByVariant ? [["", "each variant's first run"]] : [];
   const names = (/** @type {Side[]} */ some) => some.map((side) => [groupName(side.group)]);
-  const others = [...(sides.length > MAX_ABREAST ? [] : [["", "all the others"]]), ...names(rest)];
+  const others = [...(isPair ? [] : [["", "all the others"]]), ...names(rest)];
   return [
-    card("sides", "Side by side", h("label", {}, "Against ", menu("Against", "base", names(sides), groupName(base.group))), sidesTable(sides, base)),
+    card("sides", "Side by side", h("label", {}, "Against ", menu("Against", "base", [...usual, ...names(sides)], isByVariant && !given ? "" : groupName(first.group))),
+      sidesTable(sides, baseOf, isByVariant && !given)),
     index.runs.length > 1 && trends(sides),
     rest.length > 0 && (await differences(rows, [base, ...(other ? [other] : rest)],
-      h("label", {}, `${shorten(groupName(base.group), 40)} and `, menu("Compared with", "with", others, other ? groupName(other.group) : "")))),
+      h("label", {}, `${shorten(groupName(base.group), 80)} and `, menu("Compared with", "with", others, other ? groupName(other.group) : "")))),
   ];
 }
 
-/** @param {Side[]} sides @param {Side} base */
-function sidesTable(sides, base) {
+/** How the side's run stands, unless it is finished.
+ * @param {Side} side */
+function stateOf(side) {
+  const { state } = index.runs[side.run];
+  return state !== "finished" && state;
+}
+
+/** @param {Side[]} sides @param {(side: Side) => Side} baseOf @param {boolean} namesBase */
+function sidesTable(sides, baseOf, namesBase) {
   const lines = sides.map((side) => {
+    const base = baseOf(side);
     const { paired, wins, losses, p } = against(side, base);
     const { counts, cost, durations } = side.figures;
     const isTested = side !== base && paired > 0;
-    const chance = p < 0.001 ? "p < 0.001" : `p = ${p.toFixed(3)}`;
+    const chance = p < 0.001 ? "p < 0.001" : `p = ${fixed(p, 3)}`;
     const finding = p < 0.05 ? badge(wins > losses ? PASSED : FAILED, wins > losses ? "better" : "worse") : "no clear difference";
     const notes = [
-      index.runs[side.run].state !== "finished" && `the run is ${index.runs[side.run].state}`,
+      stateOf(side) && `the run is ${stateOf(side)}`,
       counts[UNDECIDED] > 0 && `${count(counts[UNDECIDED])} undecided`,
       counts[PENDING] > 0 && `${count(counts[PENDING])} pending`,
       side !== base && paired < side.checked && `${count(paired)} paired`,
@@ -40,7 +58,7 @@ function sidesTable(sides, base) {
       [groupName(side.group), h("small", {}, notes.join(", "))], count(side.checked), percent(side.rate),
       [whisker(side), side.rate !== null && h("small", {}, side.interval.map(percent).join(" to "))],
       count(counts[FAILED]), dollars(cost), seconds(percentile(durations, 50)),
-      isTested ? count(wins) : "-", isTested ? count(losses) : "-", isTested && [finding, h("small", {}, chance)],
+      isTested ? count(wins) : "-", isTested ? count(losses) : "-", isTested && [finding, h("small", {}, chance), namesBase && h("small", {}, `against ${base.variant === side.variant ? index.runs[base.run].name : groupName(base.group)}`)],
     ];
   });
   return [

@@ -48,7 +48,7 @@ class Index:
         self._counts: dict[int, Counter[str]] = defaultdict(Counter)
         self._models: dict[str | None, None] = {}
         self._verdicts: dict[int, bool | None] = {}
-        self._unsteady: set[int] = set()
+        self._flaky: set[int] = set()
         self._reused: list[int] = []
 
     def add(self, run: int, row: Result) -> None:
@@ -63,7 +63,7 @@ class Index:
             # Among its samples, or from run to run while the job stayed the same.
             for alike in ((job, group), (job, row.variant, row.fingerprint, row.score_key)):
                 if self._verdicts.setdefault(hash(alike), row.passed) != row.passed:
-                    self._unsteady.add(job)
+                    self._flaky.add(job)
         if row.reused_from or row.warnings or row.artifacts:
             self._note_rare(self._runs[run], row, at=len(self._columns["id"]))
         has_ended = outcome != "pending"
@@ -129,7 +129,7 @@ class Index:
                 {"text": warning.text, "rows": self._warned[warning.number]}
                 for warning in self._warnings.found.values()
             ],
-            "unsteady": sorted(self._unsteady),
+            "flaky": sorted(self._flaky),
             "groups": [{"run": run, "variant": variant} for (run, variant), _ in groups],
             "runs": [
                 {"name": name, "state": self._states[run], "without_row": self._without_row(run)}

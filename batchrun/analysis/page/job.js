@@ -61,7 +61,7 @@ function verdictCard(row, fields) {
     const shown = (/** @type {string} */ side, /** @type {string} */ label) => of(side) != null && fact(label, block(of(side)));
     const score = Number(of("score"));
     return h(`div.rule.${tone(outcome)}`, {},
-      h("h3", {}, name, " ", badge(outcome), score > 0 && score < 1 && ` score ${score.toFixed(3)}`),
+      h("h3", {}, name, " ", badge(outcome), score > 0 && score < 1 && ` score ${fixed(score, 3)}`),
       h("dl.abreast", {}, shown("expected", name === "check" ? "Command" : "Expected"), shown("got", "Got")),
       h("dl", {}, shown("note", note)));
   });
@@ -91,7 +91,7 @@ async function jobPage(row, rows) {
   return [
     h("nav.pager", { "aria-label": "Jobs" }, back, step(-1, "Previous (k)", "k"), at >= 0 && h("span", {}, `${count(at + 1)} of ${count(rows.length)}`), step(1, "Next (j)", "j")),
     h(`header.${tone(index.outcome[row])}`, {},
-      h("h1", { tabindex: -1 }, index.id[row], " ", rowBadge(row), unsteady.has(index.job[row]) && [" ", h("span.badge.unsteady", {}, "unsteady")]),
+      h("h1", { tabindex: -1 }, index.id[row], " ", rowBadge(row), flaky.has(index.job[row]) && [" ", h("span.badge.flaky", {}, "flaky")]),
       h("p.soft", {}, facts.filter((text) => text && !String(text).startsWith("-")).join(" · "))),
     verdictCard(row, fields),
     files.length > 0 && card("files", "Files", null, await Promise.all(files.map(fileView))),

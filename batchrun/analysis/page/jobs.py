@@ -86,10 +86,13 @@ class Jobs:
             self._early[self._count - 1] = self._rows[-1]
             self._early_room -= len(self._rows[-1])
 
-    def _suggestion(self) -> Json | None:
+    def _suggestion(self, jobs: int) -> Json | None:
         """The column that the page is first sliced by. It is in the index, to be drawn at once."""
-        for name, (values, codes) in self._facets.items():
-            if 1 < len(values) <= self._count / 2 and all(len(str(v)) <= 60 for v in values):
+        facets = sorted(self._facets.items(), key=lambda f: (f[0] == "model", len(f[1].values)))
+        for name, (values, codes) in facets:
+            # Samples and variants repeat a job's metadata, which makes it no more of a group.
+            most = (self._count if name == "model" else jobs) / 2
+            if 1 < len(values) <= most and all(len(str(v)) <= 60 for v in values):
                 return {"name": name, "values": list(values), "codes": list(codes)}
         return None
 
@@ -99,11 +102,11 @@ class Jobs:
         self._starts.append(self._starts[-1] + len(self._rows))
         self._rows, self._stories, self._bytes = [], [], 0
 
-    def finish(self) -> Json:
+    def finish(self, jobs: int) -> Json:
         if self._rows:
             self._flush()
         return {
-            "suggested": self._suggestion(),
+            "suggested": self._suggestion(jobs),
             "early": self._early,
             "starts": self._starts,
             "fields": list(self._fields)[:MAX_FIELDS],

@@ -20,8 +20,8 @@ async function jobTable(rows) {
     const expected = rule?.startsWith("expect") && fields[`scores.${rule}.expected`];
     const isFirst = at === 0 || index.job[shown[at - 1]] !== index.job[row];
     return h(isFirst ? "tr" : "tr.same", {},
-      h("td.id", {}, jobLink(row, shorten(index.id[row], 200))),
-      h("td.outcome", {}, rowBadge(row), isFirst && unsteady.has(index.job[row]) && [" ", h("span.badge.unsteady", {}, "unsteady")]),
+      h("td.id", {}, jobLink(row, index.id[row].replace(/^(.{150}).{2,}(.{150})$/su, "$1…$2"))),
+      h("td.outcome", {}, rowBadge(row), isFirst && flaky.has(index.job[row]) && [" ", h("span.badge.flaky", {}, "flaky")]),
       h("td.text", {}, expected && h("span.soft", {}, `expected ${shorten(expected, 40)} · `), shorten(fields.error ?? fields.output, 300)),
       extras.map((name) => h("td.extra", {}, shorten(QUICK.get(name)?.(row) ?? fields[name], 100))),
       patches.size > 0 && h("td.number", {}, patchSize(row)),

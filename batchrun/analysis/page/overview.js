@@ -25,7 +25,7 @@ function headlines(rows, f) {
     h(`div.tile.${colour}`, {}, h("dt", {}, name), h("dd", {}, h("b", {}, value), h("span.soft", {}, note)));
   const bad = (/** @type {string} */ name, /** @type {number} */ outcome, /** @type {string} */ note) =>
     tile(name, count(counts[outcome]), note, counts[outcome] ? tone(outcome) : "plain");
-  const shaky = unsteady.size && new Set(rows.map((row) => index.job[row]).filter((job) => unsteady.has(job))).size;
+  const shaky = flaky.size && new Set(rows.map((row) => index.job[row]).filter((job) => flaky.has(job))).size;
   const copies = reused.size && rows.filter((row) => reused.has(row)).length;
   const basis = [`${count(f.tokens)} tokens`, copies && `${count(copies)} reused`, f.cost !== null && f.unpriced && `${count(f.unpriced)} with no price`];
   return h("section.card", { id: "headlines", "aria-label": "Figures" },
@@ -42,7 +42,7 @@ function headlines(rows, f) {
     h("p.legend", {},
       BEST_FIRST.map((outcome) => counts[outcome] > 0 &&
         h(`span.dot.${tone(outcome)}`, {}, link({ "is.outcome": OUTCOMES[outcome] }, `${count(counts[outcome])} ${OUTCOMES[outcome]}`))),
-      shaky > 0 && link({ "is.steadiness": "unsteady" }, h("span.badge.unsteady", {}, several(shaky, "unsteady job"))),
+      shaky > 0 && link({ "is.flaky": true }, h("span.badge.flaky", {}, several(shaky, "flaky job"))),
       absent > 0 && h("span.soft", {}, `Of the pending, ${count(absent)} cannot be listed: they have no row yet.`)));
 }
 
@@ -100,10 +100,11 @@ async function patchesCard(rows) {
 async function slicesCard(rows, whole) {
   const by = asked("by") ?? index.suggested?.name ?? "outcome";
   const values = await labels(by);
-  const groups = [...grouped(rows, (row) => values[row])];
+  const badShare = (/** @type {number[]} */ own) => own.reduce((n, row) => n + Number(index.outcome[row] <= MISSED), 0) / own.length;
+  const groups = [...grouped(rows, (row) => values[row])].map(([label, own]) => /** @type {const} */ ([label, own, badShare(own)]));
   const isNumbers = groups.every(([label]) => label === NONE || /^-?\d[\d.e-]*( to |$)/.test(label));
   const size = (/** @type {string} */ label) => (label === NONE ? Infinity : parseFloat(label));
-  groups.sort((a, b) => (isNumbers ? size(a[0]) - size(b[0]) : b[1].length - a[1].length));
+  groups.sort((a, b) => (isNumbers ? size(a[0]) - size(b[0]) : b[2] - a[2] || b[1].length - a[1].length));
   const { shown, pager } = paged(groups, "page.slices", 8);
   const lines = shown.map(([label, own]) => {
     const f = figuresOf(own);

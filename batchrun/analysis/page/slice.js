@@ -4,14 +4,14 @@ const MAX_NUMBERS = 30;
 const PATCH_SIZES = ["nothing changed", "under 10 lines", "10 to 99 lines", "100 to 999 lines", "1,000 lines or more"];
 // Digests and times would match a search for almost any number.
 const NOT_SEARCHED = /^(run_id|fingerprint|request_key|score_key|started_at|trace|reused_from)$|\.mistake$/;
-const [unsteady, reused] = [new Set(index.unsteady), new Set(index.reused)];
+const [flaky, reused] = [new Set(index.flaky), new Set(index.reused)];
 
 /** The columns that need no chunk.
  * @type {Map<string, (row: number) => Value>} */
 const QUICK = new Map(Object.entries(/** @type {Record<string, (row: number) => Value>} */ ({
   outcome: (row) => OUTCOMES[index.outcome[row]],
   cause: (row) => causeName(index.cause[row]),
-  steadiness: (row) => (unsteady.has(index.job[row]) ? "unsteady" : "steady"),
+  flaky: (row) => flaky.has(index.job[row]),
   run: (row) => index.runs[runOf(row)].name,
   variant: (row) => index.groups[index.group[row]].variant,
   id: (row) => index.id[row],
@@ -38,7 +38,7 @@ function causeName(cause) {
 /** The names for a menu. */
 function columnNames() {
   const isOwn = (/** @type {string} */ name) => name.startsWith("metadata.");
-  const always = ["outcome", "cause", "steadiness", "tokens", ...(index.runs.length > 1 ? ["run"] : []), ...(patches.size ? ["patch", "patch_lines"] : [])];
+  const always = ["outcome", "cause", "flaky", "tokens", ...(index.runs.length > 1 ? ["run"] : []), ...(patches.size ? ["patch", "patch_lines"] : [])];
   return [...index.fields.filter(isOwn), ...[...always, ...index.fields.filter((name) => !isOwn(name))].sort()];
 }
 

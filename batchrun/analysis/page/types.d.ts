@@ -13,7 +13,7 @@ interface Index {
   ended: (number | null)[]; // seconds from the start of its run
 
   jobs: number;
-  unsteady: number[]; // jobs
+  flaky: number[]; // jobs
   reused: number[]; // rows
   warnings: { text: string; rows: number[] }[];
   patches: [row: number, files: number, added: number, removed: number][];

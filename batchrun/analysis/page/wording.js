@@ -15,23 +15,29 @@ function several(n, noun) {
   return `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 }
 
+/** A half rounds up, whichever side of it the float fell.
+ * @param {number} value @param {number} places */
+function fixed(value, places) {
+  return (Math.floor(value * 10 ** places + 0.500001) / 10 ** places).toFixed(places).replace(/\B(?=(\d{3})+\.)/g, ",");
+}
+
 /** One failure in ten thousand must not read as perfect.
  * @param {number | null} share */
 function percent(share) {
   if (share === null) return "-";
-  return share > 0 && share < 1 ? `${Math.min(Math.max(100 * share, 0.1), 99.9).toFixed(1)}%` : `${100 * share}%`;
+  return share > 0 && share < 1 ? `${fixed(Math.min(Math.max(100 * share, 0.1), 99.9), 1)}%` : `${100 * share}%`;
 }
 
 /** @param {number | null} amount */
 function dollars(amount) {
   if (amount === null) return "-";
-  return `$${amount.toFixed(amount >= 1 || amount === 0 ? 2 : amount >= 0.001 ? 4 : 6)}`;
+  return `$${fixed(amount, amount >= 1 || amount === 0 ? 2 : amount >= 0.001 ? 4 : 6)}`;
 }
 
 /** @param {number | null} value */
 function seconds(value) {
   if (value === null) return "-";
-  if (value < 120) return value < 1 ? `${Math.round(value * 1000)} ms` : `${value.toFixed(1)} s`;
+  if (value < 120) return value < 1 ? `${fixed(value * 1000, 0)} ms` : `${fixed(value, 1)} s`;
   const minutes = Math.floor(Math.round(value) / 60);
   return minutes < 60 ? `${minutes} min ${Math.round(value) % 60} s` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
 }
