@@ -9,6 +9,7 @@ from batchrun.analysis.wording import UNKNOWN, count, dollars, fraction, percent
 from batchrun.cli import terminal
 from batchrun.cli.options import JsonFlag
 from batchrun.cli.report import DATA_ENDINGS, announce
+from batchrun.cli.runs import warn_if_outdated
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
@@ -30,6 +31,8 @@ def command(
     """Variants, runs or nights side by side, with paired tests."""
     from batchrun.analysis.compare import compare, runs_at
 
+    for run in runs:
+        warn_if_outdated(run)
     if to is not None:
         from batchrun.analysis.report import write_page
 

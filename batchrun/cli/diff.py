@@ -9,11 +9,11 @@ from batchrun.analysis import wording
 from batchrun.cli import terminal
 from batchrun.cli.exits import Exit
 from batchrun.cli.options import JsonFlag
+from batchrun.cli.runs import open_run
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
 from batchrun.store.finding import run_before
-from batchrun.store.reader import StoredRun
 
 _TITLES = {
     "regressions": ("Regressions", "red"),
@@ -40,8 +40,8 @@ def command(
 
     if len(runs) > 2:
         raise UsageError("diff takes one or two run folders: [OLD] NEW.")
-    new = StoredRun(runs[-1])
-    changes = compare(StoredRun(runs[0]) if len(runs) == 2 else run_before(new), new)
+    new = open_run(runs[-1])
+    changes = compare(open_run(runs[0]) if len(runs) == 2 else run_before(new), new)
     if as_json:
         terminal.out_json(changes)
     else:

@@ -8,8 +8,8 @@ import typer
 
 from batchrun.cli import terminal
 from batchrun.cli.options import RunArgument
+from batchrun.cli.runs import open_run
 from batchrun.core.errors import UsageError
-from batchrun.store.reader import StoredRun
 
 
 class _WithoutPandas:
@@ -42,7 +42,7 @@ def command(
     if (write := WRITERS.get(kind)) is None:
         raise UsageError(f"--format must be one of {', '.join(WRITERS)}.")
     sys.meta_path.insert(0, _WithoutPandas())
-    stored = StoredRun(run)
+    stored = open_run(run)
     if (state := stored.state) in ("running", "killed"):
         terminal.say(f"warning: the run is {state}, so jobs that have no row yet are left out.")
     with writing(to, stored, kind) as file:

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from batchrun.cli import terminal
+from batchrun.cli.runs import open_run
 from batchrun.core.errors import UsageError
 from batchrun.store.folder import RESULTS
-from batchrun.store.reader import StoredRun
 
 
 def command(
@@ -19,7 +19,7 @@ def command(
     from batchrun.store.merge import merge
     from batchrun.store.submitted import may_have_open_batch, submitted_jobs
 
-    sources = list({stored.path: stored for stored in map(StoredRun, runs)}.values())
+    sources = list({stored.path: stored for stored in map(open_run, runs)}.values())
     for stored in sources:
         if stored.state != "finished":
             terminal.say(f"warning: {stored.path} is {stored.state}, so some jobs may be pending.")

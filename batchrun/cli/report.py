@@ -7,7 +7,7 @@ import typer
 
 from batchrun.cli import terminal
 from batchrun.cli.options import RunArgument
-from batchrun.store.reader import StoredRun
+from batchrun.cli.runs import open_run
 
 DATA_ENDINGS = (
     ".csv",
@@ -33,7 +33,7 @@ def command(
     """A page with the verdict, its causes, and every job."""
     from batchrun.analysis.report import write_page
 
-    stored = StoredRun(run)
+    stored = open_run(run)
     to = to or stored.path / "report.html"
     announce(to, write_page([stored], to))
     if to.suffix.lower() in DATA_ENDINGS:

@@ -7,6 +7,7 @@ import typer
 from batchrun.cli.closing import conclude
 from batchrun.cli.invoke import make_invocation
 from batchrun.cli.options import RunArgument, with_settings
+from batchrun.cli.runs import warn_if_outdated
 from batchrun.settings.declarations import SCORE_SETTINGS
 
 
@@ -20,6 +21,7 @@ def _command(
     """Score a run's answers again, by these rules in place of its own. Its model is not asked."""
     from batchrun.runner.rescoring import score_run
 
+    warn_if_outdated(run)
     conclude(score_run, *make_invocation(str(run), given, is_run=True), as_json)
 
 

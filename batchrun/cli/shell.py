@@ -7,6 +7,7 @@ import typer
 
 from batchrun.cli.invoke import carry_out, make_invocation
 from batchrun.cli.options import RunArgument, with_settings
+from batchrun.cli.runs import warn_if_outdated
 from batchrun.core import jsontext
 from batchrun.runner.invocation import Invocation
 from batchrun.settings.declarations import SHELL_SETTINGS
@@ -24,6 +25,7 @@ def _command(
         os.dup2(screen, 1)  # carry_out has set it aside, but here it is what was asked for
         return await open_shell(jsontext.repair_text(job_id), invocation)
 
+    warn_if_outdated(run)
     invocation, display = make_invocation(str(run), given, is_run=True)
     screen = os.dup(1)
     try:

@@ -12,6 +12,7 @@ from batchrun.analysis.conversation import Passage, story, verdicts
 from batchrun.analysis.page.index import outcome_of
 from batchrun.cli import terminal
 from batchrun.cli.options import RunArgument
+from batchrun.cli.runs import open_run
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.request_log import rebuild
@@ -32,7 +33,7 @@ def command(
     ] = False,
 ) -> None:
     """One job's conversation, and why it did not pass."""
-    stored, job_id = StoredRun(run), jsontext.repair_text(job_id)
+    stored, job_id = open_run(run), jsontext.repair_text(job_id)
     row, trace = stored.find(job_id)
     if row is None and trace is None and (kin := _rows_of(stored, job_id)):
         if len(kin) > 1:

@@ -17,9 +17,9 @@ from batchrun.analysis.wording import (
 )
 from batchrun.cli import terminal
 from batchrun.cli.options import JsonFlag, RunArgument
+from batchrun.cli.runs import open_run
 from batchrun.core import jsontext
 from batchrun.core.messages import Json
-from batchrun.store.reader import StoredRun
 
 _MAX_TABLE_ROWS = 40
 _MAX_CONFUSION_TABLES = 8
@@ -36,7 +36,7 @@ def command(
     """Counts, reasons, pass rates, tokens, cost and latency."""
     from batchrun.analysis.summary import summarize
 
-    summary = summarize(StoredRun(run), by, counts_undecided=as_json)
+    summary = summarize(open_run(run), by, counts_undecided=as_json)
     if as_json:
         terminal.out_json(summary)
         return

@@ -7,6 +7,7 @@ from pathlib import Path
 from batchrun.core.errors import UsageError
 from batchrun.store.folder import MANIFEST
 from batchrun.store.reader import StoredRun
+from batchrun.store.series import LATEST, behind_link
 
 
 def run_folders(path: Path, depth: int) -> list[Path]:
@@ -16,7 +17,7 @@ def run_folders(path: Path, depth: int) -> list[Path]:
     for level in range(1, depth + 1):
         found = (manifest.parent for manifest in path.glob("*/" * level + MANIFEST))
         # A link to the latest run would hide the others, which lie a level further down.
-        folders = {f.resolve(): f for f in found if f.suffix != ".latest" or not f.is_symlink()}
+        folders = {f.resolve(): f for f in found if f.suffix != LATEST or not f.is_symlink()}
         if folders:
             return sorted(folders.values())
     return []
@@ -30,6 +31,21 @@ def runs_in(path: Path) -> list[StoredRun]:
             f"{path} has no run directly in it. Name a folder that has, such as {deeper[0].parent}."
         )
     return sorted(map(StoredRun, folders or [path]), key=lambda run: run.manifest.times.started_at)
+
+
+def hidden_by_link(path: Path) -> StoredRun | None:
+    """If *path* is a `latest` link, the newest run that began after that one and never ended."""
+
+    def began(run: StoredRun) -> str:
+        return run.manifest.times.resumed_at or run.manifest.times.started_at
+
+    unended = []
+    for folder in behind_link(path):
+        with contextlib.suppress(UsageError):
+            if (run := StoredRun(folder)).state in ("running", "killed"):
+                unended.append(run)
+    newest = max(unended, key=began, default=None)
+    return newest if newest and began(newest) > began(StoredRun(path)) else None
 
 
 def run_before(run: StoredRun) -> StoredRun:

@@ -11,6 +11,7 @@ from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.result import Spent, Tally, timestamp
 from batchrun.store.folder import MANIFEST, RunFolder
+from batchrun.store.series import behind_link
 from batchrun.version import __version__
 
 FORMAT = 1
@@ -71,6 +72,11 @@ def read_manifest(folder: Path) -> Manifest:
         if fields.get("format") == FORMAT:
             return msgspec.convert(fields, Manifest)
     except OSError as exc:
+        if runs := behind_link(folder):
+            raise UsageError(
+                f"{folder} leads to no run: a run sets that link as it ends, so not while it is "
+                f"live or if it is killed. Name the newest run itself, {runs[0]}."
+            ) from exc
         raise UsageError(
             f"{folder} is not a run folder ({MANIFEST}: {exc.strerror}). "
             "Name the folder that holds results.jsonl, such as runs/jobs.latest."
