@@ -23,6 +23,7 @@ from batchrun.runner.invocation import Invocation
 from batchrun.runner.job_runner import pending_error, pending_row
 from batchrun.runner.preflight import Prepared
 from batchrun.runner.reuse import Reuse
+from batchrun.runner.same_input import Input, recorded_as
 from batchrun.settings.declarations import Settings
 from batchrun.settings.servers import public_endpoints, public_headers, public_url
 from batchrun.store import answered
@@ -48,6 +49,7 @@ def claim_for(invocation: Invocation, jobs: JobFile) -> FolderClaim:
         resume=settings.resume,
         reopen=lambda path: settings.retry_failed or settings.rerun or _ran_half_a_file(path, jobs),
         has_replies=lambda path: _has_replies(path, jobs),
+        own_runs=Input(invocation, jobs).own_runs,
     )
 
 
@@ -92,6 +94,10 @@ def make_plan(
     def warn(message: str) -> None:
         anyio.from_thread.run_sync(invocation.observer.warn, message)
 
+    if settings.resume and settings.out is None:
+        found = earlier.manifest if earlier else None
+        if doubt := Input(invocation, jobs).doubt(folder.path, found):
+            warn(doubt)
     if earlier:
         plan.submitted = submitted_jobs(folder.path)
         tools = earlier.manifest.own_tools or prepared.host.own_tools
@@ -174,12 +180,13 @@ def _new_manifest(
         dropped = max(0, earlier.jobs + earlier.jobs_dropped - prepared.jobs.count)
         times = msgspec.structs.replace(earlier.times, resumed_at=timestamp(), finished_at=None)
     settings = _without_secrets(invocation.config.settings)
+    jobs_file, jobs_folder = recorded_as(invocation)
     return Manifest(
         run_id=earlier.run_id if earlier else new_run_id(),
         source=invocation.source.stem,
         source_format=prepared.jobs.format,
-        jobs_file=jsontext.repair_text(Path(invocation.source.name).name),
-        jobs_folder=jsontext.repair_text(str(invocation.config.base)),
+        jobs_file=jobs_file,
+        jobs_folder=jobs_folder,
         jobs_dropped=dropped,
         settings=settings | {"concurrency": prepared.concurrency},
         own_tools=prepared.tool_digests,

@@ -18,10 +18,10 @@ from batchrun.core.errors import LockedError, UsageError
 from batchrun.store.change import finish_change
 from batchrun.store.folder import JOBS, KEPT_AREAS, LOCK, MANIFEST, RESULTS, TRACES, RunFolder
 from batchrun.store.manifest import Manifest, read_manifest
+from batchrun.store.series import LATEST, RUNS, newest_first
 from batchrun.store.submitted import may_have_open_batch
 
 _PLACEHOLDERS = re.compile(r"\{date\}|\{time\}")
-_STAMPED = re.compile(r"(\d{8}T\d{6}Z)(?:-(\d+))?")
 
 
 class FolderClaim:
@@ -36,16 +36,17 @@ class FolderClaim:
         resume: bool,
         reopen: Callable[[Path], bool],
         has_replies: Callable[[Path], bool] = lambda path: False,
+        own_runs: Callable[[list[Path]], list[Path]] = list,
     ) -> None:
-        """With no *out*, *resume* chooses among the series.
+        """With no *out*, *resume* chooses among the series' *own_runs*.
 
         It takes the newest run with an open batch. Failing that, the newest of all, if it is
         unfinished or *reopen* says so. Failing that, the newest that *has_replies* for these jobs.
         """
-        self._has_replies = has_replies
+        self._has_replies, self._own_runs = has_replies, own_runs
         self._out, self._shared, self._resume, self._reopen = out, shared, resume, reopen
         self._locks: list[int] = []
-        self._series = series = Path("runs", stem).absolute()
+        self._series = series = (RUNS / stem).absolute()
         self._now = datetime.now(UTC)
         self._series_lock: Path | None = series.with_name(f".{stem}{LOCK}")
         self._path = None
@@ -107,7 +108,7 @@ class FolderClaim:
             draft = self._series.with_name(f".{self._series.name}.latest.new")
             draft.unlink(missing_ok=True)
             draft.symlink_to(Path(self._series.name, folder.name))
-            draft.rename(self._series.with_name(f"{self._series.name}.latest"))
+            draft.rename(self._series.with_name(f"{self._series.name}{LATEST}"))
 
     def _choose_in_series(self) -> Path:
         if self._resume and (earlier := self._run_to_continue()):
@@ -117,12 +118,7 @@ class FolderClaim:
         return next(path for name in names if not (path := self._series / name).exists())
 
     def _run_to_continue(self) -> Path | None:
-        stamped = [
-            (match[1], int(match[2] or 0), path.parent)
-            for path in self._series.glob(f"*/{MANIFEST}")
-            if (match := _STAMPED.fullmatch(path.parent.name))
-        ]
-        runs = [path for *_, path in sorted(stamped, reverse=True)]
+        runs = self._own_runs(newest_first(self._series))
         if with_batch := next(filter(may_have_open_batch, runs), None):
             return with_batch
         if runs and (read_manifest(runs[0]).state != "finished" or self._reopen(runs[0])):

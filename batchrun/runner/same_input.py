@@ -1,0 +1,118 @@
+"""Which runs a --resume without --out may continue, where inputs share a default folder.
+
+A name can mislead either way, so the first lines count too, and a choice in doubt is told.
+"""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from batchrun.core import jsontext
+from batchrun.core.errors import UsageError
+from batchrun.jobfile.reader import JobFile
+from batchrun.runner.invocation import Invocation
+from batchrun.store import series
+from batchrun.store.folder import JOBS
+from batchrun.store.manifest import Manifest, read_manifest
+
+_SAMPLE_BYTES = 2**16
+
+
+def recorded_as(invocation: Invocation) -> tuple[str, str]:
+    """The input's name and folder, for the manifest."""
+    name, folder = Path(invocation.source.name).name, str(invocation.config.base)
+    return jsontext.repair_text(name), jsontext.repair_text(folder)
+
+
+class Input:
+    def __init__(self, invocation: Invocation, jobs: JobFile) -> None:
+        self._name, self._folder = recorded_as(invocation)
+        self._jobs = jobs
+        self._lines: set[bytes] | None = None
+
+    def own_runs(self, runs: list[Path]) -> list[Path]:
+        """Those of *runs* that have the best claim to be of this input."""
+        ranks = {run: self._rank(run, found) for run in runs if (found := _manifest(run))}
+        best = max([1, *ranks.values()])
+        # A damaged run may be one. If it is chosen, that is an error, and nothing is asked again.
+        return [run for run in runs if ranks.get(run, best) == best]
+
+    def doubt(self, chosen: Path, earlier: Manifest | None) -> str | None:
+        """What to say of the choice of a folder, which holds the run *earlier* or is new."""
+        if earlier:
+            if self._is_named_in(earlier):
+                return None
+            return (
+                f"--resume continues {chosen}, a run of {_input_of(earlier)}. "
+                f"If {self._name} is another input, give it a folder with --out."
+            )
+        runs = series.newest_first(chosen.parent)
+        own = self.own_runs(runs)
+        if own and own[0] == runs[0]:
+            return None
+        passed_over = runs[: runs.index(own[0])] if own else self._renamed(chosen.parent) + runs
+        for run in passed_over:
+            manifest = _manifest(run)
+            if manifest and manifest.state != "finished" and self._rank(run, manifest):
+                return (
+                    "--resume starts a new run. To continue the unfinished one of "
+                    f"{_input_of(manifest)} instead, add --out {run}."
+                )
+        if own:
+            return None
+        return (
+            f"--resume starts a new run, since {chosen.parent} has none of {self._name}. "
+            "To continue another, name its folder with --out."
+        )
+
+    def _renamed(self, own: Path) -> list[Path]:
+        """The newest run of each other default folder, if it had these lines."""
+        others = (path for path in sorted(own.parent.glob("*")) if path != own)
+        newest = (run for other in others for run in series.newest_first(other)[:1])
+        return list(filter(self._is_alike, newest))
+
+    def _rank(self, run: Path, manifest: Manifest) -> int:
+        """3 for this very file, and otherwise 2 for having its lines and 1 for having its name."""
+        if self._is_named_in(manifest):
+            return 3
+        has_name = manifest.jobs_file in (self._name, None)  # older runs record none
+        return 2 * self._is_alike(run) + has_name
+
+    def _is_named_in(self, manifest: Manifest) -> bool:
+        if manifest.jobs_file != self._name or manifest.jobs_folder is None:
+            return False
+        return os.path.realpath(manifest.jobs_folder) == os.path.realpath(self._folder)
+
+    def _is_alike(self, run: Path) -> bool:
+        if self._lines is None:
+            self._jobs.copy.seek(0)
+            self._lines = _first_lines(self._jobs.copy)
+        try:
+            with (run / JOBS).open("rb") as file:
+                theirs = _first_lines(file)
+        except OSError:
+            return False
+        return 2 * len(theirs & self._lines) > max(len(theirs), len(self._lines))
+
+
+def _first_lines(file: IO[bytes]) -> set[bytes]:
+    """Without the spacing and the order of keys, which depend on who wrote them."""
+    lines = set()
+    for line in file.readlines(_SAMPLE_BYTES):
+        with contextlib.suppress(ValueError, RecursionError):
+            line = msgspec.json.encode(msgspec.json.decode(line), order="sorted")
+        lines.add(line.strip())
+    return lines - {b""}
+
+
+def _manifest(run: Path) -> Manifest | None:
+    with contextlib.suppress(UsageError):
+        return read_manifest(run)
+    return None
+
+
+def _input_of(manifest: Manifest) -> str:
+    return os.path.join(manifest.jobs_folder or "", manifest.jobs_file or manifest.source)
