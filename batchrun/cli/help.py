@@ -6,6 +6,8 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from batchrun.cli.as_typed import AsTyped
+
 _SHORT = """\
 Usage: batchrun {command} JOBS [FLAGS]
 
@@ -43,7 +45,7 @@ _COMMON = {
 }
 
 
-class Command(TyperCommand):
+class Command(AsTyped, TyperCommand):
     def format_help(self, ctx: Any, formatter: Any) -> None:
         if self.name in ("run", "check") and "--help" not in sys.argv:
             self._format_short(formatter)

@@ -110,7 +110,7 @@ def test_reading_a_run_does_not_import_the_runner(run, words):
 def test_a_plain_run_imports_no_library_of_another_feature(server):
     imported = imports_of("run", write_jobs(["a"]))
     others = "jinja2 jsonschema referencing genai_prices dotenv pyarrow ray mistralrs tqdm"
-    others += " openpyxl xlsxwriter pandas polars numpy httpx python_socks"
+    others += " openpyxl xlsxwriter pandas polars numpy httpx python_socks pydantic"
     assert "httptools" in imported
     assert not imported & set(others.split())
     # Nor anything that exists only on Linux.
