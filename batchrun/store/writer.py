@@ -129,9 +129,9 @@ class RunWriter:
     def _write(
         self, events: dict[str, list[bytes]], answers: bytes, rows: list[Result]
     ) -> list[Result]:
+        self._try(self._save_spent)  # first, so that nothing on disk is missing from it
         for name, lines in events.items():
             self._try(self._append_trace, name, lines)
-        self._try(self._save_spent)
         if answers:
             self._try(self._append_answers, answers)
         if not rows or self._try(self._append_rows, rows):
