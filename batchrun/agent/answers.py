@@ -8,8 +8,8 @@ from batchrun.core.matcher import Matcher
 from batchrun.core.messages import Json, Reply
 from batchrun.core.outcome import Outcome
 from batchrun.core.result import Reason
+from batchrun.core.threads import LONG_CHARS
 
-_LONG_CHARS = 100_000
 _CALL_AS_TEXT = re.compile(r'"(?:name|tool|function)"\s{0,20}:\s{0,20}"([\w-]{1,64})"')
 # How the templates of Qwen, Llama, Mistral, Kimi, DeepSeek, GLM, Gemma and others begin a call.
 _CALL_IN_MARKUP = re.compile(
@@ -75,8 +75,8 @@ async def accept(
 
 
 def _call_in(job: Job, text: str) -> str | None:
-    if len(text) > _LONG_CHARS:  # a search holds the interpreter, even from a thread
-        text = text[: _LONG_CHARS // 2] + text[-_LONG_CHARS // 2 :]
+    if len(text) > LONG_CHARS:  # a search holds the interpreter, even from a thread
+        text = text[: LONG_CHARS // 2] + text[-LONG_CHARS // 2 :]
     if not any(name in text for name in job.tools):
         return None
     patterns = [_CALL_IN_MARKUP]

@@ -5,14 +5,12 @@ import re
 from typing import Any
 
 from batchrun.core import jsonshape, jsontext
-from batchrun.core.threads import run_abandonable
-
-_LONG_CHARS = 100_000
+from batchrun.core.threads import LONG_CHARS, run_abandonable
 
 
 async def read(text: str) -> Any:
     """Raises ValueError if there is none."""
-    if len(text) > _LONG_CHARS:
+    if len(text) > LONG_CHARS:
         return await run_abandonable(functools.partial(_parse, text))
     return _parse(text)
 

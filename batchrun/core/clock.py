@@ -3,9 +3,8 @@
 Waiting for a rate limit, an outage or a free command slot happens outside `running`.
 """
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+import asyncio
+from typing import Any
 
 import anyio
 
@@ -18,17 +17,28 @@ class Clock:
         self.timeout_s = timeout_s
         self.left_s = timeout_s
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Charge the block to the attempt, and cut it short when the allowance ends."""
-        if self.left_s > 0:
-            began = time.monotonic()
-            try:
-                with anyio.move_on_after(self.left_s):
-                    yield
-                    return
-            finally:
-                self.left_s -= time.monotonic() - began
-        raise JobFailed(
-            Reason.TIMEOUT, f"The job did not end within {self.timeout_s:g} s. Raise timeout."
-        )
+    def running(self) -> "_Running":
+        """Charge a `with` block to the attempt, and cut it short when the allowance ends."""
+        return _Running(self)
+
+    def timeout(self) -> JobFailed:
+        message = f"The job did not end within {self.timeout_s:g} s. Raise timeout."
+        return JobFailed(Reason.TIMEOUT, message)
+
+
+class _Running:
+    """A class, since a generator would cost each request a few percent."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+
+    def __enter__(self) -> None:
+        if self._clock.left_s <= 0:
+            raise self._clock.timeout()
+        self._began = asyncio.get_running_loop().time()
+        self._scope = anyio.CancelScope(deadline=self._began + self._clock.left_s).__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._clock.left_s -= asyncio.get_running_loop().time() - self._began
+        if self._scope.__exit__(*error):
+            raise self._clock.timeout() from None

@@ -134,3 +134,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
     def is_built(self) -> bool:
         """Whether its starting state comes from the cache."""
         return bool(self.from_image or self.from_repo or self.setup_command)
+
+
+# To compare with, which is quicker than looking at each field that is seldom set.
+BLANK = Job(id="", index=0, source_id="", limits=Limits(0, 0, 0, 0, 0, None))

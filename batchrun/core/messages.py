@@ -98,7 +98,7 @@ class Conversation(msgspec.Struct, frozen=True, gc=False):
     @property
     def has_pictures(self) -> bool:
         """Whether a tool's result has some."""
-        return any(has_pictures(item) for item in self.history)
+        return any(map(has_pictures, self.history))
 
 
 class Model(Protocol):

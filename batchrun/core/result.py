@@ -181,10 +181,10 @@ class Spent(msgspec.Struct):
 
 def timestamp() -> str:
     """The present in RFC 3339, always with milliseconds, so that every row parses alike."""
-    second, millisecond = divmod(time.time_ns() // 10**6, 1000)
-    return f"{_to_the_second(second)}.{millisecond:03}Z"
+    return _written(time.time_ns() // 10**6)
 
 
 @functools.lru_cache(maxsize=1)
-def _to_the_second(second: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+def _written(milliseconds: int) -> str:
+    second = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(milliseconds // 1000))
+    return f"{second}.{milliseconds % 1000:03}Z"

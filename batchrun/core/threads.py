@@ -11,6 +11,7 @@ import anyio
 
 T = TypeVar("T")
 
+LONG_CHARS = 100_000  # work on a longer text would hold the loop
 _PATIENCE_S = 0.005
 
 

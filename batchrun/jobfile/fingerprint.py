@@ -6,10 +6,11 @@ set are left out, which lets new ones be added, and a golden test pins the rest.
 
 import hashlib
 import json
+import operator
 
 from msgspec.structs import replace
 
-from batchrun.core.job import Job
+from batchrun.core.job import BLANK, Job
 from batchrun.core.messages import Json
 from batchrun.settings.declarations import Shapes, job_fields
 
@@ -19,6 +20,8 @@ _RULES = (*job_fields(shapes=Shapes.SCORE), "check_inputs_digest", "judge_model"
 _OF_THE_CHECK = tuple(name for name in _RULES if name.startswith(("check", "answer_from")))
 # Not job.CAP_FIELDS: a name added there must not change any fingerprint.
 _CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_rules_of = operator.attrgetter(*_RULES)
+_NO_RULES = _rules_of(BLANK)
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
@@ -37,8 +40,10 @@ def with_keys(job: Job, inputs_digest: str | None) -> Job:
         asked["from_repo"] = job.commit
     if job.batch_line:
         asked["request"] = {k: v for k, v in job.batch_line.body.items() if k not in _CAPS}
-    key, rules = of_value(asked), _set_fields(job, _RULES)
-    whole = of_value(asked | rules) if rules else key
+    key = of_value(asked)
+    if _rules_of(job) == _NO_RULES:
+        return replace(job, fingerprint=key, request_key=key, score_key=None)
+    whole = of_value(asked | _set_fields(job, _RULES))
     return replace(job, fingerprint=whole, request_key=key, score_key=score_key(job))
 
 

@@ -14,11 +14,14 @@ class SchemaForm(NamedTuple):
     shortfall: str = ""  # why the server does not enforce it
 
 
+_NONE = SchemaForm()
+
+
 def schema_form(request: Request) -> SchemaForm:
     conversation, terms = request.conversation, request.terms
     schema, style = conversation.schema, request.profile.schemas
     if schema is None:
-        return SchemaForm()
+        return _NONE
     if conversation.tools and not (conversation.answer_now or request.profile.schema_with_tools):
         return SchemaForm(shortfall="here it would keep the model from calling tools")
     refused = SchemaForm(shortfall="the server refuses it")

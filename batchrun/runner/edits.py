@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from batchrun.core.job import Job, Limits
+from batchrun.core.job import BLANK, Job
 from batchrun.core.messages import Json
 from batchrun.settings.declarations import Shapes, job_fields
 from batchrun.store.reader import StoredRun
@@ -17,7 +17,7 @@ _SETTINGS = (*job_fields(shapes=Shapes.REQUEST), *job_fields(shapes=Shapes.SCORE
 _SUMMED = (*(name for name in _SETTINGS if name not in _SHOWN), "batch_line")
 _UNSET: tuple[object, ...] = (None, (), {})
 _summed_of = operator.attrgetter(*_SUMMED)
-_ALL_UNSET = _summed_of(Job(id="", index=0, source_id="", limits=Limits(0, 0, 0, 0, 0, None)))
+_ALL_UNSET = _summed_of(BLANK)
 _LABELS = {"messages": "prompt or messages", "batch_line": "the request's body"}
 _canonical = msgspec.json.Encoder(order="sorted").encode
 

@@ -12,10 +12,9 @@ from batchrun.core.job import Job
 from batchrun.core.matcher import Matcher
 from batchrun.core.messages import Json, text_of
 from batchrun.core.result import Verdict
-from batchrun.core.threads import run_abandonable
+from batchrun.core.threads import LONG_CHARS, run_abandonable
 
 MAX_SHOWN_CHARS = 2000
-_LONG_CHARS = 100_000
 # On a line of its own, or with a language at the end of a sentence.
 _FENCE = re.compile(r"(^[ \t]*|(?<=[:.] )(?=```\w))(`{3,}|~{3,})([^`\n]*)$", re.MULTILINE)
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-z]) ?")
@@ -92,7 +91,7 @@ async def pick(job: Job, output: str, data: Any, matcher: Matcher) -> Answer | N
         text = output
     elif how.startswith("re:"):
         text = await matcher.last_match(how[3:], output)
-    elif len(output) > _LONG_CHARS:
+    elif len(output) > LONG_CHARS:
         text = await run_abandonable(lambda: _PARTS[how](output))
     else:
         text = _PARTS[how](output)

@@ -18,6 +18,7 @@ from batchrun.providers.request import Request, Terms
 from batchrun.providers.schema_forms import schema_form
 
 _MAX_CONCESSIONS = 8
+_USUAL = Terms()
 
 Send = Callable[[Request, Callable[[Refused], bool]], Awaitable[Reply]]
 
@@ -88,6 +89,9 @@ class Bargain:
 
     def _tell(self, request: Request) -> list[str]:
         """Put what is new in the trace, and return what the row should warn of."""
+        is_plain = request.job.batch_line is None and request.conversation.schema is None
+        if is_plain and request.terms == _USUAL:
+            return []
         notes = concessions.changes(request) | dict.fromkeys(line_warnings(request), True)
         if not request.job.batch_line and (shortfall := schema_form(request).shortfall):
             notes[f"The server does not enforce the schema: {shortfall}."] = False

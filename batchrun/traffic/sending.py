@@ -127,7 +127,8 @@ class Retried(msgspec.Struct):
             raise error
         if ruling is Ruling.FAIL:
             fix = "Check the server's log, then --resume."
-            message = f"{error} Gave up after {case.tries} tries. {fix}"
+            tries = "1 try" if case.tries == 1 else f"{case.tries} tries"
+            message = f"{error} Gave up after {tries}. {fix}"
             raise JobFailed(Reason.SERVER_ERROR, message, text) from error
         wait_s = 0.0
         if ruling is Ruling.RETRY:

@@ -1,6 +1,7 @@
 """One open connection."""
 
 import asyncio
+import math
 from collections.abc import Iterable
 
 from batchrun.providers.http.response import Cut, Response
@@ -20,13 +21,12 @@ class Link(asyncio.Protocol):
         self._patience_s = patience_s
         self._loop = asyncio.get_running_loop()
         self._news: asyncio.Future[None] | None = None
-        self._expiry: asyncio.TimerHandle | None = None
+        self._deadline = math.inf  # of the wait for news, or for another request
+        self._timer: asyncio.TimerHandle | None = None
         self._is_full = self._is_sent = self._is_lost = False
 
     async def ask(self, first: bytes, rest: Iterable[bytes] = ()) -> Response:
         """Send a request, and return once the head of its response has come."""
-        if self._expiry:
-            self._expiry.cancel()
         self.response = response = Response(self)
         self._is_sent = False
         try:
@@ -52,27 +52,24 @@ class Link(asyncio.Protocol):
             raise
         return response
 
-    async def news(self) -> None:
+    def news(self) -> asyncio.Future[None]:
         """Wait for anything to happen. Silence breaks the response off."""
         self._news = self._loop.create_future()
-        timer = self._loop.call_later(self._patience_s, self._give_up)
-        try:
-            await self._news
-        finally:
-            timer.cancel()
+        self._wait_at_most(self._patience_s)
+        return self._news
 
     def release(self, is_reusable: bool) -> None:
         self.response = None
         if is_reusable and self._is_sent and not self._is_lost:
             self._idle[self] = None
-            self._expiry = self._loop.call_later(_IDLE_S, self.close)
+            self._wait_at_most(_IDLE_S)
         else:
             self.close()
 
     def close(self) -> None:
         self._idle.pop(self, None)
-        if self._expiry:
-            self._expiry.cancel()
+        if self._timer:
+            self._timer.cancel()
         self.transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -98,8 +95,21 @@ class Link(asyncio.Protocol):
         self._is_full = False
         self._wake()
 
-    def _give_up(self) -> None:
-        if self.response and self._news and not self._news.done():
+    def _wait_at_most(self, seconds: float) -> None:
+        """One timer serves many waits, since it is never set further ahead than the shortest."""
+        self._deadline = self._loop.time() + seconds
+        self._timer = self._timer or self._look_in(seconds)
+
+    def _look_in(self, seconds: float) -> asyncio.TimerHandle:
+        return self._loop.call_later(min(seconds, self._patience_s, _IDLE_S), self._look)
+
+    def _look(self) -> None:
+        self._timer = None
+        if (left_s := self._deadline - self._loop.time()) > 0.001:
+            self._timer = self._look_in(left_s)
+        elif self.response is None:
+            self.close()
+        elif self._news and not self._news.done():
             self.response.fail(Cut, "The server was silent for longer than --stall-timeout.")
             self._wake()
 

@@ -123,8 +123,7 @@ class Route:
     async def _tunnel(self, link: Link) -> None:
         place = self.server.with_port
         head = f"CONNECT {place} HTTP/1.1\r\nhost: {place}\r\n{self._login}\r\n"
-        status, link.response = (await link.ask(head.encode())).status, None
-        if status != 200:
+        if (status := (await link.ask(head.encode())).status) != 200:
             raise OSError(f"the proxy answered HTTP {status}")
         assert self._trust
         secured = await asyncio.get_running_loop().start_tls(

@@ -73,10 +73,12 @@ class ChatReader(Reader):
         if delta := choice.get("delta"):
             self._fold_message(delta, is_whole=False)
         elif message := choice.get("message"):
-            # Some streams end with the whole message once more.
-            had = {"content": self.text_parts, "tool_calls": self._fragments}
-            had |= dict.fromkeys((*_REASONING_FIELDS, "reasoning_details"), self.thinking_parts)
-            self._fold_message({k: v for k, v in message.items() if not had.get(k)}, is_whole=True)
+            if self.text_parts or self.thinking_parts or self._fragments:
+                # Some streams end with the whole message once more.
+                had = {"content": self.text_parts, "tool_calls": self._fragments}
+                had |= dict.fromkeys((*_REASONING_FIELDS, "reasoning_details"), self.thinking_parts)
+                message = {k: v for k, v in message.items() if not had.get(k)}
+            self._fold_message(message, is_whole=True)
         if isinstance(logprobs := choice.get("logprobs"), dict):
             self._fold_logprobs(logprobs)
         if reason := choice.get("finish_reason"):
