@@ -46,12 +46,15 @@ _COMMON = {
 
 
 class Command(AsTyped, TyperCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = [str(p.metavar) for p in self.params if p.param_type_name == "argument"]
+        return [*arguments, "[FLAGS]"]
+
     def format_help(self, ctx: Any, formatter: Any) -> None:
         if self.name in ("run", "check") and "--help" not in sys.argv:
             self._format_short(formatter)
             return
-        arguments = [str(p.metavar) for p in self.params if p.param_type_name == "argument"]
-        formatter.write_usage(ctx.command_path, " ".join([*arguments, "[FLAGS]"]))
+        formatter.write_usage(ctx.command_path, " ".join(self.collect_usage_pieces(ctx)))
         formatter.write_paragraph()
         formatter.write_text(self.help or "")
         groups: dict[str, list[tuple[str, str]]] = defaultdict(list)
