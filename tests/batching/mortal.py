@@ -49,7 +49,8 @@ def die_at(last):
 
 
 if __name__ == "__main__":
-    desk.SETTLE_S, rounds.FIRST_POLL_S = 0.3, 0.02
+    # The server has dealt with a call before its reply is lost, and before the next run starts.
+    desk.SETTLE_S, rounds.FIRST_POLL_S, calls.backoff_s = 0, 0.001, lambda *_: 0
     for line in sys.stdin:
         folder, sys.argv[1:], last = json.loads(line)
         if not (pid := os.fork()):

@@ -1,5 +1,6 @@
 """Wherever a batch run is killed, nothing is paid for twice and no answer is lost."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -7,7 +8,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections import Counter
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -26,7 +29,8 @@ JOBS = [
     {"prompt": "late"},
     {"prompt": "mended", "schema": {"type": "object"}},
 ]
-STEPS = 420  # a few more than a whole run has
+STEPS = 340  # a few more than a whole run has
+SURE_STEPS = 200  # far fewer, since their number varies with how writes fall together
 
 
 @pytest.fixture
@@ -42,6 +46,20 @@ def mortal():
             return int(parent.stdout.readline())
 
         yield run_until
+
+
+@contextlib.contextmanager
+def settling(server):
+    """At the end, wait until the server has dealt with all that was sent, however slow it is."""
+    before = set(threading.enumerate())
+    yield
+    # Connections get their threads in turn, so after this one none is left in the queue.
+    with contextlib.closing(HTTPConnection("127.0.0.1", server.port, timeout=60)) as last:
+        last.request("GET", "/v1/models")
+        last.getresponse().read()
+    for thread in set(threading.enumerate()) - before:
+        thread.join(60)
+        assert not thread.is_alive()
 
 
 def survive(mortal, vendor, kills, lost_calls=(), grows=False):
@@ -66,7 +84,8 @@ def survive(mortal, vendor, kills, lost_calls=(), grows=False):
     try:
         for step in [*kills, 0]:
             write_jobs(jobs, folder / "jobs.jsonl")
-            code = mortal(folder, command, step)
+            with settling(server):
+                code = mortal(folder, command, step)
             assert code in (0, -signal.SIGKILL), (folder / "log").read_text()
             hits += code != 0
             if grows and step:  # which changes every job's id
@@ -91,8 +110,6 @@ def survive(mortal, vendor, kills, lost_calls=(), grows=False):
 
 
 def test_a_run_that_is_killed_and_loses_replies(mortal):
-    hits = []
-
     @settings(max_examples=10)
     @given(
         st.sampled_from(sorted(MODELS)),
@@ -101,7 +118,6 @@ def test_a_run_that_is_killed_and_loses_replies(mortal):
         st.booleans(),
     )
     def check(vendor, kills, lost_calls, grows):
-        hits.append(survive(mortal, vendor, kills, lost_calls, grows))
+        assert survive(mortal, vendor, kills, lost_calls, grows) or kills[0] > SURE_STEPS
 
     check()
-    assert sum(hits) >= len(hits)
