@@ -11,7 +11,7 @@ _PAGE_TOKENS, _PAGE_BYTES = 2000, 50_000
 
 def guess_tokens(job: Job, body_bytes: int) -> int:
     """For a body that holds references to the job's attachments. Base64 is not text."""
-    tokens = sum([_tokens(each.media_type, each.size_bytes) for each in job.attached])
+    tokens = sum(_tokens(each.media_type, each.size_bytes) for each in job.attached)
     for message in job.messages:
         if isinstance(content := message.get("content"), list):
             for part in map(as_chat, content):

@@ -1,3 +1,5 @@
+"""The settings that the gate and the senders go by."""
+
 import msgspec
 
 

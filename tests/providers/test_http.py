@@ -22,7 +22,7 @@ from batchrun.providers.endpoints import Endpoint
 from batchrun.providers.http.route import proxy_for
 from batchrun.providers.intake import MAX_REPLY_BYTES
 from tests.support.helpers import cli, column, numbered, write_jobs
-from tests.support.server import STALL, Raw, Server, Unfinished, steps, tries
+from tests.support.server import RESET, STALL, Raw, Server, Unfinished, steps, tries
 from tests.support.wire import Say, chat
 
 
@@ -53,13 +53,19 @@ def proxy_of(handler, tls=None):
             proxy.shutdown()
 
 
-@pytest.fixture(params=["http", "https"])
-def tunnel(request, monkeypatch):
-    """A TLS server that is known only to a proxy, as model.test."""
+def certified(*names):
+    """A server's side of TLS, signed by the authority in ca.pem."""
     authority = trustme.CA()
     authority.cert_pem.write_to_path("ca.pem")
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("model.test", "127.0.0.1").configure_cert(context)
+    authority.issue_cert(*names).configure_cert(context)
+    return context
+
+
+@pytest.fixture(params=["http", "https"])
+def tunnel(request, monkeypatch):
+    """A TLS server that is known only to a proxy, as model.test."""
+    context = certified("model.test", "127.0.0.1")
     hidden = Server(tls=context)
 
     class Connect(socketserver.BaseRequestHandler):
@@ -92,6 +98,25 @@ def test_https_goes_through_the_proxy_and_needs_a_trusted_certificate(tunnel, mo
 
     monkeypatch.setenv("HTTPS_PROXY", os.environ["HTTPS_PROXY"].replace("me:", "other:"))
     assert "proxy answered HTTP 407" in cli(*arguments, "--outage-timeout", 0.3, expect=3).stderr
+
+
+def test_tls_on_the_callers_own_loop_carries_large_requests_and_survives_a_reset(run, monkeypatch):
+    secure = Server(tls=certified("127.0.0.1"))
+    secure.script = lambda r: RESET if r.tries == 1 else Say(str(len(r.prompt)))
+    monkeypatch.setenv("SSL_CERT_FILE", "ca.pem")
+    jobs = [{"id": "large", "prompt": "x" * 3_000_000}, "small"]
+    rows = run(jobs, base_url=secure.url.replace("http", "https")).results()
+    assert column(rows, "output") == ["3000000", "5"]
+    secure.stop()
+
+
+def test_a_certificate_for_another_name_is_refused(one, monkeypatch):
+    secure = Server(tls=certified("other.test"))
+    monkeypatch.setenv("SSL_CERT_FILE", "ca.pem")
+    row = one({"base_url": secure.url.replace("http", "https"), "outage_timeout": 0.3})
+    secure.stop()
+    assert (row["reason"], secure.requests) == ("server_down", [])
+    assert "mismatch" in row["error"]
 
 
 @pytest.mark.parametrize(

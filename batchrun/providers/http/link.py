@@ -67,9 +67,7 @@ class Link(asyncio.Protocol):
             self.close()
 
     def close(self) -> None:
-        self._idle.pop(self, None)
-        if self._timer:
-            self._timer.cancel()
+        self._retire()
         self.transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -82,8 +80,7 @@ class Link(asyncio.Protocol):
         return self._wake()
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._is_lost = True
-        self._idle.pop(self, None)
+        self._retire()
         if self.response:
             self.response.end(is_orderly=error is None)
         self._wake()
@@ -94,6 +91,12 @@ class Link(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._is_full = False
         self._wake()
+
+    def _retire(self) -> None:
+        self._is_lost = True
+        self._idle.pop(self, None)
+        if self._timer:
+            self._timer.cancel()
 
     def _wait_at_most(self, seconds: float) -> None:
         """One timer serves many waits, since it is never set further ahead than the shortest."""
