@@ -27,10 +27,15 @@ def pytest_xdist_auto_num_workers():
     return 2 * (os.cpu_count() or 1)
 
 
+def pytest_collection():
+    gc.disable()
+
+
 def pytest_collection_finish():
     """The libraries that tests import are large, and collections would keep walking them."""
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
+    gc.enable()
 
 
 @pytest.fixture(autouse=True, scope="session")

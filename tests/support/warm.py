@@ -18,10 +18,11 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-MODULES = """anyio._backends._asyncio httpx jsonschema pydantic typer uvloop
-batchrun.analysis.summary batchrun.cli.run batchrun.jobfile.template
-batchrun.runner.dryrun batchrun.runner.rescoring
-batchrun.runner.session batchrun.workspace.commands batchrun_sandbox.choose"""
+MODULES = """anyio._backends._asyncio anyio._core._signals encodings.idna httpx jsonschema uvloop
+batchrun.analysis.compare batchrun.analysis.diff batchrun.analysis.export batchrun.analysis.report
+batchrun.analysis.summary batchrun.jobfile.schemas batchrun.jobfile.template batchrun.runner.dryrun
+batchrun.runner.rescoring batchrun.runner.rounds batchrun.runner.session
+batchrun.workspace.commands batchrun_sandbox.choose"""
 
 
 @functools.cache
@@ -62,6 +63,7 @@ def _serve():
     """Returns only in a child, which is then ready to be the command."""
     for name in MODULES.split():
         importlib.import_module(name)
+    _parse_once()
     gc.freeze()
     requests = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -73,6 +75,16 @@ def _serve():
         for descriptor in descriptors:
             os.close(descriptor)
     os._exit(0)
+
+
+def _parse_once():
+    """Typer loads more when it first meets a command line."""
+    import typer.main
+
+    from batchrun.cli import make_app
+
+    commands = typer.main.get_command(make_app()).commands
+    commands["summary"].make_context("summary", ["out", "--by", "x"])
 
 
 def _become_command(caller, output, errors):
