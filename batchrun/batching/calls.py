@@ -166,9 +166,5 @@ def _in_pieces(upload: Upload) -> Iterator[bytes]:
 
 
 async def _whole(response: Response) -> bytes:
-    body = bytearray()
-    async for chunk in response:
-        body += chunk
-        if len(body) > MAX_REPLY_BYTES:
-            break
+    await response.read_into(body := bytearray(), MAX_REPLY_BYTES)
     return bytes(body)

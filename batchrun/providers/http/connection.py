@@ -76,10 +76,7 @@ async def _read_json(response: Response, limit: int) -> Any:
     body = bytearray()
     # After a break, the status still says what happened.
     with contextlib.closing(response), contextlib.suppress(Cut):
-        async for chunk in response:
-            body += chunk
-            if len(body) > limit:
-                break
+        await response.read_into(body, limit)
     text = body.decode(errors="replace")
     try:
         return json.loads(text)

@@ -64,6 +64,13 @@ class Response:
         self._resume()
         return self._inflate(self._inflater, data) if self._inflater else data
 
+    async def read_into(self, body: bytearray, limit: int) -> None:
+        """Stops once *body* is past *limit*. After Cut, it holds what came before the break."""
+        async for chunk in self:
+            body += chunk
+            if len(body) > limit:
+                return
+
     def close(self) -> None:
         if self._parser:
             self._parser = None
