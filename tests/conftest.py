@@ -3,6 +3,7 @@ import itertools
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,10 @@ from hypothesis import HealthCheck, settings
 import batchrun
 from tests.support.helpers import COMMAND, write_jobs
 from tests.support.server import Server
+
+# The tests start the command hundreds of times, and each would compile it anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 settings.register_profile(
     "seeded",

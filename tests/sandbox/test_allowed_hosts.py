@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 import trustme
+import uv
 
 from batchrun_sandbox.hosts import Grant
 from tests.support.helpers import cli, missing, wait_until, write_jobs
@@ -159,7 +160,7 @@ CLIENTS = {
     "git": "GIT_SSL_CAINFO=$PWD/ca git clone -q $URL/r/.git r && ls r/f",
     "npm": "npm i --cafile ca --registry $URL --no-audit --no-update-notifier tiny && ls */tiny",
     "pip": "python3 -m pip install --disable-pip-version-check --cert ca -i $URL/simple -t t tiny",
-    "uv": "SSL_CERT_FILE=ca uv pip install --default-index $URL/simple --target t tiny",
+    "uv": "SSL_CERT_FILE=ca $UV pip install --default-index $URL/simple --target t tiny",
 }
 
 
@@ -167,15 +168,17 @@ CLIENTS = {
 def test_package_managers_work_over_tls(bash, client):
     probe = "python3 -c 'import pip'" if client == "pip" else f"type {client}"
     bare = {"PATH": "/usr/local/bin:/usr/bin:/bin"}
-    if subprocess.run(["bash", "-c", probe], env=bare, capture_output=True).returncode:
-        pytest.skip(f"needs {client} among the system's programs")
+    program = os.path.realpath(uv.find_uv_bin()) if client == "uv" else ""
+    if not program and subprocess.run(["bash", "-c", probe], env=bare, capture_output=True).returncode:
+        missing(f"{client} among the system's programs")
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("mirror.test").configure_cert(tls)
     with serving(tls) as mirror:
         publish(url := f"https://mirror.test:{mirror.port}")
         said = bash(
-            f"URL={url}; {CLIENTS[client]}",
+            f"URL={url} UV='{program}'; {CLIENTS[client]}",
             f"mirror.test:{mirror.port}",
+            {"allow_read": program} if program else None,
             files={"ca": authority.cert_pem.bytes().decode()},
         )
     assert (said[-13:], "refused" in said) == ("[exit code 0]", False), said
