@@ -103,7 +103,7 @@ class Toolbox:
             try:
                 value = await own_code.call(tool.function, **arguments)
                 if not isinstance(value, str | None):
-                    value = msgspec.json.encode(value, enc_hook=str).decode()
+                    value = jsontext.encode(value, msgspec.json.Encoder(enc_hook=str)).decode()
             except (Exception, SystemExit) as exc:
                 raise ToolError(f"{type(exc).__name__}: {exc}") from exc
             return clip(value or "", self._context)

@@ -112,7 +112,7 @@ def _change(old: _Seen | None, new: Result) -> str | None:
 
 def _answer(row: Result) -> int:
     """Structured answers are compared by value, whatever their spacing and order of keys."""
-    return hash(row.output if row.data is None else msgspec.json.encode(row.data, order="sorted"))
+    return hash(row.output if row.data is None else jsontext.encode(row.data, jsontext.SORTED))
 
 
 def _brief(row: Result) -> Json:

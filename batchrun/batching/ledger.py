@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from batchrun.batching.vendor import NOT_RUN, Batch
+from batchrun.core import jsontext
 from batchrun.core.errors import RunStopped
 from batchrun.core.job import Job
 from batchrun.core.result import Reason, Result, Spent, Status, StopReason, timestamp
@@ -194,11 +195,11 @@ class Ledger:
                 "ORDER BY position LIMIT ?",
                 *(batch.name, batch.model, batch.protocol, batch.requests),
             )
-            self._run("INSERT INTO batches VALUES (?, ?)", batch.name, msgspec.json.encode(batch))
+            self._run("INSERT INTO batches VALUES (?, ?)", batch.name, jsontext.encode(batch))
         self.batches.append(batch)
 
     def put(self, batch: Batch) -> None:
-        record = msgspec.json.encode(batch)
+        record = jsontext.encode(batch)
         self._run("UPDATE batches SET record = ? WHERE name = ?", record, batch.name)
 
     def save(self, batch: Batch) -> None:

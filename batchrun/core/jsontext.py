@@ -12,7 +12,14 @@ import msgspec
 MAX_DEPTH = 100
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 
-encode = msgspec.json.Encoder().encode
+_AS_GIVEN = msgspec.json.Encoder()
+SORTED = msgspec.json.Encoder(order="sorted")
+
+
+def encode(value: object, encoder: msgspec.json.Encoder = _AS_GIVEN) -> bytes:
+    # Out of memory, this raises MemoryError, where msgspec's `encode` crashes the process.
+    encoder.encode_into(value, encoded := bytearray())
+    return bytes(encoded)
 
 
 def as_text(value: object) -> str:

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import msgspec
 
+from batchrun.core import jsontext
 from batchrun_sandbox import tree
 
 T = TypeVar("T")
@@ -87,7 +88,7 @@ class Slot:
     def seal(self, record: msgspec.Struct) -> None:
         """Make the entry whole, and share the lock."""
         assert self._lock is not None
-        (new := self.top / "record.json.new").write_bytes(msgspec.json.encode(record))
+        (new := self.top / "record.json.new").write_bytes(jsontext.encode(record))
         new.rename(self._record)
         fcntl.flock(self._lock, fcntl.LOCK_SH)
 

@@ -14,6 +14,7 @@ from typing import BinaryIO, cast
 
 import msgspec
 
+from batchrun.core import jsontext
 from batchrun.images import formats
 from batchrun.images.formats import Descriptor, Image, Manifest
 
@@ -102,7 +103,7 @@ class RootFolder:
                 with path.open("rb") as file:
                     hashed.update(hashlib.file_digest(file, "sha256").digest())
         config = {"content": hashed.hexdigest(), "rootfs": {"diff_ids": [""]}}
-        return Image(msgspec.json.encode(config), [partial(self._pack, tmpdir, check)], 0)
+        return Image(jsontext.encode(config), [partial(self._pack, tmpdir, check)], 0)
 
     def _pack(self, tmpdir: str, check: Callable[[], None]) -> BinaryIO:
         with tempfile.TemporaryFile(dir=tmpdir) as packed:

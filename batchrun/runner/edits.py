@@ -3,9 +3,9 @@
 import operator
 import zlib
 from collections.abc import Iterator
+from functools import partial
 
-import msgspec
-
+from batchrun.core import jsontext
 from batchrun.core.job import BLANK, Job
 from batchrun.core.messages import Json
 from batchrun.settings.declarations import Shapes, job_fields
@@ -19,7 +19,7 @@ _UNSET: tuple[object, ...] = (None, (), {})
 _summed_of = operator.attrgetter(*_SUMMED)
 _ALL_UNSET = _summed_of(BLANK)
 _LABELS = {"messages": "prompt or messages", "batch_line": "the request's body"}
-_canonical = msgspec.json.Encoder(order="sorted").encode
+_canonical = partial(jsontext.encode, encoder=jsontext.SORTED)
 
 
 def describe(job: Job) -> Json:

@@ -160,9 +160,7 @@ class Reuse:
         changed = {
             name for name, code in then.own_tools.items() if self._own_tools.get(name) != code
         }
-        now = msgspec.json.decode(
-            msgspec.json.encode([getattr(settings, n) for n in _FOR_COMMANDS])
-        )
+        now = msgspec.json.decode(jsontext.encode([getattr(settings, n) for n in _FOR_COMMANDS]))
         before: dict[str, object] = {"allow_host": [], **then.settings}  # as older runs
         return changed | ({"bash"} if now != list(map(before.get, _FOR_COMMANDS)) else set())
 

@@ -103,7 +103,7 @@ def _first_lines(file: IO[bytes]) -> set[bytes]:
     lines = set()
     for line in file.readlines(_SAMPLE_BYTES):
         with contextlib.suppress(ValueError, RecursionError):
-            line = msgspec.json.encode(msgspec.json.decode(line), order="sorted")
+            line = jsontext.encode(msgspec.json.decode(line), jsontext.SORTED)
         lines.add(line.strip())
     return lines - {b""}
 

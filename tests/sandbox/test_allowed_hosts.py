@@ -169,7 +169,10 @@ def test_package_managers_work_over_tls(bash, client):
     probe = "python3 -c 'import pip'" if client == "pip" else f"type {client}"
     bare = {"PATH": "/usr/local/bin:/usr/bin:/bin"}
     program = os.path.realpath(uv.find_uv_bin()) if client == "uv" else ""
-    if not program and subprocess.run(["bash", "-c", probe], env=bare, capture_output=True).returncode:
+    if (
+        not program
+        and subprocess.run(["bash", "-c", probe], env=bare, capture_output=True).returncode
+    ):
         missing(f"{client} among the system's programs")
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("mirror.test").configure_cert(tls)

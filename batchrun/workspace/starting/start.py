@@ -12,7 +12,6 @@ from functools import partial
 import anyio
 import anyio.from_thread
 import anyio.to_thread
-import msgspec
 
 from batchrun.core import jsontext
 from batchrun.core.clock import Clock
@@ -212,7 +211,7 @@ class Start:
 
 
 def _key(*parts: object) -> str:
-    return hashlib.sha256(msgspec.json.encode([_FORMAT, *parts], order="sorted")).hexdigest()[:32]
+    return hashlib.sha256(jsontext.encode([_FORMAT, *parts], jsontext.SORTED)).hexdigest()[:32]
 
 
 def _keep_setup(workspace: Workspace, folder: str) -> None:
