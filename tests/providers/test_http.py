@@ -238,6 +238,9 @@ WHOLE = {
     "chunked, with a trailer": chunked(BODY, b"0\r\ncontent-encoding: gzip\r\n\r\n"),
     "after hints": b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Hint\r\na: b\r\n\r\n" + sized(),
     "gzip": sized(b"Content-Encoding: GZIP", body=gzip.compress(BODY + b" " * 600_000) + b"x"),
+    "gzip in members": sized(
+        b"Content-Encoding: gzip", body=b"".join(map(gzip.compress, (BODY[:9], b"", BODY[9:])))
+    ),
     "deflate": sized(b"Content-Encoding: deflate", body=zlib.compress(BODY)),
     "odd headers": sized(b"Empty:", b"Latin: \xe9", b"Long: " + b"x" * 20_000),
     "followed by another": sized() + sized(body=b"other"),

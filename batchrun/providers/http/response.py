@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 _BUFFER_BYTES = 2**18
 _MAX_HEAD_BYTES = 2**20
+_PACKED_BYTES = 2**14  # the inflater copies what it leaves of these, at each member
+_EITHER_FORMAT = zlib.MAX_WBITS | 32
+_GZIP_START = b"\x1f"
 
 
 class Cut(TransientModelError):
@@ -42,7 +45,7 @@ class Response:
         self._pieces: list[bytes] = []
         self._unread = self._since_content = 0
         self._keeps_alive = self._is_paused = False
-        self._inflater: zlib._Decompress | None = None
+        self._unpacker: _Unpacker | None = None
 
     @property
     def has_begun(self) -> bool:
@@ -52,8 +55,8 @@ class Response:
         return self
 
     async def __anext__(self) -> bytes:
-        if self._inflater and self._inflater.unconsumed_tail and not self._inflater.eof:
-            return self._inflate(self._inflater, self._inflater.unconsumed_tail)
+        if self._unpacker and self._unpacker.has_more:
+            return self._unpacker.take()
         while not self._pieces:
             if self.is_whole:
                 raise StopAsyncIteration
@@ -62,7 +65,7 @@ class Response:
             await self._link.news()
         data, self._pieces, self._unread = b"".join(self._pieces), [], 0
         self._resume()
-        return self._inflate(self._inflater, data) if self._inflater else data
+        return self._unpacker.take(data) if self._unpacker else data
 
     async def read_into(self, body: bytearray, limit: int) -> None:
         """Stops once *body* is past *limit*. After Cut, it holds what came before the break."""
@@ -118,7 +121,7 @@ class Response:
             return
         self.status = status
         if self.headers.get("content-encoding", "").lower() in ("gzip", "deflate"):
-            self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # either, by its header
+            self._unpacker = _Unpacker()
 
     def on_body(self, piece: bytes) -> None:
         self._pieces.append(piece)
@@ -141,9 +144,31 @@ class Response:
             self._is_paused = False
             self._link.transport.resume_reading()
 
-    def _inflate(self, inflater: "zlib._Decompress", data: bytes) -> bytes:
+
+class _Unpacker:
+    """A body in gzip or deflate, a bounded piece at a time. Gzip may have many members."""
+
+    def __init__(self) -> None:
+        self._packed = memoryview(b"")
+        self._inflater = zlib.decompressobj(_EITHER_FORMAT)
+
+    @property
+    def has_more(self) -> bool:
+        return bool(self._packed)
+
+    def take(self, packed: bytes = b"") -> bytes:
+        """Give *packed* only once it has no more."""
+        rest = self._packed or memoryview(packed)
+        if self._inflater.eof:
+            if rest[:1] != _GZIP_START:  # noise, which would pile up in the inflater
+                self._packed = rest[:0]
+                return b""
+            self._inflater = zlib.decompressobj(_EITHER_FORMAT)
+        inflater, piece = self._inflater, rest[:_PACKED_BYTES]
         try:
-            # What follows the end would pile up in the inflater.
-            return b"" if inflater.eof else inflater.decompress(data, _BUFFER_BYTES)
+            unpacked = inflater.decompress(piece, _BUFFER_BYTES)
         except zlib.error as exc:
             raise Cut("The reply broke off: it is not compressed as it says.") from exc
+        left = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+        self._packed = rest[len(piece) - len(left) :]
+        return unpacked
