@@ -78,6 +78,10 @@ class Events(Lines):
                     self._data += b"\n" + data
             elif line.startswith(b"event:"):
                 self._is_ping = line[6:].strip() in _PINGS
+            elif line.startswith(b"error:"):  # as llama.cpp has sent them
+                yield b'{"error":' + line[6:] + b"}"
+            elif line.startswith(b'{"error"'):  # from a proxy that has forgotten the framing
+                yield line
 
 
 class Body:

@@ -362,3 +362,22 @@ def test_service_tiers_and_cache_writes_are_priced(each):
     # $1 for a million, and a quarter more to write them to the cache.
     model = "openai-responses:claude-haiku-4-5"
     assert costs(model, lambda tier: over_responses(tier, cache_write_tokens=10**5))[0] == 0.125
+
+
+@pytest.mark.parametrize("line", [b'error: {"message": "boom"}', b'{"error": {"message": "boom"}}'])
+def test_an_error_outside_a_stream_s_data_is_heard(each, line):
+    start, end = events(chunk(content="half")), events(chunk("stop"))
+    row = each({"a": Raw(body=start.body + line + b"\n\n" + end.body, headers=end.headers)})["a"]
+    assert (row["reason"], "boom" in row["error"]) == ("server_error", True)
+
+
+def test_a_message_that_begins_again_is_not_joined_to_its_first_part(each):
+    frames, _ = wire.anthropic(Say("whole"))
+    replies = {"early": events(frames[0], *frames), "late": events(*frames[:-3], *frames)}
+    rows = each(replies, model="anthropic:m")
+    assert (rows["early"]["output"], rows["late"]["reason"]) == ("whole", "server_error")
+
+
+def test_an_imitator_of_ollama_with_no_counts_has_none(each):
+    row = each({"a": Raw(body={"message": {"content": "a"}, "done": True})}, model="ollama:m")["a"]
+    assert (row["status"], row["input_tokens"], row["output_tokens"]) == ("ok", None, None)

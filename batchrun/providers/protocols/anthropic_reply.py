@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from batchrun.core.errors import TransientModelError
 from batchrun.core.messages import Json, Usage
 from batchrun.providers.calls import check_count
 from batchrun.providers.reading import Reader
@@ -27,6 +28,8 @@ class AnthropicReader(Reader):
             case "content_block_start":
                 self._start(frame["index"], frame["content_block"])
             case "message_start":
+                if self.written:
+                    raise TransientModelError("The reply began again in its middle.")
                 self._count(frame["message"].get("usage"))
             case "message_delta":
                 if reason := frame["delta"].get("stop_reason"):

@@ -22,10 +22,11 @@ class OllamaReader(Reader):
             self._given += calls
         if frame.get("done") is True:
             self.end(frame.get("done_reason") or "stop")
-            # Ollama leaves out a count of zero.
+            # Ollama leaves out a count of zero. Its imitators may have no counts at all.
+            absent = 0 if frame.keys() & {"prompt_eval_count", "eval_count"} else None
             self.usage = Usage(
-                count(frame.get("prompt_eval_count", 0)),
-                count(frame.get("eval_count", 0)),
+                count(frame.get("prompt_eval_count", absent)),
+                count(frame.get("eval_count", absent)),
                 count(frame.get("prompt_eval_cached_count")),
             )
 
