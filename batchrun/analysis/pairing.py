@@ -8,9 +8,11 @@ another model or template.
 import contextlib
 import functools
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 
+from batchrun.core import jsontext
 from batchrun.core.messages import Json
 from batchrun.store.folder import JOBS
 from batchrun.store.reader import StoredRun
@@ -36,23 +38,22 @@ class Pairing:
         found = list(_lines_and_tasks(run))
         keys: list[int | None] = [None] * len(found)
         taken: set[int | None] = {None}
-        uses = Counter(task for _, task in found)
-        tasks = [task if uses[task] == 1 else 0 for _, task in found]
+        tasks, cells = (_only_once([each[at] for each in found]) for at in (1, 2))
         # A line whose rules, settings or metadata were edited still sets the same task.
         for offers in (
-            (self._by_line.get(line) for line, _ in found),
+            (self._by_line.get(line) for line, *_ in found),
             map(self._by_task.get, tasks),
-            (hash((line, len(self._by_line))) if line else None for line, _ in found),
+            map(self._by_task.get, cells),
+            (hash((line, len(self._by_line))) if line else None for line, *_ in found),
         ):
             for at, key in enumerate(offers):
                 if keys[at] is None and key not in taken:
                     keys[at] = key
                     taken.add(key)
-        for (line, _), task, key in zip(found, tasks, keys, strict=True):
+        for (line, *_), key, *asked in zip(found, keys, tasks, cells, strict=True):
             if key is not None:
                 self._by_line[line] = key
-                if task:
-                    self._by_task[task] = key
+                self._by_task |= dict.fromkeys(filter(None, asked), key)
         return keys
 
 
@@ -80,8 +81,31 @@ class Keys:
         )
 
 
-def _lines_and_tasks(run: StoredRun) -> Iterator[tuple[int, int]]:
-    """Hashes of each line with no id, and of what it asks; 0 where there is none."""
+def _only_once(hashes: list[int]) -> list[int]:
+    uses = Counter(hashes)
+    return [each if uses[each] == 1 else 0 for each in hashes]
+
+
+def _in_templates(settings: Json) -> str:
+    """The code of the templates that make a row into a task, in lower case."""
+    fills = (settings.get("fill") or {}).items()
+    templates = [settings.get("template"), (settings.get("vary") or {}).get("template")]
+    templates += [text for name, text in fills if name.partition(".")[0] in _TASK_FIELDS]
+    code = re.findall(r"\{[{%].*?[%}]\}", jsontext.as_text(templates))
+    return re.sub(r"\\[nrt]", " ", " ".join(code)).lower()
+
+
+def _lines_and_tasks(run: StoredRun) -> Iterator[tuple[int, int, int]]:
+    """Hashes of each line with no id, of what it asks, and of its cells that a template names.
+
+    Each is 0 where there is none.
+    """
+    code = _in_templates(run.manifest.settings)
+
+    @functools.lru_cache(1000)
+    def is_named(name: str) -> bool:
+        return bool(name and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", code))
+
     id_field = str(run.manifest.settings.get("id_field", "id")).strip().lower()
     repeats: Counter[int] = Counter()
     with run.open_rows(JOBS) as file:
@@ -90,10 +114,15 @@ def _lines_and_tasks(run: StoredRun) -> Iterator[tuple[int, int]]:
             task = [fields.get(name) for name in _TASK_FIELDS]
             is_request = not any(task) and ("body" in fields or "params" in fields)
             if fields.get(id_field) is not None or (is_request and "custom_id" in fields):
-                yield 0, 0
+                yield 0, 0, 0
                 continue
             repeats[line := hash(_canonical(fields))] += 1
-            yield hash((line, repeats[line])), hash(_canonical(task)) if any(task) else 0
+            cells = {name: fields[name] for name in filter(is_named, fields)} if code else {}
+            yield (
+                hash((line, repeats[line])),
+                hash(_canonical(task)) if any(task) else 0,
+                hash(_canonical(cells)) if cells else 0,
+            )
 
 
 def _fields(line: str) -> Json:

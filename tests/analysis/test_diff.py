@@ -63,3 +63,20 @@ def test_a_line_that_moved_or_was_rewritten_can_still_regress(server, run):
     assert cli_json("diff", "old", "moved")["regressions"] == ["2"]
     assert "  2 (was 1)\n" in cli("diff", "old", "moved").stdout
     assert cli_json("diff", "old", "rewritten")["regressions"] == ["1"]
+
+
+@pytest.mark.parametrize(
+    "asking",
+    [
+        {"template": "Is the day good?\n{{\nrow['Ticket text'] }}"},
+        {"fill": {"prompt": "{{ row['ticket text'] }}"}},
+        {"vary": {"template": ["{{ row['Ticket text'] }}"]}},
+    ],
+)
+def test_rows_pair_by_the_cells_that_the_template_names(server, run, asking):
+    server.script = lambda request: Say(request.prompt[-1])
+    for day, texts in (("old", "ab"), ("new", "xab")):
+        run([{"Ticket text": text, "day": day} for text in texts], out=day, expect="a", **asking)
+    changes = cli_json("diff", "old", "new", "--fail-on-regression")
+    assert (changes["unchanged"], len(changes["new"])) == (2, 1)
+    assert cli_json("compare", "old", "new")["groups"][1]["paired"] == 2
