@@ -60,7 +60,8 @@ def command(
         f"{to_run:,} of {forecast.jobs:,} jobs would run" + (f": {reasons}" if why else "")
     )
     if reused:
-        terminal.out(f"{reused:,} answers would be reused")
+        anew = f", {count:,} of them scored again" if (count := forecast.reused_to_score) else ""
+        terminal.out(f"{reused:,} answers would be reused{anew}")
     if forecast.submitted:
         terminal.out(f"{forecast.submitted:,} jobs are already submitted, and would be collected")
     for batch in forecast.batches:
@@ -69,7 +70,7 @@ def command(
     if forecast.resumes:
         kept = forecast.selected - to_run - reused - forecast.submitted
         terminal.out(f"resumes {forecast.path}, keeping {kept:,} rows")
-    if to_run:
+    if to_run or forecast.estimate["max_usd"] != 0:
         terminal.out(f"estimate: {_in_words(**forecast.estimate)}")
     for model, finding in forecast.models.items():
         terminal.out(f"model {model}: {finding}")

@@ -1,6 +1,7 @@
 """What a run would do, found out without generating anything or touching the run folder."""
 
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import anyio
@@ -9,14 +10,15 @@ import msgspec
 
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
+from batchrun.jobfile.reader import JobFile
 from batchrun.runner.estimate import estimate, request_of
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.opening import claim_for, make_plan
 from batchrun.runner.preflight import prepare
 from batchrun.runner.rehearsal import rehearse
 from batchrun.store.reader import StoredRun
-from batchrun.store.resume import Why
-from batchrun.store.submitted import OpenBatch, open_batches
+from batchrun.store.resume import Plan, Why
+from batchrun.store.submitted import OpenBatch, identity, open_batches
 from batchrun.traffic.trial import look_for_models
 
 
@@ -31,6 +33,7 @@ class Forecast(msgspec.Struct, frozen=True):
     again: int  # finished jobs that would run again
     changed: list[str]
     restored: int
+    reused_to_score: int
     estimate: Json
     submitted: int  # jobs that are not in `to_run`, since a batch has or had them
     batches: list[OpenBatch]
@@ -43,7 +46,7 @@ async def check_jobs(invocation: Invocation) -> Forecast:
         folder, earlier = claim.find()
         run = StoredRun(folder.path) if earlier else None
         try:
-            plan, _, changed = await anyio.to_thread.run_sync(
+            plan, reuse, changed = await anyio.to_thread.run_sync(
                 make_plan, invocation, prepared, folder, run
             )
         except OSError as exc:
@@ -51,17 +54,19 @@ async def check_jobs(invocation: Invocation) -> Forecast:
         models, cost = {}, {}
         asking = bytearray(why not in (Why.NOT, Why.SCORING, Why.REUSED) for why in plan.why)
         submitted = Counter[Why]()
-        for job in prepared.jobs.where(bytes(asking)) if plan.submitted else ():
-            if plan.is_submitted(job):
-                asking[job.index] = False
-                submitted[Why(plan.why[job.index])] += 1
+        for position in _submitted(plan, prepared.jobs, bytes(asking)) if plan.submitted else ():
+            asking[position] = False
+            submitted[Why(plan.why[position])] += 1
         jobs = plan.checked(prepared.jobs.where(asking))
+        pairs = zip(plan.why, reuse.to_score, strict=True)
+        scoring = bytes(why == Why.SCORING or is_unscored for why, is_unscored in pairs)
+        answered = plan.checked(prepared.jobs.where(scoring))
         with invocation.stop.cancelling():
             models = await look_for_models(prepared.servers, invocation.observer.warn)
             working = bytes(why not in (Why.NOT, Why.REUSED) for why in plan.why)
             await rehearse(prepared.jobs.where(working), prepared, folder, invocation.observer)
             cost = await anyio.to_thread.run_sync(
-                estimate, jobs, prepared, invocation.config.settings
+                estimate, jobs, answered, prepared, invocation.config.settings
             )
         invocation.stop.check()
         return Forecast(
@@ -75,10 +80,23 @@ async def check_jobs(invocation: Invocation) -> Forecast:
             again=plan.again.total(),
             changed=changed,
             restored=plan.restored,
+            reused_to_score=reuse.to_score.count(True),
             estimate=cost,
             submitted=submitted.total(),
             batches=open_batches(folder.path),
         )
+
+
+def _submitted(plan: Plan, jobs: JobFile, asking: bytes) -> Iterator[int]:
+    """The jobs that a batch has. As in a run, a request whose id has moved goes by what it asks."""
+    unclaimed = plan.submitted - set(map(identity, jobs))
+    spare = Counter(asked for asked, _ in unclaimed)
+    for job in jobs.where(asking):
+        if plan.is_submitted(job):
+            yield job.index
+        elif spare[asked := identity(job)[0]]:
+            spare[asked] -= 1
+            yield job.index
 
 
 async def show_request(job_id: str, invocation: Invocation) -> Json:

@@ -53,11 +53,15 @@ def request_of(job_id: str, prepared: Prepared, is_batch: bool) -> Json:
     raise UsageError(f"--show: no selected job has the id {job_id!r}. Check it.")
 
 
-def estimate(jobs: Iterable[Job], prepared: Prepared, settings: Settings) -> Json:
+def estimate(
+    jobs: Iterable[Job], answered: Iterable[Job], prepared: Prepared, settings: Settings
+) -> Json:
+    """*answered* are only scored. A judge's earlier verdicts on them may stand, or may not."""
     least: _Requests = defaultdict(float)
     most: _Requests = defaultdict(float)
     input_tokens = 0
     share = BATCH_SHARE if settings.batch else 1  # a judge is asked live
+    judge_cap = max(settings.max_tokens, judge.MAX_TOKENS)
     for job in jobs:
         try:
             body = {} if job.problem else first_request(job, prepared)
@@ -71,13 +75,19 @@ def estimate(jobs: Iterable[Job], prepared: Prepared, settings: Settings) -> Jso
             for size in _largest_requests(job, read, cap, settings):
                 most[job.model, size, cap] += share * settings.attempts
             if job.judge_model:
-                said = [text_of(message.get("content")) for message in job.messages]
-                read = _tokens([judge.SYSTEM, said, *job.follow_ups, job.expect_rubric])
-                least[job.judge_model, read, 1] += 1
-                read += cap * len(job.follow_ups)
-                most[job.judge_model, read + cap, max(settings.max_tokens, judge.MAX_TOKENS)] += 1
+                least[job.judge_model, _judge_reads(job, 0), 1] += 1
+                most[job.judge_model, _judge_reads(job, cap), judge_cap] += 1
+    for job in answered:
+        if job.judge_model:
+            most[job.judge_model, _judge_reads(job, job.limits.max_tokens), judge_cap] += 1
     prices = {"min_usd": _cost(least, prepared), "max_usd": _cost(most, prepared)}
     return {"input_tokens": input_tokens, **prices}
+
+
+def _judge_reads(job: Job, per_answer: int) -> int:
+    said = [text_of(message.get("content")) for message in job.messages]
+    task = _tokens([judge.SYSTEM, said, *job.follow_ups, job.expect_rubric])
+    return task + per_answer * (1 + len(job.follow_ups))
 
 
 def _tokens(value: object) -> int:

@@ -19,8 +19,8 @@ from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.job import Job
 from batchrun.core.messages import Json
-from batchrun.core.result import Result, Status, timestamp
-from batchrun.core.verdicts import await_scores, settle
+from batchrun.core.result import LIMITS, Result, Status, timestamp
+from batchrun.core.verdicts import await_scores, has_answer, settle
 from batchrun.jobfile.reader import JobFile
 from batchrun.runner.history import FolderHistory
 from batchrun.runner.recheck import can_score
@@ -75,7 +75,14 @@ class _Head(msgspec.Struct, gc=False):
     fingerprint: str
     sample: int = 1
     passed: bool | None = None
+    scores: msgspec.Raw = msgspec.Raw(b"[]")
+    reason: str | None = None
     request_key: str | None = None
+
+    @property
+    def has_answer(self) -> bool:
+        """A whole one, though its scoring may have failed or been stopped."""
+        return self.status == "ok" or (len(self.scores) > len("[]") and self.reason not in LIMITS)
 
 
 _decode_head = msgspec.json.Decoder(_Head).decode
@@ -91,6 +98,7 @@ class Reuse:
         count = jobs.count if config.settings.reuse else 0
         self._run_of, self._sums = array("I", [0]) * count, array("I", [0]) * count
         self._offsets = array("q", [0]) * count
+        self.to_score = bytearray(jobs.count)  # which jobs' answers come without their verdicts
 
     def find(self, plan: Plan, own: Path, warn: Callable[[str], None]) -> None:
         """Mark in *plan* the jobs that need not be asked. The newest answer is taken."""
@@ -133,7 +141,7 @@ class Reuse:
             with run.open_results() as file:
                 for offset, row in plan.checked(read_lines(file, _decode_head)):
                     key = row.request_key or (row.fingerprint if row.passed is None else None)
-                    if row.status == "ok" and (not key or answered.number_of(key) in wanted):
+                    if row.has_answer and (not key or answered.number_of(key) in wanted):
                         yield offset, key, row.sample, row.id, row.fingerprint
 
         db.execute("DELETE FROM rows")
@@ -149,8 +157,9 @@ class Reuse:
                 file.seek(offset)
                 job, line = self._jobs.at(position), file.readline()
                 tools = ("bash",) if job.agent_command else job.tools
-                if changed.isdisjoint(tools) and _serves(decode_row(line), job, run):
+                if changed.isdisjoint(tools) and _serves(row := decode_row(line), job, run):
                     plan.reuse(position)
+                    self.to_score[position] = not _has_its_verdicts(row, job)
                     self._run_of[position], self._offsets[position] = number, offset
                     self._sums[position] = zlib.crc32(line)
                     yield (position,)
@@ -176,7 +185,7 @@ class Reuse:
             _copy_files(run, Place.of(old.trace or ""), folder, Place(name))
         except FileNotFoundError:
             return None
-        if has_other_rules(job, old):
+        if not _has_its_verdicts(old, job):
             await_scores(old, job.rules) if job.is_scored else settle(old, [])
         Place(name).assign(old)
         kept = ("status", "output", "data", "passed", "score", "scores", "steps", "tool_calls")
@@ -200,19 +209,23 @@ def _saved(row: Result) -> Json:
     return {name: getattr(row, source) for name, source in zip(names, sources, strict=True)}
 
 
+def _has_its_verdicts(row: Result, job: Job) -> bool:
+    return row.status is Status.OK and not has_other_rules(job, row)
+
+
 def _serves(row: Result, job: Job, run: StoredRun) -> bool:
     """Whether the answer is whole, is within the job's limits, and can be scored by its rules."""
     limits, tries = job.limits, max(row.attempts, 1) + row.retries
     written = _saved(row)["saved_output_tokens"] or 0
     return (
-        row.status is Status.OK
+        has_answer(row)
         and row.steps <= limits.max_steps
         and row.tool_calls <= limits.max_tool_calls
         and written <= limits.max_tokens * row.steps * tries
         and run.trace_file(row.trace or "").is_file()
         and _has_the_same_order(job, run.trace_file(row.trace or ""))
         and all((run.path / artifact).is_file() for artifact in row.artifacts)
-        and (not has_other_rules(job, row) or can_score(run, job, row))
+        and (_has_its_verdicts(row, job) or can_score(run, job, row))
     )
 
 

@@ -83,6 +83,11 @@ def test_check_tells_what_is_submitted_and_shows_what_is_sent(server, held):
     assert not {"stream", "stream_options"} & set(shown)
 
 
+def test_check_knows_a_submitted_job_that_has_moved(server, held):
+    write_jobs([{"prompt": prompt} for prompt in ("new", "j0", "j1", "j1")])
+    assert "2 of 4 jobs would run: 2 new\n2 jobs are already" in cli("check", *CRON).stdout
+
+
 def test_a_reply_outlasts_a_set_up_that_fails_when_it_is_collected(server, batch, monkeypatch):
     repo = make_repo(Path("repo"), {"f": "x"})
     job = {"prompt": "a", "from_repo": "repo", "setup_command": "$SETUP", "check": "test -s f"}

@@ -57,3 +57,13 @@ def test_show_prints_the_request_that_is_sent(server, monkeypatch, model):
     cli("run", jobs, "-m", model, "--max-failed", 1)
     assert json.loads(shown) == server.requests[0].body
     assert "no selected job" in cli("check", jobs, "--show", "r", expect=2).stderr
+
+
+@pytest.mark.parametrize("way", [("--reuse", "out"), ("--out", "out", "--resume")])
+def test_a_judge_of_old_answers_is_counted(run, server, way):
+    server.script = lambda request: Say('{"reason": "", "passed": true}')
+    run(["a", "b"], out="out", expect_rubric="Kind.", judge_model="m")
+    flags = *way, "--judge-model", "m", "--price", "0,1000000", "--expect-rubric"
+    assert estimate(*flags, "Kind.")["max_usd"] == 0
+    assert estimate(*flags, "Brief.") == {"input_tokens": 0, "min_usd": 0, "max_usd": 2 * 4096}
+    assert "to $8,192" in cli("check", "jobs.jsonl", *flags, "Brief.").stdout

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import batchrun
 from tests.support.helpers import FIXTURES, cli, cli_json, column, read_lines, rows_of, write_jobs
-from tests.support.server import steps
+from tests.support.server import Raw, steps
 from tests.support.wire import Say, call
 
 
@@ -123,6 +123,16 @@ def test_a_judge_is_not_paid_again(run, server):
     for expect in (None, None, "reason"):
         done = run(["a"], reuse=".", expect=expect, expect_rubric="Kind.", judge_model="j")
         assert (column(done.results(), "passed"), len(server.requests)) == ([True], 2)
+
+
+@pytest.mark.parametrize(("status", "left"), [(400, "failed"), (401, "pending")])
+def test_an_answer_that_got_no_verdict_is_only_scored(run, server, status, left):
+    rules = {"expect_rubric": "Kind.", "judge_model": "j", "retries": 0}
+    server.script = lambda request: Raw(status) if request.body["model"] == "j" else Say("paid")
+    assert column(run(["a"], **rules).results(), "status") == [left]
+    server.script = lambda request: Say('{"reason": "", "passed": true}')
+    (row,) = run(["a"], reuse=".", **rules).results()
+    assert (row["status"], row["output"], row["passed"]) == ("ok", "paid", True)
 
 
 @pytest.mark.parametrize("expect", ["4711", "4712"])
