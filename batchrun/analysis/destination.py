@@ -37,7 +37,7 @@ def writing(to: Path, run: StoredRun, kind: str) -> Iterator[BinaryIO]:
         path = to.resolve()
         if any(path.is_relative_to(run.path / name) for name in _OWN):
             raise UsageError(f"{to} is one of the run's own files. Name another with --to.")
-        if path == Path(run.manifest.jobs_folder or "", run.manifest.jobs_file or "").resolve():
+        if _is_input(path, run):
             raise UsageError(f"{to} is the run's own input. Name another file with --to.")
         if path.exists() and not _may_replace(path, kind):
             what = "a page" if kind == "html" else f"an export as {kind}"
@@ -56,6 +56,13 @@ def writing(to: Path, run: StoredRun, kind: str) -> Iterator[BinaryIO]:
         raise UsageError(
             f"Cannot write {name}: {exc.strerror}. Name another file with --to."
         ) from exc
+
+
+def _is_input(path: Path, run: StoredRun) -> bool:
+    """Once its folder has moved, the name is all that is left to go by."""
+    given = Path(run.manifest.jobs_folder or "", run.manifest.jobs_file or "")
+    has_moved = not given.parent.exists()
+    return path == given.resolve() or (has_moved and path.name == given.name and path.exists())
 
 
 def _may_replace(path: Path, kind: str) -> bool:

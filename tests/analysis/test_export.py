@@ -154,3 +154,12 @@ def test_a_page_under_the_name_of_a_table(run):
     assert "is an HTML page" in cli("report", "out", "--to", "p.csv").stderr
     Path("p.html").write_text("to come")
     assert cli("compare", "out", "--to", "p.html").stderr == ""
+
+
+def test_an_export_spares_an_input_that_has_moved(run):
+    Path("before").mkdir()
+    Path("before/rows.csv").write_text("prompt\na\n")
+    run("before/rows.csv", out="before/out")
+    Path("before").rename("after")
+    assert "own input" in cli("export", "after/out", "--to", "after/rows.csv", expect=2).stderr
+    assert Path("after/rows.csv").read_text() == "prompt\na\n"
