@@ -8,7 +8,9 @@ import typer
 from batchrun.cli import terminal
 from batchrun.cli.runs import open_run
 from batchrun.core.errors import UsageError
+from batchrun.settings.declarations import Shapes, flag, job_fields
 from batchrun.store.folder import RESULTS
+from batchrun.store.reader import StoredRun
 
 
 def command(
@@ -30,6 +32,10 @@ def command(
             )
     shards = [shard for stored in sources if (shard := stored.manifest.settings.get("shard"))]
     counts = {count for _, count in shards}
+    if unlike := _unlike([stored for stored in sources if stored.manifest.settings.get("shard")]):
+        terminal.say(
+            f"warning: the shards differ in {unlike}, so the figures will mix unlike work."
+        )
     try:
         totals = merge(sources, out.absolute())
     except OSError as exc:
@@ -44,3 +50,14 @@ def command(
             f"Run the jobs file with --out {out} --resume to finish them."
         )
     terminal.out(str(out.absolute() / RESULTS))
+
+
+def _unlike(shards: list[StoredRun]) -> str:
+    """The flags that shape a job, and are not the same in all."""
+    shaping = (*job_fields(shapes=Shapes.REQUEST), *job_fields(shapes=Shapes.SCORE))
+    settings = [stored.manifest.settings for stored in shards]
+    return ", ".join(
+        flag(name)
+        for name in (*shaping, "template", "fill", "judge_model")
+        if any(each.get(name) != settings[0].get(name) for each in settings)
+    )

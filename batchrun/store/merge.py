@@ -203,11 +203,18 @@ def _bring_files(row: Result, run: StoredRun, folder: RunFolder, new: Place) -> 
             folder.keep(new.trace, file)
 
 
+def _holds(merged: Manifest, part: Manifest) -> bool:
+    """Whether *merged* was made of *part* as that is now, and so has counted what it spent."""
+    is_as_it_was = (part.times.resumed_at or "") < (merged.times.finished_at or "")
+    return part.run_id in merged.merged_from and is_as_it_was
+
+
 def _describe(runs: Sequence[StoredRun], totals: Tally) -> Manifest:
     manifests = [run.manifest for run in runs]
     is_whole = not totals.pending
     reasons = (manifest.stop_reason for manifest in manifests if manifest.stop_reason)
-    spent = [read_spent(RunFolder(run.path), run.manifest) for run in runs]
+    counted = (run for run in runs if not any(_holds(each, run.manifest) for each in manifests))
+    spent = [read_spent(RunFolder(run.path), run.manifest) for run in counted]
     tools: dict[str, str] = {}
     for name, digest in (tool for manifest in manifests for tool in manifest.own_tools.items()):
         # No digest equals "", so --reuse takes nothing that either version may have shaped.

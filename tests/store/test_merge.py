@@ -126,3 +126,11 @@ def test_a_merged_run_still_knows_its_tools_and_where_its_inputs_are(run, server
     cli("merge", *(reusing(1, shard=f"{n}/2").path for n in range(2)), "--out", "out")
     assert [reusing(number).summary["reused"] for number in (1, 2)] == [2, 0]
     assert batchrun.load("out").score(check="test -s in.txt").summary["passed"] == 2
+
+
+def test_unlike_shards_are_named_and_a_shard_s_spending_counts_once(run):
+    first = run(numbered(4), shard="0/2").path
+    second = run(numbered(4), shard="1/2", system="other", expect="x").path
+    assert "differ in --system, --expect," in cli("merge", first, second, "--out", "both").stderr
+    assert "warning" not in cli("merge", "both", first, "--out", "out").stderr
+    assert manifest_of()["spent"]["tokens"] == 4 * 15
