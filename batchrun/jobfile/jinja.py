@@ -123,7 +123,12 @@ class Template:
         self._tree = tree = self._environment.parse(source)
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = _filtered(loop.iter, "_counted")
-        for call in list(tree.find_all(nodes.Call)):
+        calls = list(tree.find_all(nodes.Call))
+        # A function such as `range` must not stand in for a column that a row lacks.
+        in_calls = {name.name for call in calls for name in call.find_all(nodes.Name)}
+        for name in self._environment.globals.keys() - in_calls:
+            del self._environment.globals[name]
+        for call in calls:
             if isinstance(callee := call.node, nodes.Getattr):
                 call.node = _filtered(callee.node, "_method", nodes.Const(callee.attr))
         self._parts: list[nodes.Expr] = []

@@ -90,16 +90,16 @@ async def _has_data(answer: Answer) -> Verdict:
 
 
 def _is_same(wanted: Any, got: Any) -> bool:
-    """As JSON values: true is not 1. A table's cell is text, so "3" does stand for 3."""
+    """As JSON values: true is not 1. A table's cell is text, so "3" and "[3]" stand for theirs."""
+    if isinstance(wanted, str) and isinstance(got, int | float | list | dict):
+        try:
+            wanted = jsontext.parse(wanted if isinstance(got, list | dict) else wanted.lower())
+        except ValueError:
+            return False
     if isinstance(wanted, dict) and isinstance(got, dict):
         return wanted.keys() == got.keys() and all(_is_same(wanted[k], got[k]) for k in wanted)
     if isinstance(wanted, list) and isinstance(got, list):
         return len(wanted) == len(got) and all(map(_is_same, wanted, got))
-    if isinstance(wanted, str) and isinstance(got, int | float):
-        try:
-            wanted = jsontext.parse(wanted.lower())
-        except ValueError:
-            return False
     return bool(wanted == got) and isinstance(wanted, bool) == isinstance(got, bool)
 
 

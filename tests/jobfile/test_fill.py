@@ -156,6 +156,7 @@ def test_untrusted_rows_stay_under_the_ceilings_and_may_give_a_check_its_words(r
     [
         ("{{ basket.items }} {{ basket['keys'] | default('-') }}", '["egg"] -'),
         ("{% for k, v in basket.items() %}{{ k }}{% endfor %}", "items"),
+        ("{{ range | d('-') }} {{ namespace is defined }} {{ dict(a=1) }}", '- false {"a":1}'),
         ("{{ basket.values is defined }}", "false"),
         ("{{ html | tojson }}", json.dumps("<é> & 'x'", ensure_ascii=False)),
         ("{{ html | tojson + '<' }}", "\"<é> & 'x'\"<"),

@@ -111,6 +111,16 @@ def test_exact_text(verdicts):
     assert all(column(verdicts([(a, {"expect_exact": e}) for a, e in others]), "passed"))
 
 
+def test_a_cell_that_holds_json_stands_for_its_list_or_object(verdicts):
+    wanted = {"expect_data": {"tags": '["A", 2]', "more": '{"a": true}'}}
+    answers = [{"tags": tags, "more": {"a": True}} for tags in (["A", 2], ["a", 2], "A")]
+    assert [v["score"] for v in verdicts([(json.dumps(a), wanted) for a in answers])] == [
+        1,
+        0.5,
+        0.5,
+    ]
+
+
 def test_data_scores_the_share_of_keys(verdicts):
     wanted = {"team": "a", "urgent": True, "count": "3", "gap": None}
     answers = [
