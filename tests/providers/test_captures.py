@@ -13,6 +13,7 @@ from batchrun.core.messages import Conversation
 from batchrun.providers import framing
 from batchrun.providers.endpoints import Endpoint
 from batchrun.providers.http.connection import HttpConnection
+from batchrun.providers.http.response import Response
 from batchrun.providers.protocols.registry import PROTOCOLS
 from batchrun.providers.request import Request
 from tests.support.helpers import FIXTURES, read_lines
@@ -52,7 +53,7 @@ def pieces(data, cuts):
     return [data[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), len(data)])]
 
 
-class Replayed:
+class Replayed(Response):
     """A transport, and its one response."""
 
     def __init__(self, capture, chunks):
