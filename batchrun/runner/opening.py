@@ -22,7 +22,7 @@ from batchrun.runner.history import FolderHistory
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.job_runner import pending_error, pending_row
 from batchrun.runner.preflight import Prepared
-from batchrun.runner.reuse import Reuse
+from batchrun.runner.reuse import Reuse, env_digest
 from batchrun.runner.same_input import Input, recorded_as
 from batchrun.settings.declarations import Settings
 from batchrun.settings.servers import public_endpoints, public_headers, public_url
@@ -190,6 +190,7 @@ def _new_manifest(
         jobs_dropped=dropped,
         settings=settings | {"concurrency": prepared.concurrency},
         own_tools=prepared.tool_digests,
+        env_digest=env_digest(invocation.config),
         sandbox=prepared.sandbox,
         times=times,
         spent=read_spent(folder, earlier),

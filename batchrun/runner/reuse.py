@@ -5,6 +5,8 @@ The search is made in a temporary database, so memory hardly grows with the numb
 
 import contextlib
 import errno
+import functools
+import hashlib
 import os
 import shutil
 import sqlite3
@@ -28,9 +30,11 @@ from batchrun.settings.sources import Config
 from batchrun.store import answered
 from batchrun.store.finding import run_folders
 from batchrun.store.folder import Place, RunFolder, trim
+from batchrun.store.manifest import Manifest
 from batchrun.store.matching import recover_requests
 from batchrun.store.reader import StoredRun, decode_row, read_lines
 from batchrun.store.resume import Plan, Why, has_other_rules
+from batchrun.workspace.host import command_variables
 
 _WOULD_ASK = (Why.NEW, Why.EDITED, Why.PENDING, Why.FAILED, Why.LIMIT_RAISED)
 _FOR_COMMANDS = ("venv", "allow_network", "allow_host", "allow_read")
@@ -157,6 +161,7 @@ class Reuse:
                 file.seek(offset)
                 job, line = self._jobs.at(position), file.readline()
                 tools = ("bash",) if job.agent_command else job.tools
+                tools += ("bash",) if job.setup_command else ()
                 if changed.isdisjoint(tools) and _serves(row := decode_row(line), job, run):
                     plan.reuse(position)
                     self.to_score[position] = not _has_its_verdicts(row, job)
@@ -171,7 +176,14 @@ class Reuse:
         }
         now = msgspec.json.decode(jsontext.encode([getattr(settings, n) for n in _FOR_COMMANDS]))
         before: dict[str, object] = {"allow_host": [], **then.settings}  # as older runs
-        return changed | ({"bash"} if now != list(map(before.get, _FOR_COMMANDS)) else set())
+        is_alike = now == list(map(before.get, _FOR_COMMANDS)) and self._has_same_variables(then)
+        return changed if is_alike else changed | {"bash"}
+
+    def _has_same_variables(self, then: Manifest) -> bool:
+        if then.env_digest is not None:
+            return then.env_digest == env_digest(self._config)
+        names = {entry.partition("=")[0] for entry in self._config.settings.env}
+        return names == set(then.settings.get("env", ()))  # all that version 0.1 kept
 
     def bring(self, job: Job, row: Result, folder: RunFolder, name: str) -> Result | None:
         """The job's pending *row* with its answer, or None if the other run has changed since."""
@@ -200,6 +212,17 @@ class Reuse:
             reused_from=run.manifest.run_id,
             **_saved(old),
         )
+
+
+def env_digest(config: Config) -> str | None:
+    variables = command_variables(config.settings, config.environ)
+    return _slow_digest(ascii(sorted(variables.items()))) if variables else None
+
+
+@functools.lru_cache(1)
+def _slow_digest(text: str) -> str:
+    """Slow and short, since the values may be secrets."""
+    return hashlib.scrypt(text.encode(), salt=b"batchrun --env", n=2**13, r=8, p=1, dklen=6).hex()
 
 
 def _saved(row: Result) -> Json:

@@ -40,6 +40,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     settings: dict[str, Any] = {}
     scored_with: dict[str, Any] | None = None  # what `score` put in place of the rules in these
     own_tools: dict[str, str] = {}  # a digest of each
+    env_digest: str | None = None  # of what --env gave commands
     sandbox: dict[str, Any] | None = None
     times: Times
     totals: Tally | None = None

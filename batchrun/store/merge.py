@@ -219,6 +219,7 @@ def _describe(runs: Sequence[StoredRun], totals: Tally) -> Manifest:
     for name, digest in (tool for manifest in manifests for tool in manifest.own_tools.items()):
         # No digest equals "", so --reuse takes nothing that either version may have shaped.
         tools[name] = digest if tools.get(name, digest) == digest else ""
+    digests = {manifest.env_digest for manifest in manifests}
     return Manifest(
         run_id=new_run_id(),
         state="finished" if is_whole else "stopped",
@@ -231,6 +232,7 @@ def _describe(runs: Sequence[StoredRun], totals: Tally) -> Manifest:
         settings=manifests[0].settings | {"shard": None, "only": [], "limit": None},
         scored_with=next((each.scored_with for each in manifests if each.scored_with), None),
         own_tools=tools,
+        env_digest=digests.pop() if len(digests) == 1 else "",
         sandbox=next((manifest.sandbox for manifest in manifests if manifest.sandbox), None),
         times=Times(
             started_at=min(manifest.times.started_at for manifest in manifests),

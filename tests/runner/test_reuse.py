@@ -86,6 +86,14 @@ def test_edited_inputs_and_tools_make_another_request(run):
     assert [is_reused(*each) for each in (("a", 1), ("a", 1), ("b", 1), ("a", 2))] == [0, 1, 0, 0]
 
 
+def test_other_variables_make_another_request_of_a_job_with_commands(run):
+    jobs = [{"prompt": "a", **more} for more in ({}, {"tools": "bash"}, {"setup_command": "true"})]
+    run(jobs, out="old", env="MODE=secret-1")
+    assert "secret-1" not in Path("old/run.json").read_text()
+    for env, count in (("MODE=secret-1", 3), ("MODE=secret-2", 1), ((), 1)):
+        assert run(jobs, reuse="old", env=env).summary["reused"] == count
+
+
 def test_an_incomplete_answer_is_asked_again_and_the_newest_whole_one_wins(run, server):
     for reply in (Say("first"), Say("second"), Say("third", is_cut=True)):
         server.script = lambda request, reply=reply: reply
