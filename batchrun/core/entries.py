@@ -6,6 +6,7 @@ from typing import BinaryIO, NamedTuple
 
 # Git's modes, since a patch has no others.
 GONE, FILE, EXECUTABLE, LINK = 0, 0o100644, 0o100755, 0o120000
+FOLDER = 0o040000  # an empty one, and only on its way in
 
 
 class Entry(NamedTuple):

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from batchrun.core.clock import Clock
-from batchrun.core.entries import EXECUTABLE, FILE, GONE, LINK, Entry
+from batchrun.core.entries import EXECUTABLE, FILE, FOLDER, GONE, LINK, Entry
 from batchrun.core.errors import WorkerLost
 from batchrun.core.job import Job
 from batchrun.core.messages import Conversation, Json, Recorder, Reply
@@ -28,6 +28,7 @@ from batchrun.workspace.staging import Part, Transfer, listed
 from batchrun.workspace.starting.patch import NAME as PATCH
 
 _READ_ONLY = ("read_file", "list_files", "get_current_time")
+_IN_DOUBT = "It missed, but on only part of the job's work. A resume runs the job again."
 _KEPT_LOOSELY = (
     "The check ran on a workspace kept by version 0.1, which has no links, run bits or empty "
     "folders, and holds what the earlier check left."
@@ -40,13 +41,21 @@ class _Earlier(msgspec.Struct, frozen=True):
     start: Transfer
     patch: Path
     kept: Path
-    event: Json  # empty in a run of version 0.1
+    event: Json  # of whichever is restored. A kept workspace of version 0.1 has none.
     is_all: bool  # whether to take the whole kept workspace, or only what the turn changed
 
     async def fetch(self, part: Part) -> Iterable[Entry]:
         if part == "patch":
-            return (Entry(PATCH, FILE, path.open("rb")) for path in [self.patch])
-        return self._kept_files() if part == "kept" else await self.start.fetch(part)
+            patch = (Entry(PATCH, FILE, path.open("rb")) for path in [self.patch])
+            return itertools.chain(
+                self._named("reverted", GONE), self._named("emptied", FOLDER), patch
+            )
+        if part == "kept":
+            return itertools.chain(self._kept_files(), self._named("emptied", FOLDER))
+        return await self.start.fetch(part)
+
+    def _named(self, field: str, mode: int) -> Iterator[Entry]:
+        return (Entry(name, mode, io.BytesIO()) for name in self.event.get(field, ()))
 
     def _kept_files(self) -> Iterator[Entry]:
         event, links = self.event, self.event.get("links", {})
@@ -56,7 +65,7 @@ class _Earlier(msgspec.Struct, frozen=True):
             names = {*(str(path.relative_to(self.kept)) for path in paths), *links}
         else:
             names = set(event["written"])
-            yield from (Entry(name, GONE, io.BytesIO()) for name in event["deleted"])
+            yield from self._named("deleted", GONE)
         for name in sorted(names.difference(event.get("added_by_check", ()))):
             path = self.kept / name
             if name in links:
@@ -85,9 +94,9 @@ class Past:
         had_agent = any("agent_command" in e.get("checksums", ()) for e in events[:1])
         self.is_untouched = reads == row.tool_calls and not had_agent
         self._event = next((e for e in events if e["kind"] == "workspace"), {})
-        self._left_out: list[str] = next(
-            (e["left_out"] for e in events if e["kind"] == "patch"), []
-        )
+        self._of_patch = next((e for e in events if e["kind"] == "patch"), {})
+        had_check = any("check" in e.get("checksums", ()) for e in events[:1])
+        self._was_cut_off = had_check and all(v.name != "check" for v in self.known.values())
         artifacts, self._kept = (run.path / path for path in Place.of(row.trace or "").kept)
         self._patch = artifacts / PATCH
 
@@ -118,12 +127,13 @@ class Past:
     def lacking(self, job: Job) -> str:
         """What the workspace that *job* restores is known to be without."""
         globs = job.check_from or ("**",)
-        names = [n for n in self._left_out if is_chosen(n, globs)]
+        names = [n for n in self._of_patch.get("left_out", ()) if is_chosen(n, globs)]
         names = list(dict.fromkeys(".git" if n.startswith(".git/") else n for n in names))
         return listed(names) if job.restore == "patch" else ""
 
     def files(self, job: Job, start: Transfer) -> Transfer:
-        return _Earlier(start, self._patch, self._kept, self._event, job.restore == "all")
+        event = self._of_patch if job.restore == "patch" else self._event
+        return _Earlier(start, self._patch, self._kept, event, job.restore == "all")
 
     def _is_kept_for(self, job: Job) -> bool:
         if not self._event and self.events and "request_key" in self.events[0]:
@@ -147,9 +157,10 @@ class Past:
             outcome.warn(_KEPT_LOOSELY)
         if _lacks_root(again):
             outcome.warn("The check ran without the job's changes outside its working folder.")
-            if outcome.check and outcome.check.passed is False:
-                outcome.check = None
-                outcome.error = "It missed, but on a fresh root. A resume runs the job again."
+        # The job's own check never saw the whole of its work, so a miss is no verdict on that.
+        is_partial = bool(names) and self._was_cut_off and not job.check_from
+        if (is_partial or _lacks_root(again)) and outcome.check and outcome.check.passed is False:
+            outcome.check, outcome.error = None, _IN_DOUBT
         replace_check_warnings(row, outcome.warnings)
         verdict = outcome.check or Verdict("check", note=f"{NO_VERDICT} {outcome.error}")
         remember(record, key, verdict, outcome.warnings)
@@ -183,8 +194,11 @@ def can_score(run: StoredRun, job: Job, row: Result) -> bool:
     past = Past(run, row)
     if len(past.earlier_answers) < turns:
         return False
+    if not needs_work or check_key(job) in past.known:
+        return True
     again = past.rebuilding(job)
-    return not needs_work or bool(again and not _lacks_root(again)) or check_key(job) in past.known
+    is_in_doubt = any(_IN_DOUBT in (verdict.note or "") for verdict in row.scores)
+    return again is not None and not (is_in_doubt or _lacks_root(again))
 
 
 async def score_again(

@@ -23,7 +23,10 @@ async def open_shell(job_id: str, invocation: Invocation) -> int:
     config, settings, warn = invocation.config, invocation.config.settings, invocation.observer.warn
     run = StoredRun(invocation.source.name)
     if (row := run.find(job_id)[0]) is None or row.trace is None:
-        raise UsageError(f"No job {job_id!r} has run in {run.path}. Check the id.")
+        raise UsageError(
+            f"No row of {run.path} has the id {job_id!r}. `batchrun show` with that id lists its "
+            "samples and variants. After a kill, --resume first."
+        )
     async with in_time(invocation) as stack:
         jobs = await run_abandonable(lambda: stack.enter_context(with_its_jobs(run, config)))
         past = await anyio.to_thread.run_sync(Past, run, row)

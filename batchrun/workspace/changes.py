@@ -10,6 +10,7 @@ import stat
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from batchrun.core import jsontext
 from batchrun.core.entries import GONE, LINK, Entry, mode_of
 from batchrun_sandbox.workspace import MAX_PATH_PARTS, Workspace
 
@@ -17,6 +18,7 @@ Changes = dict[str, int]  # each path's new mode
 _Stamp = tuple[int, ...]
 _MAX_FOLDER_BYTES = os.pathconf("/", "PC_PATH_MAX") - 258  # which leaves room for a name
 _CHUNK_BYTES = 2**20
+_MAX_EMPTY = 1000
 
 
 class Folder:
@@ -25,6 +27,7 @@ class Folder:
     def __init__(self, root: str) -> None:
         self.root = root
         self.too_deep: list[str] = []
+        self.found_empty: set[str] = set()  # by `scan`
         self._is_folder = {"": True}
 
     def look(self, path: str) -> os.stat_result | None:
@@ -60,7 +63,9 @@ class Folder:
         waiting = [top] if self.look(top) else []
         while waiting:
             if stat.S_ISDIR((info := self._lstat(path := waiting.pop())).st_mode):
-                waiting += self.names_in(path)
+                waiting += (inside := self.names_in(path))
+                if not inside:
+                    self.found_empty.add(path)
             else:
                 yield path, info
 
@@ -111,7 +116,9 @@ class Baseline:
         self._workspace = workspace
         self._base = Folder(base) if base else None
         self.too_deep: list[str] = []
+        self._empty: set[str] = set()
         self._stamps = self._survey()
+        self._empty_at_start = self._empty
 
     def anew(self) -> "Baseline":
         """The workspace as it is now."""
@@ -126,6 +133,12 @@ class Baseline:
                 if (mode or self.at_start(path)) and not self._is_only_touched(path, mode):
                     changes[path] = mode
         return changes
+
+    @property
+    def emptied(self) -> list[str]:
+        """The folders that the job made or left empty, as of the last `changes`."""
+        names = self._empty - self._empty_at_start - {"", *self.too_deep}
+        return sorted(name for name in names if jsontext.repair_text(name) == name)[:_MAX_EMPTY]
 
     def at_start(self, path: str) -> _Stamp | None:
         """The file's `outline` when the turn began."""
@@ -142,17 +155,23 @@ class Baseline:
         if not self._workspace.folders:
             return {}
         view = Folder(self._workspace.root)
-        self.too_deep = view.too_deep
+        self.too_deep, self._empty = view.too_deep, view.found_empty
         if self._base is None or (hints := self._workspace.changed()) is None:
             return {path: _stamp(info) for path, info in view.scan()}
-        stamps = {}
+        stamps, folders = {}, set()
         for path in hints:
-            if not view.has_folder(path):
+            if view.has_folder(path):
+                folders.add(path)
+            else:
                 stamps[path] = _stamp(view.look(path))
             # An overlay names a folder that was deleted or replaced, but not what it held.
             for old, _ in self._base.scan(path):
                 if not mode_of(view.look(old)):
                     stamps[old] = _stamp(None)
+        folders |= {os.path.dirname(path) for path, stamp in stamps.items() if stamp[0] == GONE}
+        for folder in filter(view.has_folder, folders):
+            with contextlib.suppress(PermissionError):
+                self._empty |= {folder} if view.is_empty(folder) else set()
         return stamps
 
     def _is_only_touched(self, path: str, mode: int) -> bool:

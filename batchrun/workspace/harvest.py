@@ -28,6 +28,7 @@ class Harvest:
         self._outcome = outcome
         self._max_bytes = start.host.settings.max_workspace_size
         self._turn: tuple[Changes, Baseline] | None = None
+        self._emptied: list[str] = []
 
     def keep_artifacts(self, globs: tuple[str, ...], baseline: Baseline | None) -> Json | None:
         """*baseline* is None if the turn never began. Returns any `patch` event."""
@@ -48,6 +49,7 @@ class Harvest:
 
     def note_turns_end(self, baseline: Baseline) -> None:
         self._turn = baseline.changes(), baseline.anew()
+        self._emptied = baseline.emptied
 
     def keep_workspace(self) -> Json | None:
         """Returns the `workspace` event: what the files do not say, for putting them back."""
@@ -77,6 +79,7 @@ class Harvest:
             "is_whole": not (lost or at_its_end.too_deep or self._job.is_built),
             "executable": [name for name, mode in files.items() if mode == EXECUTABLE],
             "links": links,
+            "emptied": self._emptied,
             "added_by_check": sorted(added),
             "changed_by_check": sorted(spoiled),
         }
@@ -113,5 +116,6 @@ class Harvest:
         outcome.artifacts = sorted([*outcome.artifacts, path])
         for warning in made.warnings:
             outcome.warn(warning)
-        left_out = list(map(jsontext.repair_text, made.left_out[:_MAX_NAMES]))
-        return {"files": made.files, "left_out": left_out}
+        event = {"files": made.files, "left_out": made.left_out[:_MAX_NAMES]}
+        event |= {"reverted": made.reverted, "emptied": made.emptied}
+        return dict(jsontext.repair(event)[0])

@@ -7,18 +7,19 @@ import contextlib
 import hashlib
 import io
 import os
+import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import BinaryIO, Literal, Protocol
 
 from batchrun.core import jsontext
-from batchrun.core.entries import EXECUTABLE, FILE, LINK, Entry, mode_of, stays_inside
+from batchrun.core.entries import EXECUTABLE, FILE, FOLDER, LINK, Entry, mode_of, stays_inside
 from batchrun.core.outcome import Outcome
 from batchrun.workspace.changes import Changes, Folder
 from batchrun_sandbox import tree
 from batchrun_sandbox.errors import SandboxError
-from batchrun_sandbox.workspace import Workspace
+from batchrun_sandbox.workspace import MAX_PATH_PARTS, Workspace
 
 MAX_KEPT_FILES = 10_000
 _CHUNK_BYTES = 2**20
@@ -27,6 +28,7 @@ _MAX_NAME_BYTES = 255
 _MAX_PATH_BYTES = 3000 if sys.platform == "linux" else 700
 
 # "repo" is one git pack. "kept" and "patch" are what an earlier turn changed.
+# Before the patch itself come the files that went back to the commit, as gone, and empty folders.
 # "image" is an image's config, then its layers.
 Part = Literal["image", "repo", "inputs", "check_inputs", "kept", "patch"]
 
@@ -59,21 +61,25 @@ def apply(workspace: Workspace, entries: Iterable[Entry], check: Callable[[], No
     """Make each path as its entry says, whatever is in the way."""
     for entry in entries:
         parts = entry.name.split("/")
-        if {"", ".", ".."}.intersection(parts):
+        if {"", ".", ".."}.intersection(parts) or len(parts) > MAX_PATH_PARTS:
             raise SandboxError(f"{entry.name} is outside the workspace.")
         view = Folder(workspace.root)
         *above, _ = paths = ["/".join(parts[: n + 1]) for n in range(len(parts))]
-        if view.has_folder(entry.name):
+        if view.has_folder(entry.name) and entry.mode != FOLDER:
             tree.remove(f"{view.root}/{entry.name}")
         for path in paths if entry.mode else paths[-1:]:
             if not view.has_folder(path) and view.look(path):
                 os.unlink(f"{view.root}/{path}")
-        if entry.mode:
+        if entry.mode == FOLDER:  # no link is left on the way
+            os.makedirs(f"{view.root}/{entry.name}", exist_ok=True)
+        elif entry.mode:
             put(workspace, [entry], check)
-            continue
-        with contextlib.suppress(OSError):  # as with git, no folder is left empty
-            for path in filter(view.has_folder, reversed(above)):
-                os.rmdir(f"{view.root}/{path}")
+            if entry.mode != LINK:
+                os.chmod(f"{view.root}/{entry.name}", stat.S_IMODE(entry.mode))
+        else:
+            with contextlib.suppress(OSError):  # as with git, no folder is left empty
+                for path in filter(view.has_folder, reversed(above)):
+                    os.rmdir(f"{view.root}/{path}")
 
 
 def _chunks(file: BinaryIO, check: Callable[[], None]) -> Iterator[bytes]:
@@ -115,7 +121,7 @@ def keep(
         file = io.BytesIO(os.fsencode(target))
         kept[name] = transfer.keep(area, Entry(name, LINK, file))
     if lost := sorted(links.keys() - kept.keys()):
-        outcome.warn(f"Links that lead to no other of the {area} were not kept: {listed(lost)}.")
+        outcome.warn(f"Links to files that are not in {area}/ were not kept: {listed(lost)}.")
     return kept
 
 

@@ -198,3 +198,35 @@ def test_an_untrusted_line_can_replace_the_runs_test_unless_it_is_data(run):
     rules = {"untrusted": True, "check": "sh t.sh", "check_files": {"t.sh": "false"}}
     for more, passed in (({}, True), ({"template": "{{ prompt }}"}, False)):
         assert column(run([line], out=str(passed), **rules, **more).results(), "passed") == [passed]
+
+
+@pytest.mark.parametrize("apart", [{}, {"check_from": "**"}])
+def test_a_file_that_went_back_to_the_commit_is_so_when_checked_again(work, apart):
+    broken = {"files": {"src/calc.py": "VALUE = bug\n"}, "setup_command": "rm a.txt"}
+    check = "grep 1 src/calc.py && grep one a.txt"
+    row = work("git checkout -q .", check=check, **broken, **apart)
+    assert (row["passed"], row["warnings"]) == (True, [])
+    assert Path("out", row["artifacts"][0]).read_bytes() == b""
+    assert score(check=f"{check} && true", **apart)["passed"] is True
+
+
+@pytest.mark.parametrize("keeping", ["never", "always"])
+def test_a_rebuilt_workspace_has_the_empty_folders_and_git_s_modes(work, backend, keeping):
+    command = f"{FIX}; chmod 644 src/calc.py; mkdir -p logs/today; rm src/deep/b.txt"
+    check = "test -d logs/today -a -d src/deep && ls -l src/calc.py | grep -e -rw-r--r--"
+    assert work(command, {"keep_workspace": keeping}, check=check)["passed"] is True
+    assert score(check=f"{check} && true")["passed"] is True
+
+
+def test_a_cut_off_check_that_misses_on_part_of_the_work_is_no_miss(repo, server, start):
+    job = {"prompt": "touch made.log", "tools": "bash", "from_repo": "repo"}
+    job["check"] = "sleep $NAP; test -f made.log"
+    command = "run", write_jobs([job]), "-o", "out", "--resume", "--env"
+    process = start(*command, "NAP=60")
+    wait_until(lambda: read_lines("out/unscored.jsonl"))
+    process.kill()
+    process.wait(60)
+    cli(*command, "NAP=0", expect=1)
+    assert (column(rows_of(), "reason"), len(server.requests)) == (["check_error"], 2)
+    cli(*command, "NAP=0")
+    assert (column(rows_of(), "passed"), len(server.requests)) == ([True], 4)

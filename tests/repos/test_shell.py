@@ -34,4 +34,4 @@ def test_the_shell_works_on_a_terminal(work):
 def test_a_workspace_that_is_lost_is_said_to_be(work):
     work("touch a", from_repo=None)
     assert "--keep-workspace" in cli("shell", "out", "j", input="", expect=2).stderr
-    assert "No job" in cli("shell", "out", "other", input="", expect=2).stderr
+    assert "No row" in cli("shell", "out", "other", input="", expect=2).stderr

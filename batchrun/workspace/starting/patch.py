@@ -16,7 +16,7 @@ from typing import BinaryIO
 import msgspec
 
 from batchrun.core import jsontext
-from batchrun.core.entries import EXECUTABLE, FILE, GONE, LINK, Entry, mode_of
+from batchrun.core.entries import EXECUTABLE, FILE, FOLDER, GONE, LINK, Entry, mode_of
 from batchrun.core.git import Git
 from batchrun.workspace.changes import Baseline, Changes, Folder, outline
 from batchrun.workspace.staging import listed
@@ -36,6 +36,8 @@ class Patch(msgspec.Struct):
     file: BinaryIO
     files: int = 0
     left_out: list[str] = []  # what a workspace lacks if it is rebuilt from the patch
+    reverted: list[str] = []  # what the job changed, and so made as it is in the commit
+    emptied: list[str] = []  # folders, which no patch can hold
     warnings: list[str] = []
 
 
@@ -68,7 +70,9 @@ class Maker(msgspec.Struct, frozen=True, kw_only=True):
                 wanted = self._choose(wanted, folder / "tree", patch.warnings)
                 if wanted:
                     patch.file = self._diff(wanted, folder)
-        patch.files = len(wanted)
+                    self._note_mixed(wanted, folder, patch)
+        patch.files = len(wanted) - len(patch.reverted)
+        patch.emptied = [name for name in self.baseline.emptied if not _is_refused(name)]
         patch.left_out = [path for path in changes if path not in wanted and not is_cache(path)]
         if deep := self.baseline.too_deep:
             patch.warnings.append(f"The patch leaves out what is nested too deep: {listed(deep)}.")
@@ -85,7 +89,7 @@ class Maker(msgspec.Struct, frozen=True, kw_only=True):
         new = [path for path, mode in changes.items() if mode and not committed[path]]
         ignored = self._ignored(new, original, scratch)
         chosen, room = {}, self.max_bytes
-        refused, too_large, mixed = [], [], []
+        refused, too_large = [], []
         for path, mode in changes.items():
             if path in ignored or not (mode or committed[path]):
                 continue
@@ -97,17 +101,31 @@ class Maker(msgspec.Struct, frozen=True, kw_only=True):
                 too_large.append(path)
             else:
                 chosen[path], room = mode, room - size
-                mixed += [path] if mode and self.baseline.at_start(path) != committed[path] else []
         for text, paths in (
             (
                 "The patch leaves out what is in a submodule, or has a name that git refuses",
                 refused,
             ),
             ("The patch leaves out what passes --max-workspace-size", too_large),
-            ("The patch also has what files, inputs or the set-up wrote in", mixed),
         ):
             warnings += [f"{text}: {listed(paths)}."] if paths else []
         return chosen
+
+    def _note_mixed(self, changes: Changes, folder: Path, patch: Patch) -> None:
+        """Of the files that did not start as they are in the commit."""
+        original, at_start = Folder(self.checkout.path), self.baseline.at_start
+        mixed = [
+            p for p, mode in changes.items() if mode and at_start(p) != outline(original.look(p))
+        ]
+        if not mixed:
+            return
+        command = "diff-tree", "-r", "--name-only", "--no-renames", "-z"
+        held = set(Git(str(folder / "tree")).paths(*command, self.commit, "refs/heads/job", "--"))
+        patch.reverted = [path for path in mixed if path not in held]
+        if names := listed([path for path in mixed if path in held]):
+            patch.warnings.append(
+                f"The patch also has what files, inputs or the set-up wrote in: {names}."
+            )
 
     def _ignored(self, new: list[str], original: Folder, scratch: Path) -> set[str]:
         """As `git add --all` would have it, less what the set-up installed."""
@@ -191,22 +209,28 @@ def _index_paths(index: bytes, hash_bytes: int) -> Iterator[str]:
 
 
 def unpack(
-    checkout: str, commit: str, patches: Iterable[Entry], make_folder: Callable[[], str]
+    checkout: str, commit: str, parts: Iterable[Entry], make_folder: Callable[[], str]
 ) -> Iterator[Entry]:
-    """The files that a patch changes, as they are after it."""
-    for *_, patch in patches:
-        with patch, _borrowing(checkout, commit, make_folder) as folder:
-            with open(folder / NAME, "wb") as copy:
-                shutil.copyfileobj(patch, copy)
-                if not copy.tell():
-                    return
-            git = Git(str(folder / "tree"))
-            shutil.copytree(f"{checkout}/.git/info", folder / "tree/.git/info")
-            git("read-tree", commit)
+    """The files that a turn changed, as they are after its patch."""
+    *others, (_, _, patch) = parts
+    reverted = {name for name, mode, _ in others if mode == GONE}
+    with patch, _borrowing(checkout, commit, make_folder) as folder:
+        with open(folder / NAME, "wb") as copy:
+            shutil.copyfileobj(patch, copy)
+            is_empty = not copy.tell()
+        git = Git(str(folder / "tree"))
+        shutil.copytree(f"{checkout}/.git/info", folder / "tree/.git/info")
+        git("read-tree", commit)
+        if not is_empty:
             git("apply", "--cached", "--whitespace=nowarn", str(folder / NAME))
-            lines = git.paths("diff-index", "--cached", "-z", "--no-renames", commit, "--")
-            modes = (int(line.split()[1], 8) for line in lines[::2])
-            changes = dict(zip(lines[1::2], modes, strict=True))
-            names = b"".join(os.fsencode(path) + b"\0" for path in changes if changes[path])
-            git("checkout-index", "-z", "--stdin", stdin=names)
-            yield from Folder(str(folder / "tree")).entries(changes)
+        lines = git.paths("diff-index", "--cached", "-z", "--no-renames", commit, "--")
+        modes = (int(line.split()[1], 8) for line in lines[::2])
+        changes = dict(zip(lines[1::2], modes, strict=True))
+        for line in git.paths("ls-files", "-z", "--stage") if reverted else ():
+            head, _, path = line.partition("\t")
+            if jsontext.repair_text(path) in reverted:
+                changes[path] = int(head.split()[0], 8)
+        names = b"".join(os.fsencode(path) + b"\0" for path in changes if changes[path])
+        git("checkout-index", "-z", "--stdin", stdin=names)
+        yield from Folder(str(folder / "tree")).entries(changes)
+    yield from (entry for entry in others if entry.mode == FOLDER)
