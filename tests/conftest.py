@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import batchrun
+from tests.support import warm
 from tests.support.helpers import COMMAND, write_jobs
 from tests.support.server import Server
 
@@ -120,12 +121,19 @@ def one(run):
 
 @pytest.fixture
 def start():
-    """Start the command in the background. It is killed when the test ends."""
+    """Start the command in the background. It is killed when the test ends.
+
+    With *options*, which are subprocess's, it gets a new interpreter.
+    """
     started = []
 
     def start_command(*arguments, **options):
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
-        started.append(subprocess.Popen([*COMMAND, *map(str, arguments)], **options))
+        words = list(map(str, arguments))
+        if options:
+            usual = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+            started.append(subprocess.Popen([*COMMAND, *words], **usual | options))
+        else:
+            started.append(warm.Command(words))
         return started[-1]
 
     yield start_command

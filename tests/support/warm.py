@@ -14,6 +14,7 @@ import pickle
 import runpy
 import signal
 import socket
+import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,7 @@ batchrun.analysis.compare batchrun.analysis.diff batchrun.analysis.export batchr
 batchrun.analysis.summary batchrun.jobfile.schemas batchrun.jobfile.template batchrun.runner.dryrun
 batchrun.runner.rescoring batchrun.runner.rounds batchrun.runner.session
 batchrun.workspace.commands batchrun_sandbox.choose"""
+_NUMBER = struct.Struct("i")
 
 
 @functools.cache
@@ -35,28 +37,70 @@ def _parent():
     return ours
 
 
-def run(arguments, timeout):
-    """As `subprocess.run` of the command, with its output captured as text."""
-    os.umask(umask := os.umask(0o22))
-    with contextlib.ExitStack() as stack:
-        ours, theirs = map(stack.enter_context, socket.socketpair())
+class Command:
+    """As `subprocess.Popen` of the command, with its output in pipes of text."""
+
+    def __init__(self, arguments):
+        os.umask(umask := os.umask(0o22))
+        self.args, self.returncode = arguments, None
+        self._line, theirs = socket.socketpair()
         pipes = [os.pipe(), os.pipe()]
-        socket.send_fds(_parent(), [b"."], [theirs.fileno(), *(end for _, end in pipes)])
-        theirs.close()
+        with theirs:
+            socket.send_fds(_parent(), [b"."], [theirs.fileno(), *(end for _, end in pipes)])
         for _, end in pipes:
             os.close(end)
-        files = [stack.enter_context(open(end)) for end, _ in pipes]
-        texts = stack.enter_context(ThreadPoolExecutor()).map(lambda file: file.read(), files)
-        ours.settimeout(timeout)
-        ours.sendall(pickle.dumps((arguments, os.getcwd(), dict(os.environ), umask)))
-        replies = stack.enter_context(ours.makefile())
-        pid = int(replies.readline())
-        try:
-            code = int(replies.readline())
-        except BaseException:
-            os.kill(pid, signal.SIGKILL)
-            raise
-        return subprocess.CompletedProcess(arguments, code, *texts)
+        self.stdout, self.stderr = (open(end) for end, _ in pipes)  # noqa: SIM115
+        self._line.sendall(pickle.dumps((arguments, os.getcwd(), dict(os.environ), umask)))
+        self.pid = self._hear(60)
+
+    def _hear(self, timeout):
+        self._line.settimeout(timeout)
+        return _NUMBER.unpack(self._line.recv(_NUMBER.size))[0]
+
+    def wait(self, timeout=None):
+        if self.returncode is None:
+            try:
+                self.returncode = self._hear(timeout)
+            except (TimeoutError, BlockingIOError):
+                raise subprocess.TimeoutExpired(self.args, timeout) from None
+        return self.returncode
+
+    def poll(self):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self.wait(0)
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+    def communicate(self, timeout=None):
+        with ThreadPoolExecutor() as threads:
+            texts = threads.map(lambda file: file.read(), (self.stdout, self.stderr))
+            try:
+                self.wait(timeout)
+            finally:
+                self.kill()
+            return tuple(texts)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self._line, self.stdout, self.stderr:
+            self.wait(60)
+
+
+def run(arguments, timeout):
+    with Command(arguments) as command:
+        texts = command.communicate(timeout)
+    return subprocess.CompletedProcess(arguments, command.returncode, *texts)
 
 
 def _serve():
@@ -92,8 +136,8 @@ def _become_command(caller, output, errors):
     with open(caller, "rb", closefd=False) as file:
         arguments, folder, environ, umask = pickle.load(file)
     if pid := os.fork():
-        os.write(caller, b"%d\n" % pid)
-        os.write(caller, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        os.write(caller, _NUMBER.pack(pid))
+        os.write(caller, _NUMBER.pack(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
         os._exit(0)
     os.dup2(output, 1)
     os.dup2(errors, 2)
