@@ -1,14 +1,36 @@
 """A row as a line of OpenAI Batch's output, in the shape of the API that its request named."""
 
+import re
+from collections.abc import Iterator
 from datetime import datetime
 
 from batchrun.analysis.training import chat_calls, is_whole
+from batchrun.core import jsontext
 from batchrun.core.messages import Json
 from batchrun.core.result import Reason, Result, Status
+from batchrun.store.folder import JOBS
 from batchrun.store.reader import StoredRun
 
+_PARAMS = re.compile(rb'"\s*(params|custom_id)\s*"\s*:|"params\.', re.IGNORECASE)
 
-def output_line(row: Result, run: StoredRun, trace: bytes | None) -> Json:
+
+def output_lines(run: StoredRun) -> Iterator[Json]:
+    if _may_have_asked_for_more(run):
+        return (_output_line(row, run, trace) for row, _, trace in run.traced_rows())
+    # Opening every trace takes longer than all the rest.
+    return (_output_line(row, run, None if _ends_on_calls(row) else b"") for row in run.rows())
+
+
+def _may_have_asked_for_more(run: StoredRun) -> bool:
+    """Than a row holds, which takes a vendor's request line, or `params` such as n and logprobs."""
+    settings = {name: value for name, value in run.manifest.settings.items() if value}
+    if run.manifest.merged_from or _PARAMS.search(jsontext.encode(settings)):
+        return True
+    with run.open_rows(JOBS) as lines:
+        return any(map(_PARAMS.search, lines)) or not lines.tell()
+
+
+def _output_line(row: Result, run: StoredRun, trace: bytes | None) -> Json:
     line: Json = {"id": f"batch_req_{row.index}", "custom_id": row.id}
     if row.status is not Status.OK and row.reason != Reason.TRUNCATED:
         return line | {"response": None, "error": {"code": row.reason, "message": row.error}}

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from batchrun.analysis.batch_output import output_line
+from batchrun.analysis.batch_output import output_lines
 from batchrun.analysis.frames import declared
 from batchrun.analysis.junit import write_junit
 from batchrun.analysis.training import is_whole, training_example
@@ -118,8 +118,8 @@ def _next_batch(rows: Iterator[Result]) -> list[Json]:
 
 
 def write_openai_batch(run: StoredRun, target: BinaryIO) -> int:
-    for row, _, trace in run.traced_rows():
-        target.write(jsontext.encode(output_line(row, run, trace)) + b"\n")
+    for line in output_lines(run):
+        target.write(jsontext.encode(line) + b"\n")
     return 0
 
 
