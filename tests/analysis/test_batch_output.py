@@ -52,6 +52,22 @@ def test_every_choice_and_its_logprobs_are_exported(run, server, reply):
     ] == [("ab", ["a", "b"], "stop"), ("xyz", ["x", "y", "z"], "length")]
 
 
+@pytest.mark.parametrize(
+    ("fields", "settings"),
+    [
+        ({"params": {"n": 2}}, {}),
+        ({}, {"params": {"n": 2}}),
+        ({"n": 2}, {"fill": {"params.n": "{{ n }}"}}),
+        ({}, {"vary": {"params.n": [2]}}),
+    ],
+    ids=["line", "flag", "fill", "vary"],
+)
+def test_so_are_those_that_params_ask_for(run, server, fields, settings):
+    server.script = steps(Raw(body=WHOLE))
+    done = run([{"prompt": "go", **fields}], **settings)
+    assert len(exported(done)["response"]["body"]["choices"]) == 2
+
+
 def test_a_second_choice_without_its_end_is_not_ok(run, server):
     server.script = steps(streamed(*PIECES[:-1]))
     line = exported(run([{"custom_id": "r", "body": ASKED}], retries=0))
