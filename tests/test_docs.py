@@ -77,7 +77,7 @@ def test_every_flag_exists(monkeypatch):
         named = re.findall(
             r"(?<![\w-])--[a-z][a-z-]*[a-z]\b", re.sub(of_other_programs, "", text_of(page))
         )
-        assert set(named) - offered <= {"--no"}, page
+        assert set(named) - offered <= {"--no", "--no-compile", "--allow-empty"}, page  # pip, git
 
 
 def test_the_crontab_line_runs_in_a_bare_environment(server):
