@@ -195,6 +195,13 @@ class JobBuilder:
             **values,
         )
 
+    def data_in(self, row: Json) -> Json:
+        """The metadata of a row that makes no job. Only of plain data is it known which that is."""
+        data = {
+            name: value for name, value in row.items() if name.strip().lower() != self._id_field
+        }
+        return self._defaults.get("metadata", {}) | data if self._templates else {}
+
     def samples(self, job: Job) -> Iterator[Job]:
         """The job once for each sample, with its fingerprint."""
         digest = self.inputs.digest(job.inputs) if job.inputs else None

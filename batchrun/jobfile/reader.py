@@ -192,6 +192,7 @@ class JobFile:
                     index=self.count,
                     has_id=has_id,
                     limits=builder.limits,
+                    metadata={} if fault else builder.data_in(row),
                     problem=jsontext.repair_text(f"{self._where(number)}: {under}{exc}"),
                     fingerprint=(key := fingerprint.of_bytes(line)),
                     request_key=key,

@@ -90,7 +90,7 @@ class Bargain:
     def _tell(self, request: Request) -> list[str]:
         """Put what is new in the trace, and return what the row should warn of."""
         is_plain = request.job.batch_line is None and request.conversation.schema is None
-        if is_plain and request.terms == _USUAL:
+        if is_plain and request.terms == _USUAL:  # as most are, and then none of these has a note
             return []
         notes = concessions.changes(request) | dict.fromkeys(line_warnings(request), True)
         if not request.job.batch_line and (shortfall := schema_form(request).shortfall):

@@ -175,3 +175,9 @@ def test_a_template_reads_the_row_as_json_data(run, server, template, text):
 def test_an_empty_cell_does_not_name_a_whole_folder(run, field):
     with pytest.raises(ValueError, match="photos/, with no name at its end"):
         run([{"prompt": "a", "file": ""}], fill={field: "photos/{{ file }}"})
+
+
+def test_a_row_that_the_template_fails_on_keeps_its_data(run):
+    rows = [{"id": "a", "text": "x", "team": "t"}, {"id": "b", "text": None, "team": "t"}]
+    _, bad = run(rows, template="{{ text }}", skip_invalid=True).results()
+    assert (bad["reason"], bad["metadata"]) == ("invalid_job", {"text": None, "team": "t"})
