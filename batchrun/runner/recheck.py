@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -28,7 +29,6 @@ from batchrun.workspace.staging import Part, Transfer, listed
 from batchrun.workspace.starting.patch import NAME as PATCH
 
 _READ_ONLY = ("read_file", "list_files", "get_current_time")
-_IN_DOUBT = "It missed, but on only part of the job's work. A resume runs the job again."
 _KEPT_LOOSELY = (
     "The check ran on a workspace kept by version 0.1, which has no links, run bits or empty "
     "folders, and holds what the earlier check left."
@@ -96,7 +96,7 @@ class Past:
         self._event = next((e for e in events if e["kind"] == "workspace"), {})
         self._of_patch = next((e for e in events if e["kind"] == "patch"), {})
         had_check = any("check" in e.get("checksums", ()) for e in events[:1])
-        self._was_cut_off = had_check and all(v.name != "check" for v in self.known.values())
+        self._was_cut_off = had_check and all(e["kind"] != "check" for e in events)
         artifacts, self._kept = (run.path / path for path in Place.of(row.trace or "").kept)
         self._patch = artifacts / PATCH
 
@@ -131,6 +131,12 @@ class Past:
         names = list(dict.fromkeys(".git" if n.startswith(".git/") else n for n in names))
         return listed(names) if job.restore == "patch" else ""
 
+    def would_mislead(self, job: Job) -> bool:
+        """Whether a check that was cut off would now see less of the work than it did then."""
+        if not self._was_cut_off or job.check_from or not (names := self.lacking(job)):
+            return False
+        return names != ".git" or bool(re.search(r"\bgit\b", job.check or ""))
+
     def files(self, job: Job, start: Transfer) -> Transfer:
         event = self._of_patch if job.restore == "patch" else self._event
         return _Earlier(start, self._patch, self._kept, event, job.restore == "all")
@@ -146,6 +152,7 @@ class Past:
     ) -> Verdict | None:
         """The check's verdict, if there can be one."""
         row, key, again = self._row, check_key(job), self.rebuilding(job, has_start)
+        again = None if again and self.would_mislead(again) else again
         if again is None or ((self.lacking(again) or _lacks_root(again)) and key in self.known):
             said = {e["key"]: e.get("warnings", ()) for e in self.events if e["kind"] == "verdict"}
             replace_check_warnings(row, said.get(key, ()))
@@ -157,10 +164,9 @@ class Past:
             outcome.warn(_KEPT_LOOSELY)
         if _lacks_root(again):
             outcome.warn("The check ran without the job's changes outside its working folder.")
-        # The job's own check never saw the whole of its work, so a miss is no verdict on that.
-        is_partial = bool(names) and self._was_cut_off and not job.check_from
-        if (is_partial or _lacks_root(again)) and outcome.check and outcome.check.passed is False:
-            outcome.check, outcome.error = None, _IN_DOUBT
+            if outcome.check and outcome.check.passed is False:
+                outcome.check = None
+                outcome.error = "It missed, but on a fresh root. A resume runs the job again."
         replace_check_warnings(row, outcome.warnings)
         verdict = outcome.check or Verdict("check", note=f"{NO_VERDICT} {outcome.error}")
         remember(record, key, verdict, outcome.warnings)
@@ -197,8 +203,7 @@ def can_score(run: StoredRun, job: Job, row: Result) -> bool:
     if not needs_work or check_key(job) in past.known:
         return True
     again = past.rebuilding(job)
-    is_in_doubt = any(_IN_DOUBT in (verdict.note or "") for verdict in row.scores)
-    return again is not None and not (is_in_doubt or _lacks_root(again))
+    return again is not None and not (past.would_mislead(again) or _lacks_root(again))
 
 
 async def score_again(

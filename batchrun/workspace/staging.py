@@ -19,7 +19,7 @@ from batchrun.core.outcome import Outcome
 from batchrun.workspace.changes import Changes, Folder
 from batchrun_sandbox import tree
 from batchrun_sandbox.errors import SandboxError
-from batchrun_sandbox.workspace import MAX_PATH_PARTS, Workspace
+from batchrun_sandbox.workspace import Workspace
 
 MAX_KEPT_FILES = 10_000
 _CHUNK_BYTES = 2**20
@@ -61,7 +61,7 @@ def apply(workspace: Workspace, entries: Iterable[Entry], check: Callable[[], No
     """Make each path as its entry says, whatever is in the way."""
     for entry in entries:
         parts = entry.name.split("/")
-        if {"", ".", ".."}.intersection(parts) or len(parts) > MAX_PATH_PARTS:
+        if {"", ".", ".."}.intersection(parts):
             raise SandboxError(f"{entry.name} is outside the workspace.")
         view = Folder(workspace.root)
         *above, _ = paths = ["/".join(parts[: n + 1]) for n in range(len(parts))]
@@ -70,9 +70,10 @@ def apply(workspace: Workspace, entries: Iterable[Entry], check: Callable[[], No
         for path in paths if entry.mode else paths[-1:]:
             if not view.has_folder(path) and view.look(path):
                 os.unlink(f"{view.root}/{path}")
-        if entry.mode == FOLDER:  # no link is left on the way
-            os.makedirs(f"{view.root}/{entry.name}", exist_ok=True)
+        if entry.mode == FOLDER:
+            workspace.make_folders(entry.name)
         elif entry.mode:
+            workspace.make_folders("/".join(parts[:-1]))
             put(workspace, [entry], check)
             if entry.mode != LINK:
                 os.chmod(f"{view.root}/{entry.name}", stat.S_IMODE(entry.mode))

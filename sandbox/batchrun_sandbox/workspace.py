@@ -199,7 +199,7 @@ class Workspace:
         if not (parts := self._split(path)):
             raise SandboxError(f"{path!r} names no file.")
         *folders, name = parts
-        with self._descend(path, folders, create=True) as parent:
+        with self._descend(path, folders, new_mode=0o700) as parent:
             mode = None
             with contextlib.suppress(FileNotFoundError):
                 if stat.S_ISREG(old := os.lstat(name, dir_fd=parent).st_mode):
@@ -220,6 +220,11 @@ class Workspace:
                 raise
             finally:
                 os.close(descriptor)
+
+    def make_folders(self, path: str) -> None:
+        """As `mkdir -p` would."""
+        with self._descend(path, self._split(path), new_mode=0o777):
+            pass
 
     def _fill(self, path: str, descriptor: int, chunks: Iterable[bytes]) -> None:
         limit, written = self.parent.max_file_bytes, 0
@@ -260,15 +265,18 @@ class Workspace:
         return parts
 
     @contextlib.contextmanager
-    def _descend(self, path: str, folders: list[str], create: bool = False) -> Iterator[int]:
-        """Yield the descriptor of a folder, and turn the path's own faults into SandboxError."""
+    def _descend(self, path: str, folders: list[str], new_mode: int = 0) -> Iterator[int]:
+        """Yield the descriptor of a folder, and turn the path's own faults into SandboxError.
+
+        With *new_mode*, folders that are missing are made.
+        """
         top, here = self.root, None
         try:
             here = os.open(top, tree.FOLDER_FLAGS)
             for name in folders:
-                if create:
+                if new_mode:
                     with contextlib.suppress(FileExistsError):
-                        os.mkdir(name, 0o700, dir_fd=here)
+                        os.mkdir(name, new_mode, dir_fd=here)
                 here, left = os.open(name, tree.FOLDER_FLAGS, dir_fd=here), here
                 os.close(left)
             yield here

@@ -212,21 +212,31 @@ def test_a_file_that_went_back_to_the_commit_is_so_when_checked_again(work, apar
 
 @pytest.mark.parametrize("keeping", ["never", "always"])
 def test_a_rebuilt_workspace_has_the_empty_folders_and_git_s_modes(work, backend, keeping):
-    command = f"{FIX}; chmod 644 src/calc.py; mkdir -p logs/today; rm src/deep/b.txt"
-    check = "test -d logs/today -a -d src/deep && ls -l src/calc.py | grep -e -rw-r--r--"
+    command = f"{FIX}; chmod 644 src/calc.py; mkdir -p logs/{today, new}; rm src/deep/b.txt"
+    command += "; touch logs/new/f"
+    check = "test -d logs/today -a -d src/deep && stat -c %a src/calc.py | grep 644"
+    check += " && test $(stat -c %a logs/new) = $(mkdir -p fresh; stat -c %a fresh)"
     assert work(command, {"keep_workspace": keeping}, check=check)["passed"] is True
     assert score(check=f"{check} && true")["passed"] is True
 
 
-def test_a_cut_off_check_that_misses_on_part_of_the_work_is_no_miss(repo, server, start):
-    job = {"prompt": "touch made.log", "tools": "bash", "from_repo": "repo"}
-    job["check"] = "sleep $NAP; test -f made.log"
-    command = "run", write_jobs([job]), "-o", "out", "--resume", "--env"
-    process = start(*command, "NAP=60")
+@pytest.mark.parametrize(
+    ("command", "check", "passed", "turns"),
+    [
+        ("touch made.log", "test -f made.log", True, 2),
+        ("rm given", "test -f given", False, 2),
+        (f"{FIX}; git commit -qam mine", "git log | grep mine", True, 2),
+        (f"{FIX}; git commit -qam mine", "grep 2 src/calc.py", True, 1),
+    ],
+)
+def test_a_check_that_is_cut_off_keeps_its_verdict(
+    repo, server, start, command, check, passed, turns
+):
+    job = {"prompt": command, "tools": "bash", "from_repo": "repo", "files": {"given": ""}}
+    words = "run", write_jobs([job | {"check": f"sleep $NAP; {check}"}]), "-o", "out", "--resume"
+    process = start(*words, "--env", "NAP=60")
     wait_until(lambda: read_lines("out/unscored.jsonl"))
     process.kill()
     process.wait(60)
-    cli(*command, "NAP=0", expect=1)
-    assert (column(rows_of(), "reason"), len(server.requests)) == (["check_error"], 2)
-    cli(*command, "NAP=0")
-    assert (column(rows_of(), "passed"), len(server.requests)) == ([True], 4)
+    cli(*words, "--env", "NAP=0")
+    assert (column(rows_of(), "passed"), len(server.requests)) == ([passed], 2 * turns)
