@@ -96,7 +96,8 @@ class Past:
         self._event = next((e for e in events if e["kind"] == "workspace"), {})
         self._of_patch = next((e for e in events if e["kind"] == "patch"), {})
         had_check = any("check" in e.get("checksums", ()) for e in events[:1])
-        self._was_cut_off = had_check and all(e["kind"] != "check" for e in events)
+        kinds = {event["kind"] for event in events}
+        self._was_cut_off = had_check and "scoring" in kinds and "check" not in kinds
         artifacts, self._kept = (run.path / path for path in Place.of(row.trace or "").kept)
         self._patch = artifacts / PATCH
 

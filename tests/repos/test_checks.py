@@ -212,7 +212,7 @@ def test_a_file_that_went_back_to_the_commit_is_so_when_checked_again(work, apar
 
 @pytest.mark.parametrize("keeping", ["never", "always"])
 def test_a_rebuilt_workspace_has_the_empty_folders_and_git_s_modes(work, backend, keeping):
-    command = f"{FIX}; chmod 644 src/calc.py; mkdir -p logs/{today, new}; rm src/deep/b.txt"
+    command = f"{FIX}; chmod 644 src/calc.py; mkdir -p logs/today logs/new; rm src/deep/b.txt"
     command += "; touch logs/new/f"
     check = "test -d logs/today -a -d src/deep && stat -c %a src/calc.py | grep 644"
     check += " && test $(stat -c %a logs/new) = $(mkdir -p fresh; stat -c %a fresh)"
