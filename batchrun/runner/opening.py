@@ -17,12 +17,12 @@ from batchrun.core.job import Job
 from batchrun.core.result import Result, Status, StopReason, timestamp
 from batchrun.core.stopping import Stop
 from batchrun.jobfile.reader import JobFile, Selection
-from batchrun.runner import edits
+from batchrun.runner import edits, surroundings
 from batchrun.runner.history import FolderHistory
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.job_runner import pending_error, pending_row
 from batchrun.runner.preflight import Prepared
-from batchrun.runner.reuse import Reuse, env_digest
+from batchrun.runner.reuse import Reuse
 from batchrun.runner.same_input import Input, recorded_as
 from batchrun.settings.declarations import Settings
 from batchrun.settings.servers import public_endpoints, public_headers, public_url
@@ -33,7 +33,7 @@ from batchrun.store.claim import FolderClaim
 from batchrun.store.folder import ANSWERS, JOBS, RESULTS, TRACES, RunFolder
 from batchrun.store.manifest import Manifest, Times, new_run_id, read_manifest
 from batchrun.store.reader import StoredRun
-from batchrun.store.resume import Plan, Why
+from batchrun.store.resume import Fate, Plan, Why
 from batchrun.store.submitted import identity, submitted_jobs
 from batchrun.store.writer import RowIndex, read_spent
 
@@ -127,6 +127,9 @@ def open_folder(
     waiting = RowIndex(jobs.count if Why.SCORING in plan.why else 0)
     manifest = _new_manifest(invocation, prepared, folder, earlier.manifest if earlier else None)
     manifest.jobs = plan.counts().total()
+    keeps_rows = Fate.STANDS in plan.fates or Fate.REKEYED in plan.fates
+    if earlier and keeps_rows and not surroundings.are_alike(invocation.config, earlier.manifest):
+        manifest.env_digest = surroundings.MIXED
     answered.forget(folder)
     with changing(folder) as change:
         with change.draft.synced(JOBS) as copy:
@@ -190,7 +193,7 @@ def _new_manifest(
         jobs_dropped=dropped,
         settings=settings | {"concurrency": prepared.concurrency},
         own_tools=prepared.tool_digests,
-        env_digest=env_digest(invocation.config),
+        env_digest=surroundings.env_digest(invocation.config),
         sandbox=prepared.sandbox,
         times=times,
         spent=read_spent(folder, earlier),

@@ -5,8 +5,6 @@ The search is made in a temporary database, so memory hardly grows with the numb
 
 import contextlib
 import errno
-import functools
-import hashlib
 import os
 import shutil
 import sqlite3
@@ -14,6 +12,7 @@ import zlib
 from array import array
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
@@ -24,20 +23,18 @@ from batchrun.core.messages import Json
 from batchrun.core.result import LIMITS, Result, Status, timestamp
 from batchrun.core.verdicts import await_scores, has_answer, settle
 from batchrun.jobfile.reader import JobFile
+from batchrun.runner import surroundings
 from batchrun.runner.history import FolderHistory
 from batchrun.runner.recheck import can_score
 from batchrun.settings.sources import Config
 from batchrun.store import answered
 from batchrun.store.finding import run_folders
-from batchrun.store.folder import Place, RunFolder, trim
-from batchrun.store.manifest import Manifest
+from batchrun.store.folder import ANSWERS, Place, RunFolder, trim
 from batchrun.store.matching import recover_requests
 from batchrun.store.reader import StoredRun, decode_row, read_lines
 from batchrun.store.resume import Plan, Why, has_other_rules
-from batchrun.workspace.host import command_variables
 
 _WOULD_ASK = (Why.NEW, Why.EDITED, Why.PENDING, Why.FAILED, Why.LIMIT_RAISED)
-_FOR_COMMANDS = ("venv", "allow_network", "allow_host", "allow_read")
 
 _TABLES = """
 PRAGMA journal_mode = OFF;
@@ -142,11 +139,10 @@ class Reuse:
 
     def _offer(self, db: sqlite3.Connection, run: StoredRun, wanted: set[int], plan: Plan) -> None:
         def offers() -> Iterator[tuple[object, ...]]:
-            with run.open_results() as file:
-                for offset, row in plan.checked(read_lines(file, _decode_head)):
-                    key = row.request_key or (row.fingerprint if row.passed is None else None)
-                    if row.has_answer and (not key or answered.number_of(key) in wanted):
-                        yield offset, key, row.sample, row.id, row.fingerprint
+            for offset, row in plan.checked(_heads(run)):
+                key = row.request_key or (row.fingerprint if row.passed is None else None)
+                if row.has_answer and (not key or answered.number_of(key) in wanted):
+                    yield offset, key, row.sample, row.id, row.fingerprint
 
         db.execute("DELETE FROM rows")
         db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", offers())
@@ -158,8 +154,7 @@ class Reuse:
         changed = self._changed_tools(run)
         with run.open_results() as file:
             for position, offset in plan.checked(db.execute(_PAIRS)):
-                file.seek(offset)
-                job, line = self._jobs.at(position), file.readline()
+                job, line = self._jobs.at(position), _line_at(run, file, offset)
                 tools = ("bash",) if job.agent_command else job.tools
                 tools += ("bash",) if job.setup_command else ()
                 if changed.isdisjoint(tools) and _serves(row := decode_row(line), job, run):
@@ -170,29 +165,18 @@ class Reuse:
                     yield (position,)
 
     def _changed_tools(self, run: StoredRun) -> set[str]:
-        then, settings = run.manifest, self._config.settings
-        changed = {
-            name for name, code in then.own_tools.items() if self._own_tools.get(name) != code
-        }
-        now = msgspec.json.decode(jsontext.encode([getattr(settings, n) for n in _FOR_COMMANDS]))
-        before: dict[str, object] = {"allow_host": [], **then.settings}  # as older runs
-        is_alike = now == list(map(before.get, _FOR_COMMANDS)) and self._has_same_variables(then)
-        return changed if is_alike else changed | {"bash"}
-
-    def _has_same_variables(self, then: Manifest) -> bool:
-        if then.env_digest is not None:
-            return then.env_digest == env_digest(self._config)
-        names = {entry.partition("=")[0] for entry in self._config.settings.env}
-        return names == set(then.settings.get("env", ()))  # all that version 0.1 kept
+        then = run.manifest.own_tools
+        changed = {name for name, code in then.items() if self._own_tools.get(name) != code}
+        return changed if surroundings.are_alike(self._config, run.manifest) else changed | {"bash"}
 
     def bring(self, job: Job, row: Result, folder: RunFolder, name: str) -> Result | None:
         """The job's pending *row* with its answer, or None if the other run has changed since."""
         run = self._runs[self._run_of[job.index]]
         try:
             with run.open_results() as file:
-                file.seek(self._offsets[job.index])
-                if zlib.crc32(line := file.readline()) != self._sums[job.index]:
-                    return None
+                line = _line_at(run, file, self._offsets[job.index])
+            if zlib.crc32(line) != self._sums[job.index]:
+                return None
             old = decode_row(line)
             _copy_files(run, Place.of(old.trace or ""), folder, Place(name))
         except FileNotFoundError:
@@ -214,15 +198,25 @@ class Reuse:
         )
 
 
-def env_digest(config: Config) -> str | None:
-    variables = command_variables(config.settings, config.environ)
-    return _slow_digest(ascii(sorted(variables.items()))) if variables else None
+def _heads(run: StoredRun) -> Iterator[tuple[int, _Head]]:
+    """Each row with its offset. That of an answer which a kill left without a row is negative."""
+    waiting = {}
+    if (path := run.path / ANSWERS).exists() and run.state == "killed":
+        with path.open("rb") as file:
+            waiting = {row.id: (~offset, row) for offset, row in read_lines(file, _decode_head)}
+    with run.open_results() as file:
+        for offset, row in read_lines(file, _decode_head):
+            waiting.pop(row.id, None)
+            yield offset, row
+    yield from waiting.values()
 
 
-@functools.lru_cache(1)
-def _slow_digest(text: str) -> str:
-    """Slow and short, since the values may be secrets."""
-    return hashlib.scrypt(text.encode(), salt=b"batchrun --env", n=2**13, r=8, p=1, dklen=6).hex()
+def _line_at(run: StoredRun, results: BinaryIO, offset: int) -> bytes:
+    if offset < 0:
+        with (run.path / ANSWERS).open("rb") as answers:
+            return _line_at(run, answers, ~offset)
+    results.seek(offset)
+    return results.readline()
 
 
 def _saved(row: Result) -> Json:

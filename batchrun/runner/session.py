@@ -61,7 +61,7 @@ class _Session:
         self._counts = Counts(invocation.observer)
         self._selected, self._all = self._counts.tally, Tally()
         if self._settings.cancel and claim.find()[1] is None:
-            raise UsageError("--cancel finds no unfinished run. Name its folder with --out.")
+            raise UsageError("--cancel finds no unfinished run. Check the folder that --out names.")
         folder, found = claim.acquire(checking(invocation.stop))
         earlier = StoredRun(folder.path) if found else None
         self._folder = folder

@@ -6,8 +6,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import batchrun
-from tests.support.helpers import FIXTURES, cli, cli_json, column, read_lines, rows_of, write_jobs
-from tests.support.server import Raw, steps
+from tests.support.helpers import (
+    FIXTURES,
+    cli,
+    cli_json,
+    column,
+    read_lines,
+    rows_of,
+    wait_until,
+    write_jobs,
+)
+from tests.support.server import STALL, Raw, steps
 from tests.support.wire import Say, call
 
 
@@ -92,6 +101,20 @@ def test_other_variables_make_another_request_of_a_job_with_commands(run):
     assert "secret-1" not in Path("old/run.json").read_text()
     for env, count in (("MODE=secret-1", 3), ("MODE=secret-2", 1), ((), 1)):
         assert run(jobs, reuse="old", env=env).summary["reused"] == count
+    run(jobs, out="old", resume=True, env="MODE=secret-2")
+    assert run(jobs, reuse="old", env="MODE=secret-2").summary["reused"] == 1
+
+
+def test_the_answers_that_a_killed_run_had_saved_are_taken(run, server, start):
+    server.script = lambda request: STALL if request.body["model"] == "j" else Say("paid")
+    rules = "--expect-rubric", "Kind.", "--judge-model", "j", "-c", 4
+    killed = start("run", write_jobs(["a", "b"]), "-o", "old", *rules)
+    wait_until(lambda: len(read_lines("old/unscored.jsonl")) == 2)
+    killed.kill()
+    killed.wait(60)
+    server.script = lambda request: Say('{"reason": "", "passed": true}')
+    cli("run", write_jobs(["b", "a"]), "-o", "out", "--reuse", "old", *rules)
+    assert [(row["output"], row["passed"]) for row in rows_of()] == [("paid", True)] * 2
 
 
 def test_an_incomplete_answer_is_asked_again_and_the_newest_whole_one_wins(run, server):
