@@ -89,7 +89,7 @@ async def check_jobs(invocation: Invocation) -> Forecast:
 
 def _submitted(plan: Plan, jobs: JobFile, asking: bytes) -> Iterator[int]:
     """The jobs that a batch has. As in a run, a request whose id has moved goes by what it asks."""
-    unclaimed = plan.submitted - set(map(identity, jobs))
+    unclaimed = plan.submitted.difference(map(identity, jobs))
     spare = Counter(asked for asked, _ in unclaimed)
     for job in jobs.where(asking):
         if plan.is_submitted(job):

@@ -214,23 +214,32 @@ def unpack(
     """The files that a turn changed, as they are after its patch."""
     *others, (_, _, patch) = parts
     reverted = {name for name, mode, _ in others if mode == GONE}
-    with patch, _borrowing(checkout, commit, make_folder) as folder:
+    with patch:
+        is_empty = not patch.read(1)
+        patch.seek(0)
+        if reverted or not is_empty:
+            with _borrowing(checkout, commit, make_folder) as folder:
+                shutil.copytree(f"{checkout}/.git/info", folder / "tree/.git/info")
+                yield from _patched(folder, commit, None if is_empty else patch, reverted)
+    yield from (entry for entry in others if entry.mode == FOLDER)
+
+
+def _patched(
+    folder: Path, commit: str, patch: BinaryIO | None, reverted: set[str]
+) -> Iterator[Entry]:
+    git = Git(str(folder / "tree"))
+    git("read-tree", commit)
+    if patch:
         with open(folder / NAME, "wb") as copy:
             shutil.copyfileobj(patch, copy)
-            is_empty = not copy.tell()
-        git = Git(str(folder / "tree"))
-        shutil.copytree(f"{checkout}/.git/info", folder / "tree/.git/info")
-        git("read-tree", commit)
-        if not is_empty:
-            git("apply", "--cached", "--whitespace=nowarn", str(folder / NAME))
-        lines = git.paths("diff-index", "--cached", "-z", "--no-renames", commit, "--")
-        modes = (int(line.split()[1], 8) for line in lines[::2])
-        changes = dict(zip(lines[1::2], modes, strict=True))
-        for line in git.paths("ls-files", "-z", "--stage") if reverted else ():
-            head, _, path = line.partition("\t")
-            if jsontext.repair_text(path) in reverted:
-                changes[path] = int(head.split()[0], 8)
-        names = b"".join(os.fsencode(path) + b"\0" for path in changes if changes[path])
-        git("checkout-index", "-z", "--stdin", stdin=names)
-        yield from Folder(str(folder / "tree")).entries(changes)
-    yield from (entry for entry in others if entry.mode == FOLDER)
+        git("apply", "--cached", "--whitespace=nowarn", str(folder / NAME))
+    lines = git.paths("diff-index", "--cached", "-z", "--no-renames", commit, "--")
+    modes = (int(line.split()[1], 8) for line in lines[::2])
+    changes = dict(zip(lines[1::2], modes, strict=True))
+    for line in git.paths("ls-files", "-z", "--stage") if reverted else ():
+        head, _, path = line.partition("\t")
+        if jsontext.repair_text(path) in reverted:
+            changes[path] = int(head.split()[0], 8)
+    names = b"".join(os.fsencode(path) + b"\0" for path in changes if changes[path])
+    git("checkout-index", "-z", "--stdin", stdin=names)
+    return Folder(str(folder / "tree")).entries(changes)
