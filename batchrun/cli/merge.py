@@ -8,9 +8,9 @@ import typer
 from batchrun.cli import terminal
 from batchrun.cli.runs import open_run
 from batchrun.core.errors import UsageError
+from batchrun.core.messages import Json
 from batchrun.settings.declarations import Shapes, flag, job_fields
 from batchrun.store.folder import RESULTS
-from batchrun.store.reader import StoredRun
 
 
 def command(
@@ -30,9 +30,10 @@ def command(
                 f"warning: a batch's replies to {len(kept):,} job(s) are in no row, and stay "
                 f"in {stored.path}. Only --resume of that folder uses them."
             )
-    shards = [shard for stored in sources if (shard := stored.manifest.settings.get("shard"))]
+    sharded = [each.manifest.settings for each in sources if each.manifest.settings.get("shard")]
+    shards = [settings["shard"] for settings in sharded]
     counts = {count for _, count in shards}
-    if unlike := _unlike([stored for stored in sources if stored.manifest.settings.get("shard")]):
+    if unlike := _unlike(sharded):
         terminal.say(
             f"warning: the shards differ in {unlike}, so the figures will mix unlike work."
         )
@@ -52,10 +53,9 @@ def command(
     terminal.out(str(out.absolute() / RESULTS))
 
 
-def _unlike(shards: list[StoredRun]) -> str:
+def _unlike(settings: list[Json]) -> str:
     """The flags that shape a job, and are not the same in all."""
     shaping = (*job_fields(shapes=Shapes.REQUEST), *job_fields(shapes=Shapes.SCORE))
-    settings = [stored.manifest.settings for stored in shards]
     return ", ".join(
         flag(name)
         for name in (*shaping, "template", "fill", "judge_model")

@@ -197,10 +197,10 @@ class JobBuilder:
 
     def data_in(self, row: Json) -> Json:
         """The metadata of a row that makes no job. Only of plain data is it known which that is."""
-        data = {
-            name: value for name, value in row.items() if name.strip().lower() != self._id_field
-        }
-        return self._defaults.get("metadata", {}) | data if self._templates else {}
+        return self._defaults.get("metadata", {}) | self._but_id(row) if self._templates else {}
+
+    def _but_id(self, row: Json) -> Json:
+        return {k: v for k, v in row.items() if k.strip().lower() != self._id_field}
 
     def samples(self, job: Job) -> Iterator[Job]:
         """The job once for each sample, with its fingerprint."""
@@ -236,12 +236,19 @@ class JobBuilder:
 
     def _sort_fields(self, row: Json) -> tuple[Json, Json]:
         """Split a row into job fields and the rest, which is metadata."""
+        if self._templates:
+            given = self._templates.render(row)
+            if not given.keys() & _TASK:
+                given |= {
+                    k.strip().lower(): v for k, v in row.items() if k.strip().lower() in _TASK
+                }
+            return given, self._but_id(row)
         given, extra = {}, {}
         for written, value in row.items():
             name = written.strip().lower()
-            if name == self._id_field and (name not in _KNOWN or self._templates):
+            if name == self._id_field and name not in _KNOWN:
                 continue
-            if self._templates or name not in _KNOWN:
+            if name not in _KNOWN:
                 extra[written] = value
             elif value is None or (value == "" and name not in _NOT_UNSET_IF_EMPTY):
                 continue
@@ -249,12 +256,6 @@ class JobBuilder:
                 raise ValueError(f"the field {name} appears twice, in different case. Keep one.")
             else:
                 given[name] = value
-        if self._templates:
-            given = self._templates.render(row)
-            if not given.keys() & _TASK:
-                given |= {
-                    k.strip().lower(): v for k, v in row.items() if k.strip().lower() in _TASK
-                }
         return given, extra
 
     def _overrule(self, variant: Variant, own: Json, is_batch_line: bool) -> None:

@@ -31,7 +31,7 @@ from batchrun.store.carry_over import carry_over
 from batchrun.store.change import changing, finish_change
 from batchrun.store.claim import FolderClaim
 from batchrun.store.folder import ANSWERS, JOBS, RESULTS, TRACES, RunFolder
-from batchrun.store.manifest import Manifest, Times, new_run_id, read_manifest
+from batchrun.store.manifest import MIXED, Manifest, Times, new_run_id, read_manifest
 from batchrun.store.reader import StoredRun
 from batchrun.store.resume import Fate, Plan, Why
 from batchrun.store.submitted import identity, submitted_jobs
@@ -129,7 +129,7 @@ def open_folder(
     manifest.jobs = plan.counts().total()
     keeps_rows = Fate.STANDS in plan.fates or Fate.REKEYED in plan.fates
     if earlier and keeps_rows and not surroundings.are_alike(invocation.config, earlier.manifest):
-        manifest.env_digest = surroundings.MIXED
+        manifest.env_digest = MIXED
     answered.forget(folder)
     with changing(folder) as change:
         with change.draft.synced(JOBS) as copy:

@@ -91,13 +91,12 @@ class Past:
         self.known = known_in(events)
         # By the row's own count, since a power cut can take the end of a trace.
         reads = sum(e["kind"] == "tool" and e["name"] in _READ_ONLY for e in events)
-        had_agent = any("agent_command" in e.get("checksums", ()) for e in events[:1])
-        self.is_untouched = reads == row.tool_calls and not had_agent
+        fields = events[0].get("checksums", ()) if events else ()
+        self.is_untouched = reads == row.tool_calls and "agent_command" not in fields
         self._event = next((e for e in events if e["kind"] == "workspace"), {})
         self._of_patch = next((e for e in events if e["kind"] == "patch"), {})
-        had_check = any("check" in e.get("checksums", ()) for e in events[:1])
         kinds = {event["kind"] for event in events}
-        self._was_cut_off = had_check and "scoring" in kinds and "check" not in kinds
+        self._was_cut_off = "check" in fields and "scoring" in kinds and "check" not in kinds
         artifacts, self._kept = (run.path / path for path in Place.of(row.trace or "").kept)
         self._patch = artifacts / PATCH
 

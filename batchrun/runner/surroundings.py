@@ -10,7 +10,6 @@ from batchrun.settings.sources import Config
 from batchrun.store.manifest import Manifest
 from batchrun.workspace.host import command_variables
 
-MIXED = ""  # the digest of a run whose answers were not all made alike. It equals no other.
 _GRANTS = ("venv", "allow_network", "allow_host", "allow_read")
 
 

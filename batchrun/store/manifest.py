@@ -15,6 +15,7 @@ from batchrun.store.series import behind_link
 from batchrun.version import __version__
 
 FORMAT = 1
+MIXED = ""  # in place of a digest, where a run's answers were not all made alike. It equals none.
 
 
 class Times(msgspec.Struct, kw_only=True):

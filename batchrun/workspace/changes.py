@@ -171,7 +171,8 @@ class Baseline:
         folders |= {os.path.dirname(path) for path, stamp in stamps.items() if stamp[0] == GONE}
         for folder in filter(view.has_folder, folders):
             with contextlib.suppress(PermissionError):
-                self._empty |= {folder} if view.is_empty(folder) else set()
+                if view.is_empty(folder):
+                    self._empty.add(folder)
         return stamps
 
     def _is_only_touched(self, path: str, mode: int) -> bool:
