@@ -83,6 +83,7 @@ def error(status, **fields):
         (error(429, type="insufficient_quota"), "quota"),
         (error(429, details={"error_code": "enforced_spend_limit_reached"}), "quota"),
         (error(429, details=[{"quotaId": "RequestsPerDayPerProject"}]), "quota"),
+        (error(429, message="Rate limit reached on requests per day (RPD)"), "quota"),
         (error(200, code=402, message="no credits"), "quota"),
         (error(400, message="model 'x' not found"), "unknown_model"),
         (error(500, message="tools param requires --jinja flag"), "unsupported"),
@@ -95,6 +96,25 @@ def test_each_ending_gets_its_reason_after_one_request(one, server, reply, reaso
     server.script = steps(reply)
     row = one({"retries": 0})
     assert (row["reason"], len(server.requests)) == (reason, 1)
+
+
+@pytest.mark.parametrize(
+    "code", ["tool_use_failed", "MALFORMED_FUNCTION_CALL", "schema_enforcement_failed"]
+)
+def test_a_400_for_what_the_model_wrote_is_tried_again(one, server, code):
+    server.script = tries(error(400, code=code), Say("fine"))
+    row = one({"retries": 1})
+    assert (row["status"], row["retries"]) == ("ok", 1)
+
+
+@pytest.mark.parametrize(
+    "full",
+    [Raw(402, headers={"retry-after": "0.1"}), error(402, code="in_flight_budget_exhausted")],
+    ids=["names a wait", "in flight"],
+)
+def test_a_402_that_will_pass_is_waited_out(one, server, full):
+    server.script = tries(full, Say("fine"))
+    assert (one({"retries": 0})["status"], len(server.requests)) == ("ok", 2)
 
 
 def test_a_rate_limit_that_speaks_of_quota_is_waited_out(one, server):
