@@ -75,6 +75,10 @@ def error(status, **fields):
         (stream({"content": "a"}, finish="insufficient_system_resource"), "server_error"),
         (stream({"reasoning": "only thought"}), "empty_answer"),
         (error(400, message="This model's maximum context length is 8"), "context_overflow"),
+        (
+            error(400, message="The input (9000 tokens) is longer than the model's context length"),
+            "context_overflow",
+        ),
         (error(403, message="flagged by moderation"), "refused"),
         (error(413, message="too big"), "bad_request"),
         (error(429, message="Request too large for m on tokens per min"), "bad_request"),
