@@ -8,7 +8,7 @@ import anyio
 from batchrun.agent.toolbox import Toolbox
 from batchrun.agent.turn import run_turn
 from batchrun.core.clock import Clock
-from batchrun.core.errors import JobFailed
+from batchrun.core.errors import CheckCutOff, JobFailed
 from batchrun.core.job import Job
 from batchrun.core.messages import Model, Recorder
 from batchrun.core.outcome import Outcome
@@ -20,8 +20,7 @@ from batchrun.environment.room import NoRoom
 from batchrun.environment.staging import Transfer
 from batchrun.environment.starting.start import Start
 from batchrun.environment.starting.states import States
-from batchrun.scoring.answer import Answer
-from batchrun.scoring.check import no_verdict
+from batchrun.scoring.answer import Submission
 from batchrun.scoring.isolation import check_the_work
 from batchrun.scoring.stage import decide
 from batchrun_sandbox.workspace import NO_ROOM
@@ -128,12 +127,12 @@ async def _check(
 ) -> None:
     job = context.job
 
-    async def run(answer: Answer) -> Verdict:
+    async def run(answer: Submission) -> Verdict:
         try:
             return await check_the_work(context, start, baseline, record, outcome, answer)
         except OSError as exc:
             if exc.errno in NO_ROOM and job.environment.from_repo:  # the patch has the work
-                raise no_verdict("TMPDIR is full. Set it to a larger disk, and resume.") from exc
+                raise CheckCutOff("TMPDIR is full. Set it to a larger disk, and resume.") from exc
             raise
 
     with _failing(outcome):

@@ -26,7 +26,7 @@ def _may_have_asked_for_more(run: StoredRun) -> bool:
     settings = {name: value for name, value in run.manifest.settings.items() if value}
     if run.manifest.merged_from or _PARAMS.search(jsontext.encode(settings)):
         return True
-    with run.open_rows(JOBS) as lines:
+    with run.open(JOBS) as lines:
         return any(map(_PARAMS.search, lines)) or not lines.tell()
 
 

@@ -36,7 +36,7 @@ class _Side:
             for column in (self.has_row, self.checked, self.passed, self.score, self.work):
                 column.append(0)
         self.has_row[job] = 1
-        self.work[job] ^= hash((row.fingerprint, row.score_key, row.variant, row.sample))
+        self.work[job] ^= hash((row.fingerprint, row.variant, row.sample))
         if (score := score_of(row)) is not None:
             self.checked[job] += 1
             self.passed[job] += bool(row.passed)
@@ -129,8 +129,6 @@ def _read(run: StoredRun) -> tuple[list[str], list[tuple[str | None, _Side]]]:
     numbers: dict[str, int] = {}
     sides: dict[str | None, _Side] = defaultdict(_Side)
     for row in run.rows():
-        if not run.manifest.scored_with:  # then the fingerprint has the rules, in any version
-            row.score_key = None
         sides[row.variant].add(numbers.setdefault(row.source_id, len(numbers)), row)
     in_order = sorted(sides.items(), key=lambda item: item[1].group.first_index)
     return list(numbers), in_order or [(None, _Side())]

@@ -15,7 +15,6 @@ from batchrun.core.slots import state_folder
 from batchrun.store import folder as layout
 from batchrun.store.reader import StoredRun
 
-_OWN = (layout.RESULTS, layout.MANIFEST, layout.JOBS, layout.SUPERSEDED, layout.TRACES)
 # Nobody edits these by hand, so a file with such an ending is taken for an earlier one.
 _NEVER_EDITED = {"html": (".html", ".htm"), "junit": (".xml",), "parquet": (".parquet",)}
 
@@ -28,7 +27,11 @@ def writing(to: Path, run: StoredRun, kind: str, force: bool = False) -> Iterato
                 yield _escaping(file) if file.isatty() else file
             return
         path = to.resolve()
-        if any(path.is_relative_to(run.path / name) for name in _OWN):
+        if any(
+            path.is_relative_to(run.path / name)
+            for name in layout.OWN
+            if name not in layout.KEPT_AREAS
+        ):
             raise UsageError(f"{to} is one of the run's own files. Name another with --to.")
         if _is_input(path, run):
             raise UsageError(f"{to} is the run's own input. Name another file with --to.")

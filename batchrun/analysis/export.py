@@ -27,8 +27,6 @@ from batchrun.store.reader import StoredRun, decode_row, read_lines
 
 MAX_FIELD_COLUMNS = 200
 _COLUMNS = Result.__struct_fields__
-# In CSV these follow the fields of data and metadata, so that no released column moves.
-_SPLIT = _COLUMNS.index("metadata") + 1
 _PARTS = Verdict.__struct_fields__[1:]
 _NO_VERDICT = Verdict("")
 _is_negative_number = re.compile(
@@ -59,7 +57,7 @@ def write_csv(run: StoredRun, target: BinaryIO) -> None:
         writer = csv.writer(text)
         extra = [*(f"data.{n}" for n in data), *(f"metadata.{n}" for n in metadata)]
         flat = [f"scores.{rule}.{part}" for rule in rules for part in _PARTS]
-        writer.writerow([*_COLUMNS[:_SPLIT], *extra, *_COLUMNS[_SPLIT:], *flat])
+        writer.writerow([*_COLUMNS, *extra, *flat])
         # A live run may have grown since the columns were gathered.
         for _, row in itertools.islice(read_lines(file, decode_row), count):
             writer.writerow(map(_cell, _values(row, data, metadata, rules)))
@@ -70,8 +68,11 @@ def _values(
     row: Result, data: Iterable[str], metadata: Iterable[str], rules: Iterable[str]
 ) -> list[Any]:
     fields = row.data if isinstance(row.data, dict) else {}
-    values = list(msgspec.structs.astuple(row))
-    values[_SPLIT:_SPLIT] = (*map(fields.get, data), *map(row.metadata.get, metadata))
+    values = [
+        *msgspec.structs.astuple(row),
+        *map(fields.get, data),
+        *map(row.metadata.get, metadata),
+    ]
     verdicts = {verdict.name: verdict for verdict in row.scores}
     for rule in rules:
         values += msgspec.structs.astuple(verdicts.get(rule, _NO_VERDICT))[1:]

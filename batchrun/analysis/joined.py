@@ -17,7 +17,7 @@ from batchrun.store.reader import StoredRun, decode_object, decode_row, read_lin
 
 @contextlib.contextmanager
 def joined(run: StoredRun) -> Iterator["Joined"]:
-    with run.open_results() as results, run.open_rows(JOBS) as jobs:
+    with run.open_results() as results, run.open(JOBS) as jobs:
         yield Joined(run.manifest.settings, results, jobs)
 
 

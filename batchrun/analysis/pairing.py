@@ -108,7 +108,7 @@ def _lines_and_tasks(run: StoredRun) -> Iterator[tuple[int, int, int]]:
 
     id_field = str(run.manifest.settings.get("id_field", "id")).strip().lower()
     repeats: Counter[int] = Counter()
-    with run.open_rows(JOBS) as file:
+    with run.open(JOBS) as file:
         for text in file:
             fields = _fields(text.decode(errors="replace"))
             task = [fields.get(name) for name in _TASK_FIELDS]

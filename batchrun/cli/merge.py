@@ -1,5 +1,6 @@
 """batchrun merge"""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -18,14 +19,14 @@ def command(
     out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="A new run folder.")],
 ) -> None:
     """Join runs, such as the shards of one file, into one."""
-    from batchrun.store.merge import merge
-    from batchrun.store.submitted import may_have_open_batch, submitted_jobs
+    from batchrun.runner.merge import merge
+    from batchrun.store.submitted import may_have_open_batch, submitted_requests
 
     sources = list({stored.path: stored for stored in map(open_run, runs)}.values())
     for stored in sources:
         if stored.state != "finished":
             terminal.say(f"warning: {stored.path} is {stored.state}, so some jobs may be pending.")
-        if not may_have_open_batch(stored.path) and (kept := submitted_jobs(stored.path)):
+        if not may_have_open_batch(stored.path) and (kept := submitted_requests(stored.path)):
             terminal.say(
                 f"warning: a batch's replies to {len(kept):,} job(s) are in no row, and stay "
                 f"in {stored.path}. Only --resume of that folder uses them."
@@ -38,7 +39,7 @@ def command(
             f"warning: the shards differ in {unlike}, so the figures will mix unlike work."
         )
     try:
-        totals = merge(sources, out.absolute())
+        totals = merge(sources, out.absolute(), os.environ)
     except OSError as exc:
         raise UsageError(
             f"Cannot merge into {out}: {exc.strerror}. Mend that, and try again."

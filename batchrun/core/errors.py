@@ -51,6 +51,13 @@ class JobFailed(BatchrunError):
         return JobFailed, (self.reason, str(self), self.text)
 
 
+class CheckCutOff(JobFailed):
+    """The check gave no verdict, and neither it nor the job is at fault."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(Reason.CHECK_ERROR, f"The check gave no verdict. {cause}")
+
+
 class Refused(JobFailed):
     """The server turned the request down, and would again. Other jobs show whose fault that is.
 

@@ -67,7 +67,7 @@ class Environment(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True,
 
     files: dict[str, str] = {}
     inputs: tuple[str, ...] = ()
-    inputs_digest: str | None = None  # of their exact content, where a set-up is cached by it
+    inputs_digest: str | None = None
     outputs: tuple[str, ...] = ()
     from_image: str | None = None  # as PLACE@DIGEST
     from_repo: str | None = None  # as REAL_PATH@COMMIT
@@ -82,6 +82,10 @@ class Environment(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True,
     @property
     def image_digest(self) -> str:
         return (self.from_image or "").rpartition("@")[2]
+
+    @property
+    def has_files(self) -> bool:
+        return bool(self.files or self.inputs or self.is_built)
 
     @property
     def is_built(self) -> bool:
@@ -127,6 +131,7 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     check_from: tuple[str, ...] = ()
     check_inputs: tuple[str, ...] = ()
     check_inputs_digest: str | None = None
+    check_scripts: str | None = None  # a digest of the files that it names under --allow-read
     check_always: bool | None = None
     check_live: bool | None = None
     check_report: str | None = None
@@ -149,6 +154,12 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
         """In the order of their verdicts."""
         return [*(rule.name for rule in self.all), *self.scorers]
 
+    @property
+    def read_the_row(self) -> bool:
+        """Whether a verdict may depend on the job's id and metadata."""
+        commands = (*self.check, *self.check_files.values())
+        return bool(self.scorers) or any("BATCHRUN_ROW" in text for text in commands)
+
 
 class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     id: str
@@ -157,7 +168,6 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
     sample: int = 1
     variant: str | None = None
     has_id: bool = True
-    fingerprint: str = ""
     request_key: str = ""
     score_key: str | None = None
     metadata: dict[str, Any] = {}
@@ -204,9 +214,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
 
     @property
     def needs_folder(self) -> bool:
-        where = self.environment
-        has_files = where.files or where.inputs or where.is_built
-        return bool(self.query.tools or has_files or self.runs_commands)
+        return bool(self.query.tools or self.environment.has_files or self.runs_commands)
 
     @property
     def _is_code_task(self) -> bool:

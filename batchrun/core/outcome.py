@@ -19,6 +19,7 @@ class Outcome(msgspec.Struct, gc=False):
     artifacts: list[str] = []
     warnings: list[str] = []  # about the turn
     check_warnings: list[str] = []  # which go when the check's verdict does
+    check_met_limit: bool = False
 
     def fail(self, reason: Reason, error: str) -> None:
         self.reason, self.error = reason, error

@@ -42,8 +42,6 @@ LIMITS = (
     *(Reason.TRUNCATED, Reason.CONTEXT_OVERFLOW, Reason.EMPTY_ANSWER, Reason.INVALID_OUTPUT),
     *(Reason.REFUSED, Reason.AGENT_ERROR),
 )
-# How a check_error begins when the check was not at fault, so that a resume repeats it.
-NO_VERDICT = "The check gave no verdict."
 
 
 class StopReason(StrEnum):
@@ -73,6 +71,10 @@ class Verdict(msgspec.Struct, gc=False):
     got: str | None = None
     note: str | None = None
     unread: bool = False  # a miss, since the rule found nothing to read in the answer
+
+
+class CutOff(Verdict):
+    """No verdict, through no fault of the rule's. It is worth a new turn to get one."""
 
 
 class Result(msgspec.Struct, kw_only=True, gc=False):
@@ -106,18 +108,17 @@ class Result(msgspec.Struct, kw_only=True, gc=False):
     score: float | None = None
     scores: list[Verdict] = []
     variant: str | None = None
-    request_key: str | None = None  # None in a row of version 0.1
+    request_key: str | None = None
     score_key: str | None = None
     reused_from: str | None = None
     saved_input_tokens: int | None = None
     saved_output_tokens: int | None = None
     saved_usd: float | None = None
+    address: str | None = None
 
     def is_from(self, job_event: dict[str, Any]) -> bool:
         """Whether a trace's `job` event began this row's work, however it was scored since."""
-        if self.request_key is None:
-            return bool(job_event["fingerprint"] == self.fingerprint)
-        return job_event.get("request_key") in (None, self.request_key)
+        return bool(self.request_key or job_event["fingerprint"] == self.fingerprint)
 
 
 class Tally(msgspec.Struct):

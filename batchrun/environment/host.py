@@ -1,5 +1,7 @@
 """What one machine lends to attempts: workspaces, a sandbox, and the user's own tools."""
 
+import contextlib
+import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -121,6 +123,21 @@ def command_variables(settings: Settings, environ: Mapping[str, str]) -> dict[st
             )
         variables[name] = value if has_value else environ[name]
     return variables
+
+
+def venv_digest(venv: str) -> str:
+    """Of what is installed, by content, so that the same one built again is the same."""
+    digest = hashlib.sha256()
+    for parent, folders, names in os.walk(venv):
+        folders[:] = sorted(name for name in folders if name != "__pycache__")
+        for path in (Path(parent, name) for name in sorted(names)):
+            digest.update(os.fsencode(path.relative_to(venv)))
+            with contextlib.suppress(OSError):
+                # A large file is a library, whose digest is in its package's RECORD.
+                is_small = path.is_file() and path.stat().st_size <= 2**18
+                if is_small or path.name == "RECORD":
+                    digest.update(path.read_bytes())
+    return digest.hexdigest()[:32]
 
 
 def _policy(settings: HostSettings, env: Mapping[str, str]) -> Policy:

@@ -6,11 +6,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from batchrun import keys
 from batchrun.core import modelname, toolnames
 from batchrun.core.errors import UsageError
 from batchrun.core.job import BUILTIN_TOOLS, FILE_TOOLS, RULE_FIELDS, Job, Limits, parts_of
 from batchrun.core.messages import Json
-from batchrun.inputs import advice, batch_lines, fingerprint, untrusted
+from batchrun.inputs import advice, batch_lines, untrusted
 from batchrun.inputs.attachments import Attachments
 from batchrun.inputs.files import Inputs
 from batchrun.inputs.messages import check_messages
@@ -32,6 +33,7 @@ _PARSERS = {name: OPTIONS[name].parse for name in JOB_FIELDS} | {
     "expect_regex": parsers.several(parsers.regex),
 }
 _NOT_UNSET_IF_EMPTY = ("prompt", "system", "tools", "check_from")
+_WITH_FILES = ("files", "inputs", "outputs", "check", "setup_command", "from_repo", "from_image")
 _TASK = frozenset(("prompt", "messages"))
 _KNOWN = frozenset((*_PARSERS, *_TASK))
 
@@ -52,7 +54,7 @@ class JobBuilder:
         except ValueError as exc:
             raise UsageError(f"{config.where('model')} {exc}") from exc
         self._rules = RunRules(config, self._endpoints, scorers)
-        self._all_tools = (*BUILTIN_TOOLS, *own_tools)
+        self._own_tools, self._all_tools = tuple(own_tools), (*BUILTIN_TOOLS, *own_tools)
         self.warnings: list[str] = []
         self._odd_names = advice.OddNames(_KNOWN, self.warnings.append)
         self._attachments = Attachments(config)
@@ -93,7 +95,7 @@ class JobBuilder:
             for name in JOB_FIELDS
             if name not in _LIMITS and (value := getattr(settings, name)) is not None
         }
-        self._defaults.setdefault("tools", (*FILE_TOOLS, *self._all_tools[len(BUILTIN_TOOLS) :]))
+        self._defaults.setdefault("tools", (*FILE_TOOLS, *self._own_tools))
         try:
             self._defaults["tools"] = self._tools(self._defaults["tools"])
             if settings.expect_regex and not self._templates:
@@ -168,6 +170,9 @@ class JobBuilder:
         if params := self._endpoints[modelname.endpoint_of(values["model"])].get("params"):
             values["params"] = params | values.get("params", {})
         self._rules.complete(values)
+        has_default_tools = self._settings.tools is None and "tools" not in own
+        if self._templates and has_default_tools and not any(map(values.get, _WITH_FILES)):
+            values["tools"] = self._own_tools  # the file tools would only cost tokens
         _check_turns(values, limits, is_batch_line=batch_line is not None)
         if "agent_command" in values:
             _fit_to_agent(values, messages, is_batch_line=batch_line is not None)
@@ -175,8 +180,8 @@ class JobBuilder:
             values["from_image"] = self._pin_image(values["from_image"])
         if "from_repo" in values:
             values["from_repo"] = self._repos.pin(values["from_repo"])
-        if "setup_command" in values and values["inputs"]:
-            values["inputs_digest"] = self.inputs.exact_digest("inputs", values["inputs"])
+        if values["inputs"]:
+            values["inputs_digest"] = self.inputs.digest("inputs", values["inputs"])
         if extra:
             if not self._templates:
                 self._odd_names.note(extra)
@@ -205,8 +210,7 @@ class JobBuilder:
         return {k: v for k, v in row.items() if k.strip().lower() != self._id_field}
 
     def samples(self, job: Job) -> Iterator[Job]:
-        """The job once for each sample, with its fingerprint."""
-        digest = self.inputs.digest(job.environment.inputs) if job.environment.inputs else None
+        """The job once for each sample, with its keys."""
         if job.query.attach:
             job = replace(job, query=replace(job.query, attached=self._attachments.of(job)))
         if self.variant:
@@ -222,7 +226,7 @@ class JobBuilder:
                     sample=offset + 1,
                     query=replace(job.query, seed=None if seed is None else seed + offset),
                 )
-            yield one if one.problem else fingerprint.with_keys(one, digest)
+            yield one if one.problem else keys.with_keys(one)
 
     def _pin_image(self, written: str) -> str:
         from batchrun.inputs import images

@@ -17,6 +17,7 @@ from batchrun.core.entries import EXECUTABLE, FILE, LINK, Entry, stays_inside
 from batchrun.settings.sources import CONFIG_NAME, Config
 
 MAX_DEPTH = 60
+_NOT_EXECUTABLE = {"inputs": b"", "check_inputs": b"0"}  # in a digest, and so in users' keys
 _SAMPLES = (".env.example", ".env.sample", ".env.template", ".env.dist")
 
 
@@ -30,13 +31,12 @@ class Inputs:
         self._trusted_roots = [*self._roots, self.base]
         self._warn, self._has_warned = warn, False
         self.digest = functools.lru_cache(maxsize=1024)(self._digest)
-        self.exact_digest = functools.lru_cache(maxsize=1024)(self._exact_digest)
 
     def entries(
         self, field: str, names: tuple[str, ...], digest: str | None = None
     ) -> Iterator[Entry]:
-        """What is copied in. Raises ValueError, also if *digest* is no longer its exact one."""
-        for name, path, target in self._files(field, names, is_exact=True):
+        """What is copied in. Raises ValueError, also if *digest* no longer holds."""
+        for name, path, target in self._files(field, names, keeps_links=True):
             if target:
                 yield Entry(name, LINK, io.BytesIO(os.fsencode(target)))
                 continue
@@ -45,12 +45,12 @@ class Inputs:
             except (FileNotFoundError, PermissionError) as exc:
                 raise ValueError(f"{path}: {exc.strerror}.") from exc
             yield Entry(name, EXECUTABLE if os.access(path, os.X_OK) else FILE, file)
-        if digest and digest != self._exact_digest(field, names):
+        if digest and digest != self._digest(field, names):
             raise ValueError(f"{field} have changed since the run began. Resume it.")
 
     def files(self, names: Iterable[str]) -> Iterator[tuple[str, Path]]:
         """Each file's name and real path, with every link followed. Raises ValueError."""
-        return ((name, path) for name, path, _ in self._files("inputs", names, is_exact=False))
+        return ((name, path) for name, path, _ in self._files("inputs", names, keeps_links=False))
 
     def folder(self, field: str, name: str, is_the_runs: bool) -> Path:
         """The real path of a folder or file that jobs may read. Raises ValueError."""
@@ -64,13 +64,9 @@ class Inputs:
         return is_left_out
 
     def _files(
-        self, field: str, names: Iterable[str], is_exact: bool
+        self, field: str, names: Iterable[str], keeps_links: bool
     ) -> Iterator[tuple[str, Path, str | None]]:
-        """Each file's name in the workspace, its real path and, if it stays a link, its target.
-
-        Fingerprints were fixed when links were followed and samples of .env left out. So that
-        they stand, `inputs` are still listed that way for them, which is not *is_exact*.
-        """
+        """Each file's name in the workspace, its real path and, if it stays a link, its target."""
         for name in names:
             with self._naming(field, name):
                 is_the_runs = name in getattr(self.settings, field)
@@ -79,7 +75,7 @@ class Inputs:
                 if os.path.isabs(name) and ".." in inside:
                     inside = (path.name,)
                 parts = [part for part in inside if part != ".."]
-                yield from self._expand(real, parts, (), is_the_runs, is_exact)
+                yield from self._expand(real, parts, (), is_the_runs, keeps_links)
 
     @contextlib.contextmanager
     def _naming(self, field: str, name: str) -> Iterator[None]:
@@ -127,7 +123,7 @@ class Inputs:
         parts: list[str],
         above: tuple[Path, ...],
         is_the_runs: bool,
-        is_exact: bool,
+        keeps_links: bool,
     ) -> Iterator[tuple[str, Path, str | None]]:
         if real.is_file():
             yield "/".join(parts), real, None
@@ -137,15 +133,13 @@ class Inputs:
         # Below a link that was followed, `..` would lead elsewhere in the copy.
         depth = len(above) if above and real == above[0].joinpath(*parts[-len(above) :]) else 0
         for child in sorted(real.iterdir()):
-            if self._is_private(child, resolved := child.resolve()):
+            if self._is_private(child, child.resolve()):
                 self._note_left_out(child)
-            elif not is_exact and {child.name.lower(), resolved.name.lower()} & set(_SAMPLES):
-                continue
-            elif is_exact and child.is_symlink() and stays_inside(os.readlink(child), depth):
+            elif keeps_links and child.is_symlink() and stays_inside(os.readlink(child), depth):
                 yield "/".join([*parts, child.name]), child, os.readlink(child)
             elif child.is_file() or child.is_dir():
                 below, names = self._allowed(child, is_the_runs), [*parts, child.name]
-                yield from self._expand(below, names, (*above, real), is_the_runs, is_exact)
+                yield from self._expand(below, names, (*above, real), is_the_runs, keeps_links)
 
     def _note_left_out(self, path: Path) -> None:
         if not self._has_warned and path.is_file() and not path.name.endswith(".batchrun-lock"):
@@ -153,15 +147,9 @@ class Inputs:
             what = "is not copied in, nor is any other .env or config file: they may hold keys."
             self._warn(jsontext.repair_text(f"{path} {what}"))
 
-    def _digest(self, names: tuple[str, ...]) -> str:
-        return self._hash("inputs", names, is_exact=False)
-
-    def _exact_digest(self, field: str, names: tuple[str, ...]) -> str:
-        return self._hash(field, names, is_exact=True)
-
-    def _hash(self, field: str, names: tuple[str, ...], is_exact: bool) -> str:
+    def _digest(self, field: str, names: tuple[str, ...]) -> str:
         digest, total = hashlib.sha256(), 0
-        for name, path, target in self._files(field, names, is_exact):
+        for name, path, target in self._files(field, names, keeps_links=True):
             if target:
                 digest.update(os.fsencode(f"{name}\0{LINK}{target}\0"))
                 continue
@@ -176,7 +164,7 @@ class Inputs:
                     content = hashlib.file_digest(file, "sha256").digest()
             except OSError as exc:
                 raise ValueError(f"{field}: cannot read {path}: {exc.strerror}.") from exc
-            mode = b"%d" % os.access(path, os.X_OK) if is_exact else b""
+            mode = b"1" if os.access(path, os.X_OK) else _NOT_EXECUTABLE[field]
             digest.update(os.fsencode(name) + b"\0" + mode + content)
         return digest.hexdigest()
 

@@ -7,13 +7,13 @@ import msgspec
 from batchrun.core.errors import UsageError
 from batchrun.core.job import RULE_FIELDS, Job, Limits, parts_of
 from batchrun.core.messages import Json
-from batchrun.core.result import Result
 from batchrun.inputs.builder import parse_field
 from batchrun.inputs.rules import RunRules
 from batchrun.inputs.template import Templates
 from batchrun.llm.profiles import PROFILES
 from batchrun.settings.declarations import Settings, Shapes, job_fields
 from batchrun.settings.sources import Config
+from batchrun.store.records import Record
 
 _FIELDS = job_fields(shapes=Shapes.SCORE)
 
@@ -52,7 +52,7 @@ class NewRules:
     def check_rules_were_filled(self) -> None:
         self._templates.check_rules_were_filled()
 
-    def job_for(self, row: Result) -> Job:
+    def job_for(self, row: Record) -> Job:
         """Raises ValueError if the row cannot fill the rules."""
         fields = self._given.copy()
         filled = self._templates.render({self._id_field: row.source_id, **row.metadata})

@@ -8,16 +8,18 @@ import os
 import tempfile
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import IO
 
 import msgspec
 from msgspec.structs import replace
 
+from batchrun import keys
 from batchrun.core import jsontext
 from batchrun.core.errors import JobFileError, UsageError
 from batchrun.core.job import Job
 from batchrun.core.messages import Json
-from batchrun.inputs import fingerprint, lines
+from batchrun.inputs import lines
 from batchrun.inputs.builder import JobBuilder
 from batchrun.inputs.readers import formats
 from batchrun.inputs.readers.rows import Reading, Row, Unreadable
@@ -106,6 +108,9 @@ class JobFile:
     def at(self, index: int) -> Job:
         start, end = self._offsets[index : index + 2]
         return self._decode(os.pread(self._spool.fileno(), end - start, start))
+
+    def input_files(self, names: Iterable[str]) -> Iterator[tuple[str, Path]]:
+        return self.inputs.files(names)
 
     def _decode(self, line: bytes) -> Job:
         job = _decode_job(line)
@@ -196,8 +201,7 @@ class JobFile:
                     limits=builder.limits,
                     metadata={} if fault else builder.data_in(row),
                     problem=jsontext.repair_text(f"{self._where(number)}: {under}{exc}"),
-                    fingerprint=(key := fingerprint.of_bytes(line)),
-                    request_key=key,
+                    request_key=keys.of_bytes(line),
                 )
                 problem, jobs = problem or bad.problem, list(builder.samples(bad))
             for job in jobs:

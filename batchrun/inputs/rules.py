@@ -11,6 +11,7 @@ from batchrun.core.errors import UsageError
 from batchrun.core.job import RULE_FIELDS
 from batchrun.core.messages import Json
 from batchrun.inputs.files import Inputs
+from batchrun.inputs.scripts import Scripts
 from batchrun.settings import parsers
 from batchrun.settings.sources import Config
 
@@ -34,6 +35,7 @@ class RunRules:
         model, self.judge = config.settings.model, config.settings.judge_model
         self._scorers = dict(scorers)
         self.inputs = Inputs(config)
+        self._scripts = Scripts(config)
         if self.judge:
             provider = modelname.split(model)[0] if model else None
             try:
@@ -54,7 +56,9 @@ class RunRules:
         if "must_pass" in fields and "check_report" not in fields:
             raise ValueError("must_pass needs check_report, the JUnit file that the check writes.")
         if names := fields.get("check_inputs"):
-            fields["check_inputs_digest"] = self.inputs.exact_digest("check_inputs", names)
+            fields["check_inputs_digest"] = self.inputs.digest("check_inputs", names)
+        if "check" in fields and (digest := self._scripts.digest(fields["check"])):
+            fields["check_scripts"] = digest
         if "expect_rubric" in fields:
             if not self.judge:
                 raise UsageError("expect_rubric needs a judge. Name one with --judge-model.")

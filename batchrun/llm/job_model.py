@@ -41,6 +41,7 @@ class JobModel:
         self._has_failed_before = has_failed_before
         self._is_blind = modelname.endpoint_of(job.query.model) == "local"  # to tools' pictures
         self._server = server = servers.by_model[job.query.model]
+        self.address = server.endpoint.address or None  # where it was last answered
         self._bargain = Bargain(server.agreed, record)
         self._budget, self._record, self._price = budget, record, servers.prices[job.query.model]
         sender = self._one_try(Traced(Direct(), record), record)
@@ -86,6 +87,9 @@ class JobModel:
         exchange.has_fallback = has_fallback
         has_files = self._query.attached or request.conversation.has_pictures
         reply = await (self._send_attached if has_files else self._sender.send)(exchange)
+        for replica in self._server.replicas.all[1:] and self._server.replicas.all:
+            if replica.connection is exchange.connection:
+                self.address = replica.endpoint.address
         if exchange.reader.is_from_ollama:
             _require_whole_prompt(exchange, reply)
         if not reply.tool_calls:

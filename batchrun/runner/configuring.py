@@ -21,6 +21,7 @@ from batchrun.store.manifest import read_manifest
 from batchrun.store.reader import StoredRun
 from batchrun.store.submitted import may_have_open_batch
 
+_OF_AN_INVOCATION = ("budget_usd", "budget_tokens", "deadline")
 _NOT_FILES = ("stdin", "jobs")  # what a run of standard input, or of dicts, calls its input
 
 
@@ -71,6 +72,19 @@ def for_resume(
         )
     source = Source.of_path(folder / name if is_there else run.path / JOBS)
     return replace(source, stem=manifest.source, stands_for=name), replace(config, base=folder)
+
+
+def as_scored(config: Config, run: StoredRun) -> Config:
+    """That of the run's last `score`, with the budgets of the resume that *config* is of."""
+    earlier, settings = run.manifest.score_flags, config.settings
+    if earlier is None or earlier.scorers:
+        raise UsageError("Its last `score` was of an earlier release, or was given functions.")
+    given = {name: getattr(settings, name) for name in ("budget_usd", "budget_tokens", "trust")}
+    flags = {name: each for name, each in earlier.flags.items() if name not in _OF_AN_INVOCATION}
+    is_own = earlier.is_own(config.environ)
+    return _over(
+        replace(earlier, flags=flags), run.path, given, config.environ, None, is_own=is_own
+    )
 
 
 def for_run(

@@ -1,7 +1,8 @@
 """What a run would do, found out without generating anything or touching the run folder."""
 
+import operator
 from collections import Counter
-from collections.abc import Iterator
+from itertools import compress
 from pathlib import Path
 
 import anyio
@@ -10,16 +11,18 @@ import msgspec
 
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
-from batchrun.inputs.reader import JobFile
+from batchrun.llm.batches.queue import open_batches
+from batchrun.llm.batches.vendor import Batch
 from batchrun.llm.trial import look_for_models
+from batchrun.runner import ledgers
 from batchrun.runner.estimate import estimate, request_of
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.opening import claim_for, make_plan
+from batchrun.runner.plan import ASKING, Plan, Why
 from batchrun.runner.preflight import prepare
 from batchrun.runner.rehearsal import rehearse
+from batchrun.runner.reuse import Reuse
 from batchrun.store.reader import StoredRun
-from batchrun.store.resume import Plan, Why
-from batchrun.store.submitted import OpenBatch, identity, open_batches
 
 
 class Forecast(msgspec.Struct, frozen=True):
@@ -36,7 +39,7 @@ class Forecast(msgspec.Struct, frozen=True):
     reused_to_score: int
     estimate: Json
     submitted: int  # jobs that are not in `to_run`, since a batch has or had them
-    batches: list[OpenBatch]
+    batches: list[Batch]
 
 
 async def check_jobs(invocation: Invocation) -> Forecast:
@@ -45,25 +48,28 @@ async def check_jobs(invocation: Invocation) -> Forecast:
         claim.check_unlocked()
         folder, earlier = claim.find()
         run = StoredRun(folder.path) if earlier else None
+
+        def plan_on_a_copy() -> tuple[Plan, Reuse, list[str], list[Batch]]:
+            with ledgers.private(run, invocation.config, prepared.jobs) as ledger:
+                planned = make_plan(invocation, prepared, ledger, folder, run)
+                return *planned, open_batches(ledger)
+
         try:
-            plan, reuse, changed = await anyio.to_thread.run_sync(
-                make_plan, invocation, prepared, folder, run
-            )
+            plan, reuse, changed, batches = await anyio.to_thread.run_sync(plan_on_a_copy)
         except OSError as exc:
             raise UsageError(f"Cannot use {exc.filename}: {exc.strerror}. Check it.") from exc
         models, cost = {}, {}
-        asking = bytearray(why not in (Why.NOT, Why.SCORING, Why.REUSED) for why in plan.why)
-        submitted = Counter[Why]()
-        for position in _submitted(plan, prepared.jobs, bytes(asking)) if plan.submitted else ():
-            asking[position] = False
-            submitted[Why(plan.why[position])] += 1
+        asking = bytes(map(operator.gt, plan.having(*ASKING), plan.is_submitted))
+        submitted = Counter(
+            Why(why) for why in compress(plan.why, plan.is_submitted) if why in ASKING
+        )
         jobs = plan.checked(prepared.jobs.where(asking))
         pairs = zip(plan.why, reuse.to_score, strict=True)
         scoring = bytes(why == Why.SCORING or is_unscored for why, is_unscored in pairs)
         answered = plan.checked(prepared.jobs.where(scoring))
         with invocation.stop.cancelling():
             models = await look_for_models(prepared.servers, invocation.observer.warn)
-            working = bytes(why not in (Why.NOT, Why.REUSED) for why in plan.why)
+            working = plan.having(*ASKING, Why.SCORING)
             await rehearse(prepared.jobs.where(working), prepared, folder, invocation.observer)
             cost = await anyio.to_thread.run_sync(
                 estimate, jobs, answered, prepared, invocation.config.settings
@@ -83,20 +89,8 @@ async def check_jobs(invocation: Invocation) -> Forecast:
             reused_to_score=reuse.to_score.count(True),
             estimate=cost,
             submitted=submitted.total(),
-            batches=open_batches(folder.path),
+            batches=batches,
         )
-
-
-def _submitted(plan: Plan, jobs: JobFile, asking: bytes) -> Iterator[int]:
-    """The jobs that a batch has. As in a run, a request whose id has moved goes by what it asks."""
-    unclaimed = plan.submitted.difference(map(identity, jobs))
-    spare = Counter(asked for asked, _ in unclaimed)
-    for job in jobs.where(asking):
-        if plan.is_submitted(job):
-            yield job.index
-        elif spare[asked := identity(job)[0]]:
-            spare[asked] -= 1
-            yield job.index
 
 
 async def show_request(job_id: str, invocation: Invocation) -> Json:

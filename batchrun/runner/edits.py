@@ -1,15 +1,15 @@
 """Telling the user, before anything is paid for, what a resume will do with finished jobs."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from batchrun.core import jsontext
 from batchrun.core.job import Job
 from batchrun.core.messages import Json
+from batchrun.runner.plan import Plan, Why
 from batchrun.settings.declarations import Shapes, job_fields
 from batchrun.store.reader import StoredRun
-from batchrun.store.resume import Plan, Why
 
 _SHOWN = ("model", "system", "messages", "tools")
 _SETTINGS = (*job_fields(shapes=Shapes.REQUEST), *job_fields(shapes=Shapes.SCORE))
@@ -32,10 +32,10 @@ def describe(job: Job) -> Json:
     return {name: job.setting(name) for name in _SHOWN} | more | {"checksums": sums}
 
 
-def changed_fields(plan: Plan, run: StoredRun, settings: Json) -> list[str]:
-    """The fields that differ, among the first edited jobs."""
+def changed_fields(edits: Iterable[tuple[Job, str]], run: StoredRun, settings: Json) -> list[str]:
+    """The fields that differ between jobs and their old traces."""
     changed: dict[str, None] = {}
-    for job, trace in plan.edits:
+    for job, trace in edits:
         before = next((event for event in run.events(trace) if event["kind"] == "job"), {})
         names = list(_differences(describe(job), before))
         if not names and "checksums" not in before:

@@ -8,7 +8,6 @@ import msgspec
 from batchrun.core.errors import RunStopped
 from batchrun.core.messages import Usage
 from batchrun.core.result import Result, Status, Tally
-from batchrun.runner.observer import Observer
 
 
 class Ending(msgspec.Struct, frozen=True):
@@ -24,12 +23,12 @@ class Ending(msgspec.Struct, frozen=True):
 
 
 class Counts:
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self) -> None:
         self.tally = Tally()
         self._first_failures: dict[str | None, Result] = {}
         self._failures: Counter[str | None] = Counter()
 
-    def add(self, row: Result, is_new: bool = True) -> None:
+    def add(self, row: Result) -> None:
         self.tally.add(row)
         if row.status is Status.FAILED:
             self._failures[row.reason] += 1

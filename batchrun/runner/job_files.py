@@ -34,7 +34,9 @@ class JobFiles(msgspec.Struct, frozen=True, gc=False):
             source = self.check_source or self.source
             return source.entries(part, job.rules.check_inputs, job.rules.check_inputs_digest)
         assert part == "inputs"
-        return self.source.entries(part, job.environment.inputs, job.environment.inputs_digest)
+        # A set-up is cached under the digest, so that must still hold.
+        digest = job.environment.inputs_digest if job.environment.setup_command else None
+        return self.source.entries(part, job.environment.inputs, digest)
 
     def keep(self, area: str, entry: Entry) -> str:
         return self.folder.keep(f"{area}/{self.name}/{entry.name}", entry.file, entry.mode)

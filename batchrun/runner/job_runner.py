@@ -1,10 +1,7 @@
-"""From one job to its row: attempts, and the boundary that keeps its failure from spreading."""
+"""From one job to its row: the two stages, and the boundary that keeps a failure from spreading."""
 
-import contextlib
 import errno
-import time
 import traceback
-from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Protocol
 
@@ -12,130 +9,59 @@ import anyio.to_thread
 import msgspec
 
 from batchrun.core import jsontext
-from batchrun.core.errors import RunStopped, WorkerLost
+from batchrun.core.errors import RunStopped
 from batchrun.core.exhaustion import shortage
 from batchrun.core.job import Job
 from batchrun.core.messages import Json, Recorder
-from batchrun.core.outcome import Outcome
-from batchrun.core.result import LIMITS, Reason, Result, Status, StopReason, timestamp
+from batchrun.core.result import Reason, StopReason, Verdict
 from batchrun.core.stopping import Stop, cannot_write, interruption, is_disk_full
-from batchrun.core.verdicts import await_scores, is_checked_anyway, settle_at_limit
-from batchrun.environment.context import Answered, Engine
 from batchrun.inputs.files import Inputs
-from batchrun.inputs.fingerprint import check_key
-from batchrun.llm.job_model import JobModel
-from batchrun.llm.metering import Budget
-from batchrun.llm.servers import Servers
-from batchrun.runner import edits
+from batchrun.runner.generation import Generation
 from batchrun.runner.job_files import JobFiles
-from batchrun.runner.recheck import score_again
-from batchrun.runner.scoring import Scoring, remember
-from batchrun.settings.declarations import Settings
-from batchrun.store.folder import RunFolder, name_in, trace_path
-from batchrun.store.manifest import Manifest
+from batchrun.runner.recheck import Past
+from batchrun.runner.scoring import Scoring, needs_trace
+from batchrun.store.folder import RunFolder
 from batchrun.store.reader import StoredRun
-
-_WORTH_ANOTHER = (Reason.TIMEOUT, Reason.SERVER_ERROR, Reason.INVALID_OUTPUT)
-_MAX_LOST_WORKERS = 3
+from batchrun.store.records import Answer, Record, Score
 
 
 class Writer(Protocol):
-    def record(self, name: str, kind: str, fields: Json) -> None: ...
+    def add_event(self, name: str, kind: str, fields: Json) -> None: ...
 
-    def save_answer(self, row: Result) -> None: ...
+    def add_answer(self, record: Record) -> None: ...
 
-    def submit(self, row: Result) -> anyio.Event: ...
+    def add_score(self, record: Record) -> None: ...
+
+    def add_row(self, record: Record) -> None: ...
+
+    async def written(self) -> None: ...
 
 
 class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
-    settings: Settings
-    engine: Engine
+    generation: Generation
     scoring: Scoring
-    servers: Servers
     inputs: Inputs
     folder: RunFolder
-    manifest: Manifest
+    stored: StoredRun
     writer: Writer
     stop: Stop
-    new_model: Callable[[Job, Servers, Budget, Recorder, bool], JobModel] = JobModel
 
-    async def run(self, job: Job, name: str, has_failed_before: bool) -> None:
-        """Give *job* its row, also if this is cancelled."""
-        row = pending_row(job, self.manifest.run_id)
-        row.started_at, row.trace = timestamp(), trace_path(name)
-        started = time.monotonic()
-        outcomes = [Outcome()]
-        model = None
-
-        def record(kind: str, fields: Json) -> None:
-            self.writer.record(name, kind, fields)
-            if kind == "retry":
-                row.scores, row.reason, row.error = [], None, None
-            elif kind == "job":  # what the attempt before had answered says nothing of this one
-                row.scores = []
-
-        async def answered() -> None:
-            """Save the answer, since scoring may take long."""
-            _fill(row, job, outcomes, model, started)
-            await_scores(row, job.rules.names)
-            # A limit stays in the row, so that it is never taken for a whole answer.
-            row.reason, row.error = outcomes[-1].reason, outcomes[-1].error
-            self.writer.save_answer(row)
-
-        async with self._ending(row, job):
-            try:
-                if job.problem:
-                    record("job", _describe(job, 0))
-                    outcomes[0].fail(Reason.INVALID_JOB, job.problem)
-                else:
-                    budget = self.scoring.budget
-                    model = self.new_model(job, self.servers, budget, record, has_failed_before)
-                    files = JobFiles(job, name, self.inputs, self.folder)
-                    await self._attempts(files, model, record, outcomes, answered)
-            finally:
-                _fill(row, job, outcomes, model, started)
-                model = None  # it holds `record`, and that cycle would keep the prompt in memory
-            last = outcomes[-1]
-            if last.reason:
-                row.scores = []
-                _fail(row, job, last.reason, last.error)
-                if last.check:
-                    remember(record, check_key(job), last.check, last.check_warnings)
-                    settle_at_limit(row, last.check)
-            elif job.is_scored:
-                await self._score(job, row, record, last, answered)
-            else:
-                row.status = Status.OK
-
-    async def _score(
-        self, job: Job, row: Result, record: Recorder, last: Outcome, answered: Answered
-    ) -> None:
-        if check := last.check:
-            remember(record, check_key(job), check, last.check_warnings)
-        if job.rules.judge_model or job.rules.scorers:
-            record("scoring", {})
-            await answered()
-        await_scores(row, job.rules.names)
-        await self.scoring.score(job, row, record, {}, check, last.earlier_answers)
-        if row.passed and self.settings.keep_workspace == "failed":
-            name = name_in(row.trace or "")
-            await anyio.to_thread.run_sync(self.folder.forget_kept, name, ["workspaces"])
-
-    async def finish(self, job: Job, row: Result, run: StoredRun) -> None:
-        """Write a row that has its answer, once it has its scores."""
-        name = name_in(row.trace or "")
-        async with self._ending(row, job):
-            files = JobFiles(job, name, self.inputs, self.folder)
-            record = partial(self.writer.record, name)
-            if row.status is Status.PENDING or is_checked_anyway(job, row):
-                await score_again(self.scoring, self.engine, run, job, row, files, record)
-
-    @contextlib.asynccontextmanager
-    async def _ending(self, row: Result, job: Job) -> AsyncIterator[None]:
-        """The boundary. However the block ends, *row* is written."""
-        record = partial(self.writer.record, name_in(row.trace or ""))
+    async def run(self, job: Job, record: Record, has_failed_before: bool) -> None:
+        """Complete the job's *record*. What it has come to is saved, also if this is cancelled."""
+        files = JobFiles(job, record.place.name, self.inputs, self.folder)
+        trace = partial(self.writer.add_event, files.name)
         try:
-            yield
+            if record.answer and record.answer.has_ended:
+                past = (
+                    await anyio.to_thread.run_sync(Past, self.stored, record)
+                    if needs_trace(job)
+                    else None
+                )
+                record.score = await self.scoring.score_again(
+                    job, record.answer, past, files, trace
+                )
+            else:
+                await self._answer_and_score(files, record, trace, has_failed_before)
         except RunStopped as exc:
             self.stop.request(exc)
         except Exception as exc:  # noqa: BLE001
@@ -144,107 +70,57 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
             elif message := shortage(exc):
                 self.stop.request(RunStopped(StopReason.INTERRUPTED, message))
             else:
-                record("error", {"traceback": jsontext.repair_text(traceback.format_exc())})
-                _fail(row, job, Reason.INTERNAL_ERROR, _explain(exc))
+                trace("error", {"traceback": jsontext.repair_text(traceback.format_exc())})
+                _fail(job, record, _explain(exc))
         finally:
-            if row.status is Status.PENDING and row.reason not in LIMITS:
-                cause = self.stop.cause or interruption("the caller")
-                row.reason, row.error = cause.reason, pending_error(cause)
-            record("end", ending_of(row))
-            written = self.writer.submit(row)
+            self._save(record, trace)
         # A worker holds one unsaved row at most, which bounds what a kill can lose.
-        await written.wait()
+        await self.writer.written()
 
-    async def _attempts(
-        self,
-        files: JobFiles,
-        model: JobModel,
-        record: Recorder,
-        outcomes: list[Outcome],
-        answered: Answered,
+    async def _answer_and_score(
+        self, files: JobFiles, record: Record, trace: Recorder, has_failed_before: bool
     ) -> None:
-        job, lost = files.job, 0
-        while True:
-            record("job", _describe(job, len(outcomes)))
-            may_have_files = (
-                job.environment.outputs
-                or job.environment.from_repo
-                or self.settings.keep_workspace != "never"
-            )
-            if may_have_files and (len(outcomes) > 1 or self.manifest.times.resumed_at):
-                await anyio.to_thread.run_sync(self.folder.forget_kept, files.name)
-            try:
-                await self.engine(job, model, record, files, outcomes[-1], answered)
-            except WorkerLost as exc:
-                if (lost := lost + 1) == _MAX_LOST_WORKERS:
-                    message = f"The job was cut off {lost} times. {exc} Mend that, then --resume."
-                    return outcomes[-1].fail(Reason.INTERNAL_ERROR, message)
-                outcomes[-1].error = str(exc)
-            else:
-                is_last = len(outcomes) - lost == self.settings.attempts
-                if is_last or outcomes[-1].reason not in _WORTH_ANOTHER:
-                    return None
-            record("retry", {"error": outcomes[-1].error, "next_attempt": len(outcomes) + 1})
-            outcomes.append(Outcome())
+        async def save_answer() -> None:
+            self.writer.add_answer(record)
+            await self.writer.written()
+
+        job = files.job
+        turn = await self.generation.generate(files, record, trace, save_answer, has_failed_before)
+        if not (job.score_key and record.answer):
+            return
+        self.scoring.save_check(job, turn, trace)
+        if record.answer.is_whole and (job.rules.judge_model or job.rules.scorers):
+            trace("scoring", {})
+            await save_answer()
+        record.score = await self.scoring.score(job, record.answer, turn, trace)
+        has_passed = record.answer.is_whole and record.score.passed
+        if has_passed and self.generation.settings.keep_workspace == "failed":
+            await anyio.to_thread.run_sync(self.folder.forget_kept, files.name, ["workspaces"])
+
+    def _save(self, record: Record, trace: Recorder) -> None:
+        cause = None if record.is_finished else self.stop.cause or interruption("the caller")
+        row = record.row("", *(pending_because(cause) if cause else ()))
+        if not row.reused_from:  # whose trace has ended, and is shared with another run
+            ending = {"status": row.status, "reason": row.reason, "error": row.error}
+            trace("end", ending | {"passed": row.passed})
+        self.writer.add_answer(record)
+        self.writer.add_score(record)
+        if not cause:
+            self.writer.add_row(record)
 
 
-def _fill(
-    row: Result, job: Job, outcomes: list[Outcome], model: JobModel | None, started: float
-) -> None:
-    last = outcomes[-1]
-    row.duration_s = round(time.monotonic() - started, 4)
-    row.output, row.data, row.artifacts = last.output, last.data, last.artifacts
-    row.steps, row.tool_calls = last.steps, last.tool_calls
-    row.warnings = [*job.warnings, *last.warnings, *last.check_warnings]
-    if model:
-        usage = model.usage
-        row.attempts, row.retries = len(outcomes), model.retries
-        row.input_tokens, row.output_tokens = usage.input_tokens, usage.output_tokens
-        row.cached_tokens = usage.cached_tokens
-        row.cost_usd = None if usage.cost_usd is None else round(usage.cost_usd, 10)
+def pending_because(cause: RunStopped) -> tuple[str, str]:
+    """The reason and error of a pending row."""
+    return cause.reason, jsontext.repair_text(f"{cause} Continue with --resume.")
 
 
-def _fail(row: Result, job: Job, reason: Reason, error: str | None) -> None:
-    if row.reason in LIMITS:
-        row.scores = []  # with another reason, they would mark a whole answer
-    row.status, row.reason, row.error = Status.FAILED, reason, error
-    row.passed = False if job.is_scored else None
-
-
-def ending_of(row: Result) -> Json:
-    return {"status": row.status, "reason": row.reason, "error": row.error, "passed": row.passed}
-
-
-def pending_row(
-    job: Job, run_id: str, reason: str | None = None, error: str | None = None
-) -> Result:
-    return Result(
-        id=job.id,
-        index=job.index,
-        run_id=run_id,
-        source_id=job.source_id,
-        sample=job.sample,
-        status=Status.PENDING,
-        reason=reason,
-        error=error,
-        model=job.query.model or None,
-        warnings=list(job.warnings),
-        fingerprint=job.fingerprint,
-        metadata=job.metadata,
-        variant=job.variant,
-        request_key=job.request_key,
-        score_key=job.score_key,
-    )
-
-
-def pending_error(cause: RunStopped) -> str:
-    return jsontext.repair_text(f"{cause} Continue with --resume.")
-
-
-def _describe(job: Job, attempt: int) -> dict[str, object]:
-    named = {"attempt": attempt, "id": job.id, "fingerprint": job.fingerprint}
-    limits = msgspec.structs.asdict(job.limits) | {"max_tokens": job.query.max_tokens}
-    return {**named, "request_key": job.request_key, **edits.describe(job), "limits": limits}
+def _fail(job: Job, record: Record, error: str) -> None:
+    """A whole answer is kept, so that only its scoring is repeated."""
+    answer = record.answer = record.answer or Answer(has_ended=False)
+    if answer.is_whole and job.score_key:
+        record.score = Score([Verdict(name, note=error) for name in job.rules.names], [], True)
+    else:
+        answer.has_ended, answer.reason, answer.error = True, Reason.INTERNAL_ERROR, error
 
 
 def _explain(error: Exception) -> str:
@@ -252,5 +128,5 @@ def _explain(error: Exception) -> str:
         return "This machine ran out of file descriptors. Lower --concurrency, then --resume."
     said = jsontext.shorten(jsontext.repair_text(f"{type(error).__name__}: {error}"))
     if isinstance(error, OSError):
-        return f"This machine failed the job ({said}). Mend that, then --resume."
+        return f"This machine failed the job ({said}). Fix that, then --resume."
     return f"A bug in batchrun: {said}. Please report it, with the traceback in the trace."

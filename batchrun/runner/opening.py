@@ -1,4 +1,4 @@
-"""Making a run's folder ready, with the rows of an earlier run that still stand.
+"""Making a run's folder ready: which folder, what is to be done in it, and its manifest.
 
 These functions block. A stop breaks them off, and so does the caller's cancellation.
 """
@@ -11,33 +11,26 @@ import anyio.from_thread
 import msgspec
 
 from batchrun.core import jsontext
-from batchrun.core.errors import RunStopped
-from batchrun.core.job import Job
-from batchrun.core.result import Result, Status, StopReason, timestamp
+from batchrun.core.result import Result, timestamp
 from batchrun.core.stopping import Stop
-from batchrun.inputs.reader import JobFile, Selection
-from batchrun.runner import edits, surroundings
-from batchrun.runner.history import FolderHistory
+from batchrun.inputs.reader import JobFile
+from batchrun.runner import edits, ledgers
 from batchrun.runner.invocation import Invocation
-from batchrun.runner.job_runner import pending_error, pending_row
+from batchrun.runner.plan import ASKING, Plan
 from batchrun.runner.preflight import Prepared
 from batchrun.runner.reuse import Reuse
 from batchrun.runner.same_input import Input, recorded_as
 from batchrun.settings.declarations import Settings
 from batchrun.settings.remembered import Remembered
 from batchrun.settings.servers import public_endpoints, public_headers, public_url
-from batchrun.store import answered
-from batchrun.store.carry_over import carry_over
-from batchrun.store.change import changing, finish_change
+from batchrun.store import publish
 from batchrun.store.claim import FolderClaim
-from batchrun.store.folder import ANSWERS, JOBS, RESULTS, TRACES, RunFolder
-from batchrun.store.manifest import MIXED, Manifest, Times, in_common, new_run_id
+from batchrun.store.folder import TRACES, RunFolder
+from batchrun.store.ledger import CURRENT, Ledger
+from batchrun.store.manifest import Manifest, Times, new_run_id
 from batchrun.store.reader import StoredRun
-from batchrun.store.resume import Fate, Plan, Why
-from batchrun.store.submitted import identity, submitted_jobs
-from batchrun.store.writer import RowIndex, read_spent
-
-_HAS_ITS_ROW = bytes(why in (Why.NOT, Why.SCORING) for why in range(256))
+from batchrun.store.submitted import submitted_requests
+from batchrun.store.writer import read_spent
 
 
 def claim_for(invocation: Invocation, jobs: JobFile) -> FolderClaim:
@@ -56,13 +49,9 @@ def claim_for(invocation: Invocation, jobs: JobFile) -> FolderClaim:
 
 
 def _has_replies(path: Path, jobs: JobFile) -> bool:
-    """Whether the run keeps a batch's reply to something that *jobs* asks and it has no row for."""
-    if kept := {asked for asked, _ in submitted_jobs(path)}:
-        kept &= {identity(job)[0] for job in jobs.where(jobs.selected)}
-    for row in StoredRun(path).rows() if kept else ():
-        if row.status is not Status.PENDING:
-            kept.discard(identity(row)[0])
-    return bool(kept)
+    """Whether the run keeps a batch's reply to something that *jobs* asks."""
+    kept = set(submitted_requests(path))
+    return bool(kept) and any(job.request_key in kept for job in jobs.where(jobs.selected))
 
 
 def checking(stop: Stop) -> Callable[[], None]:
@@ -74,11 +63,15 @@ def checking(stop: Stop) -> Callable[[], None]:
 
 
 def make_plan(
-    invocation: Invocation, prepared: Prepared, folder: RunFolder, earlier: StoredRun | None
+    invocation: Invocation,
+    prepared: Prepared,
+    ledger: Ledger,
+    folder: RunFolder,
+    earlier: StoredRun | None,
 ) -> tuple[Plan, Reuse, list[str]]:
     """What would run, what is reused, and the fields that have changed. Says so, and no more."""
-    settings, jobs, check = invocation.config.settings, prepared.jobs, checking(invocation.stop)
-    plan, changed = Plan(jobs.selected, check), []
+    config, settings, jobs = invocation.config, invocation.config.settings, prepared.jobs
+    check, changed = checking(invocation.stop), []
 
     def warn(message: str) -> None:
         anyio.from_thread.run_sync(invocation.observer.warn, message)
@@ -87,26 +80,19 @@ def make_plan(
         found = earlier.manifest if earlier else None
         if doubt := Input(invocation, jobs).doubt(folder.path, found):
             warn(doubt)
-    if earlier:
-        plan.submitted = submitted_jobs(folder.path)
-        tools = earlier.manifest.own_tools or prepared.host.own_tools
-        history = FolderHistory(earlier, invocation.config, tools, check)
-        plan.keeps_scores = bool(earlier.manifest.scored_with) and not invocation.config.gives_rules
-        plan.compare(earlier, jobs, settings.retry_failed, settings.rerun, history)
-        changed = edits.changed_fields(plan, earlier, _without_secrets(settings))
-    addresses = surroundings.addresses(invocation.config, prepared.servers)
-    reuse = Reuse(invocation.config, jobs, prepared.tool_digests, addresses)
-    if not settings.rerun:
-        reuse.find(plan, folder.path, warn)
+    with ledger.breaking_off(check):
+        plan = Plan(ledger, jobs, settings, prepared.provenance, check)
+        if earlier:
+            plan.compare(earlier, config.gives_rules)
+            changed = edits.changed_fields(plan.edits, earlier, _without_secrets(settings))
+        reuse = Reuse(config, plan)
+        if not settings.rerun:
+            reuse.find(folder.path, warn)
     if earlier and settings.only and not plan.counts():
         warn("The selected jobs have their rows, so none runs. To run them again, add --rerun.")
-    for model, was in ((earlier and plan.counts() and earlier.manifest.addresses) or {}).items():
-        if was and addresses.get(model, was) != was:
-            warn(f"{model} was asked at {was}, and is now asked at {addresses[model]}.")
-    if plan.keeps_scores and plan.counts():
-        warn(
-            "The verdicts of `score` stay. What runs now gets the run's own rules: score it after."
-        )
+    for model, was in plan.moved.items() if any(plan.having(*ASKING)) else ():
+        now = prepared.servers.by_model[model].endpoint.address
+        warn(f"{model} was asked at {was}, and is now asked at {now}.")
     for notice in edits.notices(plan, changed):
         warn(notice)
     return plan, reuse, changed
@@ -119,73 +105,31 @@ def open_folder(
     earlier: StoredRun | None,
     plan: Plan,
     on_row: Callable[[Result], None],
-) -> tuple[Manifest, RowIndex, RowIndex]:
-    """Returns the manifest, and where rows lie: those that stand, and those to be scored."""
-    jobs, index = prepared.jobs, RowIndex(prepared.jobs.count)
-    waiting = RowIndex(jobs.count if Why.SCORING in plan.why else 0)
+) -> Manifest:
+    """Carry out the plan, as far as that takes no job. *on_row* gets the rows that stand."""
+    jobs, ledger = prepared.jobs, plan.lookup.ledger
     manifest = _new_manifest(invocation, prepared, folder, earlier.manifest if earlier else None)
-    manifest.jobs = plan.counts().total()
-    keeps_rows = Fate.STANDS in plan.fates or Fate.REKEYED in plan.fates
-    if earlier and keeps_rows and not surroundings.are_alike(invocation.config, earlier.manifest):
-        manifest.env_digest = MIXED
-    if earlier and (keeps_rows or manifest.spent.tokens):
-        then = earlier.manifest
-        # What the answers were made with changes only if some are now made.
-        asks = not plan.counts().keys() <= {Why.SCORING}
-        if keeps_rows:
-            manifest.own_tools = in_common([then.own_tools, *[manifest.own_tools] * asks])
-        if then.addresses is not None:
-            manifest.addresses = in_common([then.addresses, *[manifest.addresses or {}] * asks])
-        manifest.scored_with = then.scored_with if plan.keeps_scores else None
-    answered.forget(folder)
-    with changing(folder) as change:
-        with change.draft.synced(JOBS) as copy:
-            jobs.copy.seek(0)
-            shutil.copyfileobj(jobs.copy, copy)
-        with change.draft.synced(RESULTS) as results, change.draft.synced(ANSWERS) as answers:
-            if earlier:
-                resting = jobs.where(plan.why.translate(_HAS_ITS_ROW))
-                owed = _owed(plan, jobs, earlier.manifest)
-                for row in carry_over(plan, earlier, resting, change, owed):
-                    line = jsontext.encode(row) + b"\n"
-                    if plan.why[row.index] == Why.SCORING:
-                        waiting.add(row.index, answers.write(line))
-                    else:
-                        index.add(row.index, results.write(line))
-                        manifest.jobs += 1
-                        on_row(row)
-        manifest.save(change.draft)
-    try:
-        finish_change(folder, checking(invocation.stop) if earlier else lambda: None)
-    except RunStopped as exc:
-        manifest.end(exc.reason, str(exc))
-        manifest.save(folder)
-        raise
+    if earlier and plan.keeps_scores:
+        manifest.scored_with = earlier.manifest.scored_with
+        manifest.score_flags = earlier.manifest.score_flags
+    with folder.synced(publish.NEXT_JOBS) as copy:
+        jobs.copy.seek(0)
+        shutil.copyfileobj(jobs.copy, copy)
+    ledgers.save_manifest(folder, manifest)
+    plan.lookup.commit(plan.actions, jobs.selected)
+    publish.settle(ledger, folder, manifest.run_id, on_row)
     folder.make_folder(folder.path / TRACES)
-    return manifest, index, waiting
-
-
-def _owed(plan: Plan, jobs: JobFile, earlier: Manifest) -> Callable[[Job], Result | None]:
-    """A pending row for a job that an unfinished run had selected, and this one has not."""
-    if earlier.state == "finished" or jobs.selected_count == jobs.count:
-        return lambda job: None
-    asked = earlier.settings
-    selection = Selection(asked.get("shard"), asked.get("only") or (), asked.get("limit"))
-    was_selected = bytes(map(selection.takes, plan.checked(jobs)))
-    cause = RunStopped(StopReason.INTERRUPTED, "An earlier run ended without this job's row.")
-
-    def row_if_owed(job: Job) -> Result | None:
-        if not was_selected[job.index]:
-            return None
-        return pending_row(job, earlier.run_id, cause.reason, pending_error(cause))
-
-    return row_if_owed
+    count = ledger.value(f"SELECT count(*) FROM jobs WHERE state = {CURRENT}")
+    if count != manifest.jobs:
+        manifest.jobs = count
+        manifest.save(folder)
+    return manifest
 
 
 def _new_manifest(
     invocation: Invocation, prepared: Prepared, folder: RunFolder, earlier: Manifest | None
 ) -> Manifest:
-    times, config = Times(started_at=timestamp()), invocation.config
+    times = Times(started_at=timestamp())
     if earlier:
         times = msgspec.structs.replace(earlier.times, resumed_at=timestamp(), finished_at=None)
     settings = _without_secrets(invocation.config.settings)
@@ -196,11 +140,10 @@ def _new_manifest(
         source_format=prepared.jobs.format,
         jobs_file=jobs_file,
         jobs_folder=jobs_folder,
+        jobs=prepared.jobs.selected_count,
         settings=settings | {"concurrency": prepared.concurrency},
-        remembered=_to_remember(invocation, folder),
-        addresses=surroundings.addresses(config, prepared.servers),
-        own_tools=prepared.tool_digests,
-        env_digest=surroundings.env_digest(invocation.config),
+        remembered=to_remember(invocation, invocation.config.remembered, folder),
+        tools=list(prepared.host.own_tools),
         sandbox=prepared.sandbox,
         times=times,
         spent=read_spent(folder, earlier),
@@ -208,8 +151,10 @@ def _new_manifest(
     )
 
 
-def _to_remember(invocation: Invocation, folder: RunFolder) -> Remembered | None:
-    if (given := invocation.config.remembered) is None:
+def to_remember(
+    invocation: Invocation, given: Remembered | None, folder: RunFolder
+) -> Remembered | None:
+    if given is None:
         return None
     run = jsontext.repair_text(str(folder.path.resolve()))
     scorers = tuple(getattr(each, "__name__", type(each).__name__) for each in invocation.scorers)

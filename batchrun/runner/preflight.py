@@ -9,28 +9,22 @@ from functools import partial
 import anyio
 import msgspec
 
-from batchrun.agent.mcp.tools import McpTool, close_all, servers_of, start_servers
+from batchrun.agent.mcp.tools import close_all, servers_of, start_servers
 from batchrun.agent.own_tools import own_tools
 from batchrun.attempt import run_attempt
-from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
-from batchrun.core.messages import Json, Usage
-from batchrun.core.own_code import code_of
-from batchrun.core.result import Spent
-from batchrun.core.stopping import Stop, cannot_write, is_disk_full
+from batchrun.core.messages import Json
+from batchrun.core.stopping import cannot_write, is_disk_full
 from batchrun.core.threads import run_abandonable
 from batchrun.environment.context import Engine
 from batchrun.environment.host import Host, HostSettings, command_variables
 from batchrun.environment.starting.states import States
-from batchrun.inputs import fingerprint
 from batchrun.inputs.builder import JobBuilder
 from batchrun.inputs.reader import JobFile
-from batchrun.llm.metering import Budget
 from batchrun.llm.servers import Servers
 from batchrun.runner.invocation import Invocation, Source
-from batchrun.runner.scoring import Scoring
+from batchrun.runner.provenance import Provenance
 from batchrun.scoring.scorers import Scorer, own_scorers
-from batchrun.settings.declarations import Settings
 
 UNCONFINED = "Commands run unconfined, with all of your rights (--sandbox none)."
 _SPARE_DESCRIPTORS = 40
@@ -41,31 +35,11 @@ class Prepared(msgspec.Struct, kw_only=True):
     servers: Servers
     host: Host
     engine: Engine
+    provenance: Provenance
     warnings: list[str]
     concurrency: int = 1
     sandbox: Json | None = None
     scorers: dict[str, Scorer] = {}
-    judged: Usage = msgspec.field(default_factory=Usage)
-
-    @property
-    def tool_digests(self) -> dict[str, str]:
-        return {
-            name: fingerprint.of_bytes(
-                jsontext.encode(tool.spec)
-                + (tool.origin if isinstance(tool, McpTool) else code_of(tool.function))
-            )
-            for name, tool in self.host.own_tools.items()
-        }
-
-    def scoring(self, settings: Settings, spent: Spent, stop: Stop) -> Scoring:
-        return Scoring(
-            settings=settings,
-            servers=self.servers,
-            budget=Budget(spent, settings.budget_tokens, settings.budget_usd, stop),
-            matcher=self.host.matcher,
-            scorers=self.scorers,
-            judged=self.judged,
-        )
 
 
 @contextlib.asynccontextmanager
@@ -135,8 +109,16 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
     states = States(host, settings, variables, config.environ)
     stack.callback(states.close)
     engine = partial(run_attempt, states)
-    prepared = Prepared(jobs=jobs, servers=servers, host=host, engine=engine, warnings=warnings)
-    prepared.scorers = scorers
+    provenance = Provenance(config, servers, tools, states.venv_digest)
+    prepared = Prepared(
+        jobs=jobs,
+        servers=servers,
+        host=host,
+        engine=engine,
+        provenance=provenance,
+        warnings=warnings,
+        scorers=scorers,
+    )
     if jobs.invalid:
         warnings.append(f"{jobs.invalid} bad line(s) get a failed row (--skip-invalid).")
     _fit_concurrency(prepared, settings.concurrency)

@@ -4,7 +4,7 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +15,19 @@ from msgspec.structs import replace
 
 from batchrun.core.clock import Clock
 from batchrun.core.entries import EXECUTABLE, FILE, FOLDER, GONE, LINK, Entry
-from batchrun.core.errors import WorkerLost
+from batchrun.core.errors import CheckCutOff, WorkerLost
 from batchrun.core.job import Job
 from batchrun.core.messages import Conversation, Json, Recorder, Reply
 from batchrun.core.outcome import Outcome
-from batchrun.core.result import NO_VERDICT, Result, Verdict
-from batchrun.core.verdicts import has_answer, is_checked_anyway
+from batchrun.core.result import LIMITS, Verdict
 from batchrun.environment.context import Engine
 from batchrun.environment.staging import Part, Transfer, listed
 from batchrun.environment.starting.patch import NAME as PATCH
-from batchrun.inputs.fingerprint import check_key
-from batchrun.runner.scoring import Scoring, known_in, remember, replace_check_warnings
+from batchrun.runner.provenance import Provenance
 from batchrun.scoring.isolation import is_chosen, is_isolated
-from batchrun.store.folder import Place
+from batchrun.scoring.stage import undecided
 from batchrun.store.reader import StoredRun
+from batchrun.store.records import Answer, Record
 
 _READ_ONLY = ("read_file", "list_files", "get_current_time")
 _KEPT_LOOSELY = (
@@ -87,20 +86,21 @@ class _NoModel:
 class Past:
     """What a row's trace and files allow. Making one blocks."""
 
-    def __init__(self, run: StoredRun, row: Result) -> None:
-        self._row = row
-        self.events = events = run.last_attempt(row.trace)
-        self.known = known_in(events)
+    def __init__(self, run: StoredRun, record: Record) -> None:
+        self._answer = answer = record.answer or Answer()
+        self.events = events = run.last_attempt(None if record.trace == "" else record.place.trace)
+        self._verdicts = {event["key"]: event for event in events if event["kind"] == "verdict"}
+        self.known = {key: msgspec.convert(e, Verdict) for key, e in self._verdicts.items()}
         # By the row's own count, since a power cut can take the end of a trace.
         reads = sum(e["kind"] == "tool" and e["name"] in _READ_ONLY for e in events)
         fields = events[0].get("checksums", ()) if events else ()
-        self.is_untouched = reads == row.tool_calls and "agent_command" not in fields
+        self.is_untouched = reads == answer.tool_calls and "agent_command" not in fields
         self._event = next((e for e in events if e["kind"] == "workspace"), {})
         self._of_patch = next((e for e in events if e["kind"] == "patch"), {})
         self._had_services = any(e["kind"] == "scoring" and "services" in e for e in events)
         kinds = {event["kind"] for event in events}
         self._was_cut_off = "check" in fields and "scoring" in kinds and "check" not in kinds
-        artifacts, self._kept = (run.path / path for path in Place.of(row.trace or "").kept)
+        artifacts, self._kept = (run.path / path for path in record.place.kept)
         self._patch = artifacts / PATCH
 
     @property
@@ -162,19 +162,33 @@ class Past:
         spoiled = set(self._event.get("changed_by_check", ())) - job.rules.check_files.keys()
         return not spoiled and self._kept.is_dir()
 
+    def earlier_check(self, keys: Sequence[str]) -> Outcome | None:
+        """*keys* are those of `Provenance.check_keys`."""
+        for key in filter(self.known.__contains__, keys):
+            warnings = list(self._verdicts[key].get("warnings", ()))
+            met_limit = key == keys[0]
+            return Outcome(
+                check=self.known[key], check_warnings=warnings, check_met_limit=met_limit
+            )
+        return None
+
     async def check(
-        self, job: Job, engine: Engine, start: Transfer, record: Recorder, has_start: bool = True
-    ) -> Verdict | None:
-        """The check's verdict, if there can be one."""
-        row, key, again = self._row, check_key(job), self.rebuilding(job, has_start)
-        again = None if again and self.would_mislead(again) else again
-        sees_less = again and not is_isolated(again) and (self.lacking(again) or self.lost(again))
-        if again is None or (sees_less and key in self.known):
-            said = {e["key"]: e.get("warnings", ()) for e in self.events if e["kind"] == "verdict"}
-            replace_check_warnings(row, said.get(key, ()))
-            return self.known.get(key)
+        self,
+        job: Job,
+        earlier: Outcome | None,
+        engine: Engine,
+        start: Transfer,
+        record: Recorder,
+        has_start: bool,
+    ) -> Outcome | None:
+        """Run the check again, unless the *earlier* one has seen more of the work."""
+        answer, again = self._answer, self.rebuilding(job, has_start)
+        if again is None or self.would_mislead(again):
+            return earlier
+        if earlier and not is_isolated(again) and (self.lacking(again) or self.lost(again)):
+            return earlier
         outcome = await without_a_turn(
-            engine, again, self.files(again, start), record, row.output or "", row.data
+            engine, again, self.files(again, start), record, answer.output or "", answer.data
         )
         if names := self.lacking(again):
             outcome.warn_of_check(
@@ -187,10 +201,8 @@ class Past:
             if outcome.check and outcome.check.passed is False:
                 outcome.check = None
                 outcome.error = f"It missed, but without the job's {lost}. Resume to run it again."
-        replace_check_warnings(row, outcome.check_warnings)
-        verdict = outcome.check or Verdict("check", note=f"{NO_VERDICT} {outcome.error}")
-        remember(record, key, verdict, outcome.check_warnings)
-        return verdict
+        outcome.check = outcome.check or undecided("check", CheckCutOff(str(outcome.error)))
+        return outcome
 
 
 async def without_a_turn(
@@ -207,48 +219,32 @@ async def without_a_turn(
     return outcome
 
 
-def can_score(run: StoredRun, job: Job, row: Result) -> bool:
-    """Whether all of the job's rules that apply to the row can be applied, with no new turn."""
-    if not (has_answer(row) or is_checked_anyway(job, row)):
-        return False
+def is_scorable(job: Job, answer: Answer) -> bool:
+    """Whether any of the job's rules applies. To a turn that met a limit, only a check can."""
+    return job.is_scored if answer.is_whole else job.checks_always and answer.reason in LIMITS
+
+
+def can_score(run: StoredRun, job: Job, record: Record, provenance: Provenance) -> bool:
+    """Whether the job's rules can be applied with no new turn."""
     turns = len(job.query.follow_ups) if job.rules.judge_model else 0
-    needs_work = job.rules.check and (row.tool_calls or job.query.agent_command)
+    has_worked = job.query.agent_command or (record.answer and record.answer.tool_calls)
+    needs_work = job.rules.check and has_worked
     if not (turns or needs_work):
         return True
-    past = Past(run, row)
+    past = Past(run, record)
     if len(past.earlier_answers) < turns:
         return False
-    if not needs_work or check_key(job) in past.known:
+    if not needs_work or past.earlier_check(provenance.check_keys(job)):
         return True
     again = past.rebuilding(job)
     return again is not None and not (past.would_mislead(again) or past.lost(again))
 
 
-def can_score_for_free(run: StoredRun, job: Job, row: Result) -> bool:
-    """For a row that has these very rules. The judge's verdicts on it must still apply."""
+def can_score_for_free(run: StoredRun, job: Job, record: Record, provenance: Provenance) -> bool:
+    """For an answer that was scored by these very rules. The judge's verdicts must still apply."""
     if job.rules.judge_model:
-        saved = {verdict.name for verdict in Past(run, row).known.values()}
+        saved = {verdict.name for verdict in Past(run, record).known.values()}
         rubrics = {rule.name for rule in job.rules.all if rule.field == "expect_rubric"}
         if job.rules.answer_from == "code" or not rubrics <= saved:
             return False
-    return can_score(run, job, row)
-
-
-async def score_again(
-    scoring: Scoring,
-    engine: Engine,
-    run: StoredRun,
-    job: Job,
-    row: Result,
-    start: Transfer,
-    record: Recorder,
-) -> None:
-    known, check, earlier = {}, None, tuple[str, ...]()
-    if job.rules.check or job.rules.judge_model or job.query.follow_ups:
-        past = await anyio.to_thread.run_sync(Past, run, row)
-        known = past.known
-        earlier = past.earlier_answers
-        check = await past.check(job, engine, start, record) if job.rules.check else None
-    await scoring.score(job, row, record, known, check, earlier)
-    # A row that met a limit has kept its old keys until now.
-    row.fingerprint, row.score_key = job.fingerprint, job.score_key
+    return can_score(run, job, record, provenance)

@@ -6,10 +6,10 @@ import anyio.lowlevel
 import msgspec
 from msgspec.structs import replace
 
+from batchrun import keys
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.job import Environment, Job, Rules
-from batchrun.inputs import fingerprint
 from batchrun.runner.job_files import JobFiles
 from batchrun.runner.observer import Observer
 from batchrun.runner.preflight import Prepared
@@ -33,7 +33,7 @@ async def rehearse(
         parts = msgspec.to_builtins([trial.environment, trial.rules])
         if (
             not (trial.rules.check or trial.environment.is_built)
-            or (key := fingerprint.of_value(parts)) in seen
+            or (key := keys.of_value(parts)) in seen
         ):
             continue
         seen.add(key)

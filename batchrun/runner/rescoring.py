@@ -1,55 +1,61 @@
-"""`score`: new rules for a run's answers. results.jsonl changes whole, or not at all.
+"""`score`: the second stage under new rules, for all of a run's answers.
 
-What the judge has said is in the traces at once, so a second try does not pay for it again.
+New scores are added beside the old, and the jobs turn to them in one change at the end.
 """
 
 import contextlib
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import BinaryIO
 
 import anyio
-import anyio.lowlevel
 import anyio.to_thread
 import msgspec
 from msgspec.structs import replace
 
+from batchrun import keys
 from batchrun.attempt import run_attempt
 from batchrun.core import jsontext
-from batchrun.core.errors import RunStopped, UsageError
+from batchrun.core.errors import CheckCutOff, RunStopped, UsageError
 from batchrun.core.job import TEXT_RULES, Job, Query
-from batchrun.core.messages import Usage
-from batchrun.core.result import LIMITS, NO_VERDICT, Result, Status, Verdict
+from batchrun.core.outcome import Outcome
+from batchrun.core.result import LIMITS, Result, StopReason, Tally
 from batchrun.core.stopping import cannot_write, is_disk_full
 from batchrun.core.threads import run_abandonable
-from batchrun.core.verdicts import has_answer, is_checked_anyway, settle_at_limit
 from batchrun.environment.host import Host, HostSettings, command_variables
 from batchrun.environment.starting.states import States
-from batchrun.inputs import fingerprint
 from batchrun.inputs.new_rules import NewRules
 from batchrun.inputs.reader import JobFile
 from batchrun.llm.metering import Budget
 from batchrun.llm.servers import Servers
+from batchrun.runner import configuring, ledgers
 from batchrun.runner.ending import Counts, Ending
-from batchrun.runner.history import started_as, why_no_start, with_its_jobs
+from batchrun.runner.history import as_it_was, recalled, started_as, why_no_start
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.job_files import JobFiles
-from batchrun.runner.opening import checking
+from batchrun.runner.job_runner import pending_because
+from batchrun.runner.opening import to_remember
 from batchrun.runner.preflight import UNCONFINED, in_time
-from batchrun.runner.recheck import Past
+from batchrun.runner.provenance import Provenance
+from batchrun.runner.recheck import Past, is_scorable
 from batchrun.runner.scoring import Scoring
 from batchrun.scoring.scorers import own_scorers
-from batchrun.store.change import changing, finish_change
+from batchrun.scoring.stage import undecided
+from batchrun.store import publish
 from batchrun.store.claim import FolderClaim
-from batchrun.store.folder import ANSWERS, RESULTS, RunFolder, name_in
-from batchrun.store.reader import StoredRun, decode_row, read_lines
-from batchrun.store.writer import RowIndex, RunWriter, read_spent
+from batchrun.store.folder import RESULTS, RunFolder
+from batchrun.store.reader import StoredRun
+from batchrun.store.records import Answer, Record, Score
+from batchrun.store.writer import RunWriter, read_spent
 
 _AT_ONCE = 32
-_AHEAD = 16  # times as many rows may wait behind a slow one
-_PROGRESS_INTERVAL_S = 0.2
+_READ_AHEAD = 256
+_NO_RULE_APPLIES = keys.of_value(None)
+_TURN_TO_NEW_SCORES = """
+UPDATE jobs SET score_key = (SELECT key FROM scores WHERE answer = jobs.answer AND rowid > ?1)
+WHERE answer IN (SELECT answer FROM scores WHERE rowid > ?1)
+"""
 
 
 async def score_run(invocation: Invocation) -> Ending:
@@ -58,26 +64,55 @@ async def score_run(invocation: Invocation) -> Ending:
     claim = FolderClaim(
         found.manifest.source, str(found.path), shared=is_shared, resume=True, reopen=bool
     )
-    try:
+    with contextlib.closing(claim), _explaining(found):
+        folder, _ = await anyio.to_thread.run_sync(claim.acquire)
         async with in_time(invocation) as stack:
-            stack.callback(claim.release)
-            folder, _ = await anyio.to_thread.run_sync(claim.acquire, checking(invocation.stop))
-            return await _Rescoring(invocation, folder, stack).run()
+            return await _Rescoring(invocation, folder, stack, None).run()
+
+
+async def score_as_before(invocation: Invocation, ending: Ending, selected: bytearray) -> Ending:
+    """After a resume, bring the rows that are new or edited under the rules that `score` set."""
+    run, settings = StoredRun(ending.path), invocation.config.settings
+    try:
+        with _explaining(run):
+            config = configuring.as_scored(invocation.config, run)
+            again = replace(invocation, config=config, scorers=())
+            async with in_time(again) as stack:
+                folder = RunFolder(run.path, settings.shared)
+                scored = await _Rescoring(again, folder, stack, selected).run()
+    except UsageError as exc:
+        if not ending.is_idle:
+            invocation.observer.warn(f"The new rows have the run's own rules: score it. {exc}")
+        return ending
+    ending.judged.add(scored.judged)
+    return replace(ending, tally=scored.tally, commonest_failure=scored.commonest_failure)
+
+
+@contextlib.contextmanager
+def _explaining(run: StoredRun) -> Iterator[None]:
+    try:
+        yield
     except RunStopped as exc:
         message = f"{exc} No row was changed. Repeat the command: the judge's verdicts are kept."
         raise RunStopped(exc.reason, message, exc.signal) from exc
     except OSError as exc:
         if is_disk_full(exc):
-            raise cannot_write(exc, found.path) from exc
-        raise UsageError(f"Cannot change {found.path}: {exc.strerror}. Score a copy.") from exc
+            raise cannot_write(exc, run.path) from exc
+        raise UsageError(f"Cannot change {run.path}: {exc.strerror}. Score a copy.") from exc
 
 
 class _Rescoring:
     def __init__(
-        self, invocation: Invocation, folder: RunFolder, stack: contextlib.AsyncExitStack
+        self,
+        invocation: Invocation,
+        folder: RunFolder,
+        stack: contextlib.AsyncExitStack,
+        resumed: bytearray | None,
     ) -> None:
+        """After a resume, scores that still hold are kept, and the *resumed* jobs are counted."""
         config, settings = invocation.config, invocation.config.settings
         self._invocation, self._folder, self._stack = invocation, folder, stack
+        self._resumed = resumed
         self._run = run = StoredRun(folder.path)
         run.manifest.spent = read_spent(folder, run.manifest)
         scorers = own_scorers(settings.scorers_from, invocation.scorers)
@@ -88,165 +123,199 @@ class _Rescoring:
         stack.callback(self._host.close)
         stack.push_async_callback(servers.aclose)
         servers.connect(list(filter(None, [self._rules.judge])), config, invocation.observer.status)
+        self._variables = command_variables(settings, config.environ)
+        states = States(self._host, settings, self._variables, config.environ)
+        stack.callback(states.close)
         limits = settings.budget_tokens, settings.budget_usd
         self._scoring = Scoring(
             settings=settings,
             servers=servers,
             budget=Budget(run.manifest.spent, *limits, invocation.stop),
+            engine=partial(run_attempt, states),
             matcher=self._host.matcher,
             scorers=scorers,
-            judged=Usage(),
+            provenance=Provenance(config, servers, {}, states.venv_digest),
         )
         usual = servers.usual_concurrency if self._rules.judge else _AT_ONCE
         self._at_once = settings.concurrency or usual
-        self._counts = Counts(invocation.observer)
         self._jobs: JobFile | None = None
-        self._due = 0.0
+        self._done = Tally()
 
     async def run(self) -> Ending:
-        started, manifest, stop = time.monotonic(), self._run.manifest, self._invocation.stop
-        with changing(self._folder) as change:
-            with change.draft.synced(RESULTS) as results, change.draft.synced(ANSWERS):
-                with stop.cancelling():
-                    await (self._one_by_one if self._is_quick else self._together)(results)
-                stop.check()
-            tally = self._counts.tally
-            manifest.totals, manifest.scored_with = tally, self._rules.as_written
-            if manifest.state != "finished" and manifest.jobs == tally.ok + tally.failed:
-                manifest.end()
-            manifest.save(change.draft)
-        finish_change(self._folder, manifest_first=False)
-        (self._folder.path / ANSWERS).unlink()
-        self._invocation.observer.progress(tally, tally.jobs, manifest.spent)
-        duration_s, failure = time.monotonic() - started, self._counts.commonest_failure
+        started, config, stop = time.monotonic(), self._invocation.config, self._invocation.stop
+        self._ledger = ledger = await anyio.to_thread.run_sync(
+            ledgers.open_own, self._folder, self._run, config, None
+        )
+        self._stack.callback(ledger.close)
+        last_score = ledger.value("SELECT coalesce(max(rowid), 0) FROM scores")
+        with stop.cancelling():
+            if not self._is_quick:
+                await self._prepare()
+            await self._score_all()
+        stop.check()
+        self._rules.check_rules_were_filled()
+        counts = await anyio.to_thread.run_sync(self._commit, last_score)
+        tally, duration_s = counts.tally, time.monotonic() - started
+        self._invocation.observer.progress(tally, tally.jobs, self._run.manifest.spent)
+        failure = counts.commonest_failure
         return Ending(self._folder.path, tally, None, failure, duration_s, self._scoring.judged)
 
-    def _rows(self) -> Iterator[tuple[Result, Job | None]]:
-        """Each row, and its job if there is an answer to score."""
-        with self._run.open_rows(RESULTS) as file:
-            for _, row in read_lines(file, decode_row):
-                job = None
-                if has_answer(row) or ("check" in self._rules.names and row.reason in LIMITS):
-                    try:
-                        job = self._rules.job_for(row)
-                    except ValueError as exc:
-                        where = jsontext.shorten(row.id, 60)
-                        raise UsageError(f"Job {where}: {exc} Nothing was changed.") from exc
-                    row.score_key = fingerprint.score_key(job)
-                    job = job if has_answer(row) else self._checked_anyway(job, row)
-                if job is None and row.status is Status.FAILED:
-                    settle_at_limit(row, None)
-                    row.score_key = fingerprint.of_value(None)
-                yield row, job
+    async def _prepare(self) -> None:
+        """Find what would fail before anything is paid for."""
+        config, run = self._invocation.config, self._run
+        await anyio.to_thread.run_sync(deque, self._with_jobs(self._ledger.current()), 0)
         self._rules.check_rules_were_filled()
-
-    def _checked_anyway(self, job: Job, row: Result) -> Job | None:
-        asked = next(self._run.all_events(row.trace), {})
-        if job.rules.check_always is None and asked.keys() & {"commit", "image"}:
-            job = replace(job, rules=replace(job.rules, check_always=True))
-        return job if is_checked_anyway(job, row) else None
-
-    def _write(self, row: Result, results: BinaryIO) -> bool:
-        """Returns whether it is time to let the loop turn."""
-        self._counts.add(row)
-        results.write(jsontext.encode(row) + b"\n")
-        if time.monotonic() < self._due:
-            return False
-        self._due, manifest = time.monotonic() + _PROGRESS_INTERVAL_S, self._run.manifest
-        self._invocation.observer.progress(self._counts.tally, manifest.jobs, manifest.spent)
-        return True
-
-    async def _one_by_one(self, results: BinaryIO) -> None:
-        for row, job in self._rows():
-            if job:
-                await self._scoring.score(job, row, _no_events, {}, None)
-            if self._write(row, results):
-                await anyio.lowlevel.checkpoint()
-
-    async def _together(self, results: BinaryIO) -> None:
-        await run_abandonable(lambda: deque(self._rows(), maxlen=0))  # before anything is paid for
         if "check" in self._rules.names:
-            await self._prepare_checks()
-        if "check" in self._rules.names or await run_abandonable(self._judges_attachments):
-            recalled = with_its_jobs(self._run, self._invocation.config)
-            self._jobs = await run_abandonable(lambda: self._stack.enter_context(recalled))
-        manifest, stop = self._run.manifest, self._invocation.stop
-        writer = RunWriter(self._folder, RowIndex(0), manifest.spent, lambda row: None)
-        slots, waiting = anyio.Semaphore(self._at_once), deque[tuple[Result, anyio.Event]]()
+            await self._host.enable_commands(self._variables, config.environ.get("PATH", ""))
+            if config.settings.sandbox == "none":
+                self._invocation.observer.warn(UNCONFINED)
+        starts = (next(run.all_events(row.trace), {}) for row in run.rows())
+        has_attachments = ("attached" in event for event in starts if self._rules.judge)
+        if "check" in self._rules.names or await run_abandonable(lambda: any(has_attachments)):
+            jobs = recalled(run, config)
+            self._jobs = await run_abandonable(lambda: self._stack.enter_context(jobs))
 
-        async def work(row: Result, job: Job | None, done: anyio.Event) -> None:
+    async def _score_all(self) -> None:
+        stop, manifest = self._invocation.stop, self._run.manifest
+        writer = RunWriter(self._folder, self._ledger, manifest)
+        slots, start = anyio.Semaphore(self._at_once), 0
+
+        async def work(record: Record, answer: Answer, job: Job) -> None:
             try:
-                if job:
-                    await self._score(row, job, writer)
-                done.set()
+                self._add(record, await self._score(record, answer, job, writer), writer)
             except RunStopped as exc:
                 stop.request(exc)
             finally:
                 slots.release()
 
-        async def drain(down_to: int) -> None:
-            while len(waiting) > down_to or (waiting and waiting[0][1].is_set()):
-                await waiting[0][1].wait()
-                self._write(waiting.popleft()[0], results)
-
         try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(
+            async with anyio.create_task_group() as helpers:
+                helpers.start_soon(
                     writer.serve, lambda e: stop.request(cannot_write(e, self._run.path))
                 )
-                for row, job in self._rows():
-                    await slots.acquire()
-                    waiting.append((row, done := anyio.Event()))
-                    tasks.start_soon(work, row, job, done)
-                    await drain(_AHEAD * self._at_once)
-                await drain(0)
-                tasks.cancel_scope.cancel()
-        except* OSError as group:
-            raise group.exceptions[0] from None
+                async with anyio.create_task_group() as tasks:
+                    while records := await writer.between_writes(self._read_from, start):
+                        start = records[-1].index + 1
+                        for record, answer, job in self._with_jobs(records):
+                            if job is None:
+                                self._add(record, Score(), writer)
+                            elif self._is_quick:
+                                score = self._scoring.score(job, answer, Outcome(), _no_events)
+                                self._add(record, await score, writer)
+                            else:
+                                await slots.acquire()
+                                tasks.start_soon(work, record, answer, job)
+                        self._invocation.observer.progress(
+                            self._done, manifest.jobs, manifest.spent
+                        )
+                        await writer.written()
+                helpers.cancel_scope.cancel()
+        except* (OSError, UsageError) as group:
+            raise _first_in(group) from None
         finally:
             with anyio.CancelScope(shield=True):
                 await writer.flush()
-            writer.release_reserve()
             writer.close()
-            writer.save(manifest)  # for what the judge has cost
+            if self._scoring.judged.tokens or manifest.state == "running":
+                manifest.save(self._folder)
+            writer.forget_spent()
+        if writer.error:
+            raise writer.error
 
-    async def _prepare_checks(self) -> None:
-        config = self._invocation.config
-        variables = command_variables(config.settings, config.environ)
-        self._states = States(self._host, config.settings, variables, config.environ)
-        self._stack.callback(self._states.close)
-        await self._host.enable_commands(variables, config.environ.get("PATH", ""))
-        if config.settings.sandbox == "none":
-            self._invocation.observer.warn(UNCONFINED)
+    def _read_from(self, position: int) -> list[Record]:
+        return list(self._ledger.current(position, _READ_AHEAD))
 
-    def _judges_attachments(self) -> bool:
-        starts = (next(self._run.all_events(row.trace), {}) for row in self._run.rows())
-        return bool(self._rules.judge) and any("attached" in event for event in starts)
+    def _with_jobs(self, records: Iterable[Record]) -> Iterator[tuple[Record, Answer, Job | None]]:
+        """Those that are due a score, under its key. Each has a job if some rule applies."""
+        for record in records:
+            if not ((answer := record.answer) and answer.has_ended):
+                continue
+            job = None
+            if answer.is_whole or ("check" in self._rules.names and answer.reason in LIMITS):
+                job = self._job_for(record, answer)
+            key = keys.score_key(job) if job else _NO_RULE_APPLIES
+            job = job if job and (answer.is_whole or is_scorable(job, answer)) else None
+            if self._resumed is None or key != record.score_key or not self._holds(record, job):
+                record.score_key = key
+                yield record, answer, job
 
-    def _as_it_was(self, row: Result) -> Job | None:
-        old = self._jobs.at(row.index) if self._jobs and row.index < self._jobs.count else None
-        return old if old and old.request_key == row.request_key else None
+    def _job_for(self, record: Record, answer: Answer) -> Job:
+        try:
+            job = self._rules.job_for(record)
+        except ValueError as exc:
+            where = jsontext.shorten(record.id, 60)
+            raise UsageError(f"Job {where}: {exc} Nothing was changed.") from exc
+        if answer.reason and job.rules.check_always is None:
+            asked = next(self._run.all_events(record.place.trace), {})
+            if asked.keys() & {"commit", "image"}:
+                return replace(job, rules=replace(job.rules, check_always=True))
+        return job
 
-    async def _score(self, row: Result, job: Job, writer: RunWriter) -> None:
-        past = await anyio.to_thread.run_sync(Past, self._run, row)
-        asked = past.events[0] if past.events else {}
-        record = partial(writer.record, name_in(row.trace or ""))
+    def _holds(self, record: Record, job: Job | None) -> bool:
+        score = record.score
+        if score is None or job is None:
+            return score is not None or record.score_key is None
+        return not (score.undecided or self._scoring.provenance.is_void(job, score))
+
+    def _add(self, record: Record, score: Score, writer: RunWriter) -> None:
+        record.score = score
+        writer.add_score(record)
+        self._done.ok += not score.undecided
+        self._done.failed += bool(score.undecided)
+
+    async def _score(self, record: Record, answer: Answer, job: Job, writer: RunWriter) -> Score:
+        past = await anyio.to_thread.run_sync(Past, self._run, record)
+        asked, old = (
+            past.events[0] if past.events else {},
+            as_it_was(record, past.events, self._jobs),
+        )
         said = {"messages": asked.get("messages", []), "follow_ups": asked.get("follow_ups", ())}
-        job = replace(job, query=msgspec.convert(said, Query))
-        if job.rules.judge_model and "attached" in asked and (old := self._as_it_was(row)):
-            job = replace(job, query=replace(job.query, attached=old.query.attached))
-        check = None
-        if job.rules.check:
-            started, inputs = started_as(job, row, past.events, self._jobs), self._rules.inputs
-            job, source = started or job, self._jobs.inputs if self._jobs else inputs
-            files = JobFiles(job, "", source, self._folder, inputs)
-            engine = partial(run_attempt, self._states)
-            check = await past.check(job, engine, files, record, has_start=started is not None)
-            if check is None and started is None:
-                why = why_no_start(row, past.events, self._jobs)
-                note = f"{NO_VERDICT} The job's workspace cannot be rebuilt: {why}"
-                check = Verdict("check", note=note)
-        await self._scoring.score(job, row, record, past.known, check, past.earlier_answers)
+        query = replace(msgspec.convert(said, Query), attached=old.query.attached if old else ())
+        started, inputs = started_as(job, old, past.events), self._rules.inputs
+        job = replace(started or job, query=query)
+        files = JobFiles(job, "", self._jobs.inputs if self._jobs else inputs, self._folder, inputs)
+        no_start = None
+        if job.rules.check and started is None:
+            why = why_no_start(record, past.events, self._jobs)
+            no_start = undecided(
+                "check", CheckCutOff(f"The job's workspace cannot be rebuilt: {why}")
+            )
+        trace = partial(writer.add_event, record.place.name)
+        return await self._scoring.score_again(job, answer, past, files, trace, no_start)
+
+    def _commit(self, last_score: int) -> Counts:
+        manifest, ledger, counts, totals = (
+            ledgers.upgraded(self._run),
+            self._ledger,
+            Counts(),
+            Tally(),
+        )
+        if self._resumed is None:
+            flags = self._invocation.config.remembered
+            manifest.scored_with = self._rules.as_written
+            manifest.score_flags = to_remember(self._invocation, flags, self._folder)
+        ledgers.save_manifest(self._folder, manifest)
+        ledger.run(_TURN_TO_NEW_SCORES, last_score)
+        ledger.sync()
+
+        def count(row: Result) -> None:
+            totals.add(row)
+            if self._resumed is None or self._resumed[row.index]:
+                counts.add(row)
+
+        reason = StopReason(manifest.stop_reason or StopReason.INTERRUPTED)
+        why = pending_because(RunStopped(reason, manifest.stop_message or "The run was killed."))
+        rows = (record.row(manifest.run_id, *why) for record in ledger.current())
+        publish.write_rows(self._folder, RESULTS, rows, count)
+        manifest.totals = totals
+        if manifest.state != "finished" and not totals.pending:
+            manifest.end()
+        manifest.save(self._folder)
+        return counts
+
+
+def _first_in(error: BaseException) -> BaseException:
+    return _first_in(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _no_events(kind: str, fields: object) -> None:

@@ -1,7 +1,10 @@
-"""What a run lends to scoring: the judge's model, its scorers, and the verdicts that it saved."""
+"""The second stage: from a job's answer to its score, in a run and for `score` alike.
+
+A verdict that may have been paid for goes into the trace at once, and is found there again.
+"""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import msgspec
@@ -11,62 +14,97 @@ from batchrun.core.clock import Clock
 from batchrun.core.job import Job, Limits, Query
 from batchrun.core.matcher import Matcher
 from batchrun.core.messages import Json, Model, Recorder, Usage
-from batchrun.core.result import Result, Verdict
-from batchrun.core.verdicts import is_checked_anyway, settle, settle_at_limit
+from batchrun.core.outcome import Outcome
+from batchrun.core.result import CutOff, Verdict
+from batchrun.environment.context import Engine
+from batchrun.environment.staging import Transfer
 from batchrun.llm.job_model import JobModel
 from batchrun.llm.metering import Budget
 from batchrun.llm.servers import Servers
+from batchrun.runner.provenance import Provenance
+from batchrun.runner.recheck import Past, is_scorable
 from batchrun.scoring import stage
 from batchrun.scoring.judge import Judge
 from batchrun.scoring.scorers import Scorer
 from batchrun.settings.declarations import Settings
-
-# A trace's verdicts, by a key of all that went into each.
-Known = dict[str, Verdict]
-_OF_THE_CHECK = "The check "
+from batchrun.store.records import Answer, Score
 
 
 class Scoring(msgspec.Struct, frozen=True, kw_only=True):
     settings: Settings
     servers: Servers
     budget: Budget
+    engine: Engine
     matcher: Matcher
     scorers: Mapping[str, Scorer]
-    judged: Usage
+    provenance: Provenance
+    judged: Usage = msgspec.field(default_factory=Usage)
     unjudged: set[str] = set()  # the lines that the judge has failed on since its last verdict
 
     async def score(
         self,
         job: Job,
-        row: Result,
+        answer: Answer,
+        turn: Outcome,
         record: Recorder,
-        known: Known,
-        check: Verdict | None,
-        earlier: tuple[str, ...] = (),
-    ) -> None:
-        """Settle *row*, which has its answer or met a limit. *check* is that rule's verdict."""
-        if is_checked_anyway(job, row):
-            settle_at_limit(row, check)
-            return
-        judge = Judge(
-            connect=partial(self._judges_model, job, record, bool(known)),
-            known=known,
-            save=partial(remember, record),
-            failing=self.unjudged,
-        )
-        verdicts = await stage.score(
-            job,
-            row.output or "",
-            row.data,
-            earlier,
-            matcher=self.matcher,
-            judge=judge,
-            scorers=self.scorers,
-            check=check,
-        )
-        settle(row, verdicts)
-        if row.warnings and not job.rules.check:
-            replace_check_warnings(row, ())
+        known: Mapping[str, Verdict] | None = None,
+    ) -> Score:
+        """*turn* has the check's verdict, since that needed the workspace."""
+        if not is_scorable(job, answer):
+            return Score()
+        verdicts = [turn.check] if turn.check else []
+        if answer.is_whole:
+            judge = Judge(
+                connect=partial(self._judges_model, job, record, bool(known)),
+                known=known or {},
+                save=partial(_save, record),
+                failing=self.unjudged,
+            )
+            verdicts = await stage.score(
+                job,
+                answer.output or "",
+                answer.data,
+                turn.earlier_answers,
+                matcher=self.matcher,
+                judge=judge,
+                scorers=self.scorers,
+                check=turn.check,
+            )
+        score = Score(verdicts, turn.check_warnings, made_with=self.provenance.of_score(job))
+        if job.rules.check:
+            score.was_cut_off = any(isinstance(verdict, CutOff) for verdict in verdicts)
+            score.scripts = job.rules.check_scripts
+            if turn.check and turn.check.passed is False:
+                score.limits = self.provenance.check_limits(job)
+        return score
+
+    async def score_again(
+        self,
+        job: Job,
+        answer: Answer,
+        past: Past | None,
+        start: Transfer,
+        record: Recorder,
+        no_start: Verdict | None = None,
+    ) -> Score:
+        """*past* may be None unless the job `needs_trace`.
+
+        *no_start* says why the job's starting state is lost, if it is.
+        """
+        turn = None
+        if past and job.rules.check and is_scorable(job, answer):
+            earlier = past.earlier_check(self.provenance.check_keys(job))
+            turn = await past.check(job, earlier, self.engine, start, record, no_start is None)
+            if turn and turn is not earlier:
+                self.save_check(job, turn, record)
+        turn = turn or Outcome(check=no_start)
+        turn.earlier_answers = past.earlier_answers if past else ()
+        return await self.score(job, answer, turn, record, past.known if past else None)
+
+    def save_check(self, job: Job, turn: Outcome, record: Recorder) -> None:
+        if turn.check:
+            key = self.provenance.check_keys(job)[not turn.check_met_limit]
+            _save(record, key, turn.check, turn.check_warnings)
 
     @contextlib.contextmanager
     def _judges_model(
@@ -102,18 +140,11 @@ class Scoring(msgspec.Struct, frozen=True, kw_only=True):
                 gate.part()
 
 
-def remember(record: Recorder, key: str, verdict: Verdict, warnings: Iterable[str] = ()) -> None:
-    """Those of *warnings* that are about the check come back with the verdict."""
+def needs_trace(job: Job) -> bool:
+    return bool(job.rules.check or job.rules.judge_model or job.query.follow_ups)
+
+
+def _save(record: Recorder, key: str, verdict: Verdict, warnings: Sequence[str] = ()) -> None:
     if verdict.passed is not None:
-        own = [warning for warning in warnings if warning.startswith(_OF_THE_CHECK)]
         fields = {"key": key, **msgspec.structs.asdict(verdict)}
-        record("verdict", fields | {"warnings": own} if own else fields)
-
-
-def replace_check_warnings(row: Result, new: Iterable[str]) -> None:
-    others = [warning for warning in row.warnings if not warning.startswith(_OF_THE_CHECK)]
-    row.warnings = list(dict.fromkeys([*others, *new]))
-
-
-def known_in(events: list[Json]) -> Known:
-    return {e["key"]: msgspec.convert(e, Verdict) for e in events if e["kind"] == "verdict"}
+        record("verdict", fields | {"warnings": warnings} if warnings else fields)

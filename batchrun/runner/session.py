@@ -1,13 +1,11 @@
 """A run from start to end: claim the folder, work through the jobs, put the rows in order."""
 
-import operator
+import contextlib
 import time
-from array import array
 from collections.abc import Iterator
 from functools import partial
 
 import anyio
-import anyio.from_thread
 import anyio.to_thread
 
 from batchrun.core.errors import RunStopped, UsageError
@@ -15,18 +13,23 @@ from batchrun.core.job import Job
 from batchrun.core.result import Result, Status, StopReason, Tally
 from batchrun.core.stopping import cannot_write, interruption, is_disk_full
 from batchrun.core.threads import run_abandonable
-from batchrun.core.verdicts import has_answer
+from batchrun.llm.metering import Budget
+from batchrun.runner import ledgers
 from batchrun.runner.ending import Counts, Ending
+from batchrun.runner.generation import Generation
 from batchrun.runner.invocation import Invocation
-from batchrun.runner.job_runner import JobRunner, pending_error, pending_row
-from batchrun.runner.opening import checking, claim_for, make_plan, open_folder
+from batchrun.runner.job_runner import JobRunner, pending_because
+from batchrun.runner.opening import claim_for, make_plan, open_folder
+from batchrun.runner.plan import ASKING, Why
 from batchrun.runner.preflight import Prepared, prepare
+from batchrun.runner.scoring import Scoring
 from batchrun.runner.workers import Workers
-from batchrun.store import answered
+from batchrun.store import publish
 from batchrun.store.claim import FolderClaim
-from batchrun.store.folder import ANSWERS, LEDGER
-from batchrun.store.reader import StoredRun, row_at
-from batchrun.store.resume import Why
+from batchrun.store.folder import RESULTS
+from batchrun.store.lookup import Action
+from batchrun.store.reader import StoredRun
+from batchrun.store.records import Record
 from batchrun.store.writer import RunWriter
 
 _PROGRESS_INTERVAL_S = 0.2
@@ -35,17 +38,22 @@ _SLOW_TO_CLOSE = 200_000  # jobs
 
 async def run_jobs(invocation: Invocation) -> Ending:
     async with prepare(invocation) as prepared:
-        claim = claim_for(invocation, prepared.jobs)
-        try:
-            session = await anyio.to_thread.run_sync(_begin, invocation, prepared, claim)
-            return await session.run()
-        finally:
-            claim.release()
+        with contextlib.ExitStack() as stack:
+            claim = stack.enter_context(contextlib.closing(claim_for(invocation, prepared.jobs)))
+            session = await anyio.to_thread.run_sync(_begin, invocation, prepared, claim, stack)
+            ending = await session.run()
+            if session.plan.keeps_scores and not ending.stopped_by:
+                from batchrun.runner.rescoring import score_as_before
+
+                return await score_as_before(invocation, ending, prepared.jobs.selected)
+            return ending
 
 
-def _begin(invocation: Invocation, prepared: Prepared, claim: FolderClaim) -> "_Session":
+def _begin(
+    invocation: Invocation, prepared: Prepared, claim: FolderClaim, stack: contextlib.ExitStack
+) -> "_Session":
     try:
-        return _Session(invocation, prepared, claim)
+        return _Session(invocation, prepared, claim, stack)
     except OSError as exc:
         where = exc.filename or "the run folder"
         if is_disk_full(exc):
@@ -54,50 +62,70 @@ def _begin(invocation: Invocation, prepared: Prepared, claim: FolderClaim) -> "_
 
 
 class _Session:
-    def __init__(self, invocation: Invocation, prepared: Prepared, claim: FolderClaim) -> None:
+    def __init__(
+        self,
+        invocation: Invocation,
+        prepared: Prepared,
+        claim: FolderClaim,
+        stack: contextlib.ExitStack,
+    ) -> None:
         self._invocation, self._prepared, self._claim = invocation, prepared, claim
         self._settings = invocation.config.settings
         self._started = time.monotonic()
-        self._counts = Counts(invocation.observer)
-        self._selected, self._all = self._counts.tally, Tally()
+        self._counts, self._all = Counts(), Tally()
         if self._settings.cancel and claim.find()[1] is None:
             raise UsageError("--cancel finds no unfinished run. Check the folder that --out names.")
-        folder, found = claim.acquire(checking(invocation.stop))
-        earlier = StoredRun(folder.path) if found else None
+        folder, found = claim.acquire()
         self._folder = folder
-        self._plan, self._reuse, _ = make_plan(invocation, prepared, folder, earlier)
-        self._answered: array[int] | None = array("q")
+        earlier = StoredRun(folder.path) if found else None
+        self._earlier_stop = found and found.stop_reason
+        self._ledger = ledger = ledgers.open_own(folder, earlier, invocation.config, prepared.jobs)
+        stack.callback(ledger.close)
+        self.plan, self._reuse, _ = make_plan(invocation, prepared, ledger, folder, earlier)
         self._rounds = None
-        if self._settings.batch or (folder.path / LEDGER).exists():
+        if self._settings.batch or ledger.value(
+            "SELECT 1 FROM requests UNION ALL SELECT 1 FROM batches"
+        ):
             from batchrun.runner.rounds import Rounds
 
-            self._rounds = Rounds(invocation, prepared, folder, earlier, self._plan)
-        self._manifest, self._index, self._waiting = open_folder(
-            invocation, prepared, folder, earlier, self._plan, self._count
-        )
-        self._addresses_before = earlier and earlier.manifest.addresses
-        self._tokens_before = self._manifest.spent.tokens
+            self._rounds = Rounds(invocation, prepared, folder, self.plan)
+            stack.callback(self._rounds.queue.close)
+        self._manifest = open_folder(invocation, prepared, folder, earlier, self.plan, self._count)
         if self._rounds:
-            self._rounds.ledger.catch_up(self._manifest.spent)
-        self._writer = RunWriter(
-            folder, self._index, self._manifest.spent, partial(self._count, is_new=True)
-        )
-        self._stored = StoredRun(folder.path)
-        self._answers = (folder.path / ANSWERS).open("rb")
+            self._rounds.queue.catch_up(self._manifest.spent)
+        self._writer = RunWriter(folder, ledger, self._manifest, self._count)
+        self._runner = self._make_runner()
 
-    async def run(self) -> Ending:
-        stop, prepared = self._invocation.stop, self._prepared
-        runner = JobRunner(
-            settings=self._settings,
-            scoring=prepared.scoring(self._settings, self._manifest.spent, stop),
-            engine=prepared.engine,
-            servers=prepared.servers,
+    def _make_runner(self) -> JobRunner:
+        prepared, settings, stop = self._prepared, self._settings, self._invocation.stop
+        budget = Budget(self._manifest.spent, settings.budget_tokens, settings.budget_usd, stop)
+        return JobRunner(
+            generation=Generation(
+                settings=settings,
+                servers=prepared.servers,
+                budget=budget,
+                engine=prepared.engine,
+                provenance=prepared.provenance,
+                is_resumed=self._manifest.times.resumed_at is not None,
+            ),
+            scoring=Scoring(
+                settings=settings,
+                servers=prepared.servers,
+                budget=budget,
+                engine=prepared.engine,
+                matcher=prepared.host.matcher,
+                scorers=prepared.scorers,
+                provenance=prepared.provenance,
+            ),
             inputs=prepared.jobs.inputs,
             folder=self._folder,
-            manifest=self._manifest,
+            stored=StoredRun(self._folder.path),
             writer=self._writer,
             stop=stop,
         )
+
+    async def run(self) -> Ending:
+        stop, prepared = self._invocation.stop, self._prepared
         for server in prepared.servers.by_model.values():
             server.gate.blame.has_served = self._all.ok > 0
         try:
@@ -107,7 +135,7 @@ class _Session:
                 with stop.cancelling():
                     async with anyio.create_task_group() as work:
                         work.start_soon(run_abandonable, prepared.host.workspaces.sweep)
-                        work.start_soon(self._work_through, runner)
+                        work.start_soon(self._work_through)
                 helpers.cancel_scope.cancel()
         finally:
             with anyio.CancelScope(shield=True):
@@ -120,40 +148,34 @@ class _Session:
                 ending = await anyio.to_thread.run_sync(self._finish)
         return ending
 
-    async def _work_through(self, runner: JobRunner) -> None:
-        prepared, work = self._prepared, partial(self._work, runner)
+    async def _work_through(self) -> None:
+        prepared, runner = self._prepared, self._runner
 
         async def once(wanted: bytearray) -> None:
-            workers = Workers(prepared.jobs, prepared.concurrency, runner.stop, work)
+            workers = Workers(prepared.jobs, prepared.concurrency, runner.stop, self._work)
             await workers.work_through(wanted, prepared.servers)
 
-        if self._rounds:
-            await self._rounds.work_through(once, runner.scoring.budget, self._writer)
-        else:
-            await once(self._plan.why)
-
-    async def _work(self, runner: JobRunner, job: Job) -> None:
-        if (why := self._plan.why[job.index]) == Why.SCORING:
-            await runner.finish(job, self._answer_of(job), self._stored)
-        elif why == Why.REUSED and (row := await self._bring(job)):
-            await runner.finish(job, row, self._stored)
-        else:
-            run = partial(self._rounds.run, runner) if self._rounds else runner.run
-            await run(job, self._plan.name_of(job), why == Why.FAILED)
-
-    async def _bring(self, job: Job) -> Result | None:
-        row, name = pending_row(job, self._manifest.run_id), self._plan.name_of(job)
         try:
-            return await self._prepared.host.disk.run(
-                self._reuse.bring, job, row, self._folder, name
-            )
+            await self._reuse.bring(self._folder, self._writer)
         except OSError as exc:
-            self._cannot_write(exc)
-            await anyio.sleep_forever()
-            raise
+            return self._cannot_write(exc)
+        wanted = self.plan.having(*ASKING, Why.SCORING)
+        if self._rounds:
+            return await self._rounds.work_through(once, wanted, runner.scoring.budget)
+        return await once(wanted)
 
-    def _answer_of(self, job: Job) -> Result:
-        return row_at(self._answers, self._waiting.offsets[job.index])
+    async def _work(self, job: Job) -> None:
+        plan = self.plan
+        if plan.actions[job.index] < Action.KEEP:
+            record = Record.of(job, plan.lookup.first + job.index)
+        else:
+            [record] = await self._writer.between_writes(list, self._ledger.current(job.index, 1))
+        run = (
+            partial(self._rounds.run, self._runner, self._writer)
+            if self._rounds
+            else self._runner.run
+        )
+        await run(job, record, plan.why[job.index] == Why.FAILED)
 
     async def _report_progress(self) -> None:
         while True:
@@ -162,80 +184,85 @@ class _Session:
 
     def _tell_progress(self) -> None:
         total = self._prepared.jobs.selected_count
-        self._invocation.observer.progress(self._selected, total, self._manifest.spent)
+        self._invocation.observer.progress(self._counts.tally, total, self._manifest.spent)
 
     def _cannot_write(self, error: OSError) -> None:
         self._invocation.stop.request(cannot_write(error, self._folder.path))
 
-    def _count(self, row: Result, is_new: bool = False) -> None:
+    def _count(self, row: Result) -> None:
         self._all.add(row)
-        if self._answered is not None and has_answer(row):
-            if row.request_key:
-                self._answered.append(answered.number_of(row.request_key))
-            else:
-                self._answered = None
         if self._prepared.jobs.selected[row.index]:
-            self._counts.add(row, is_new)
+            self._counts.add(row)
 
     def _finish(self) -> Ending:
         cause = self._close()
-        if self._rounds:
-            self._rounds.close(are_rows_on_disk=not self._writer.error)
         try:
             self._claim.point_latest(self._folder.path)
         except OSError as exc:
             self._invocation.observer.warn(f"The `latest` link was not moved: {exc.strerror}.")
         return Ending(
             self._folder.path,
-            self._selected,
+            self._counts.tally,
             cause,
             self._counts.commonest_failure,
             time.monotonic() - self._started,
-            self._prepared.judged,
-            is_idle=not any(self._plan.why),
+            self._runner.scoring.judged,
+            is_idle=not any(self.plan.why),
         )
 
     def _close(self) -> RunStopped | None:
         """Write the last of the folder. Returns what, if anything, stopped this invocation."""
         manifest, writer, warn = self._manifest, self._writer, self._invocation.observer.warn
         cause = None
-        if self._selected.ok + self._selected.failed < self._prepared.jobs.selected_count:
+        if self._counts.tally.jobs < self._prepared.jobs.selected_count:
             cause = self._invocation.stop.cause or interruption("the caller")
         if self._rounds:
             cause = self._rounds.with_what_is_open(cause)
-        pending = self._pending_rows(cause) if cause else iter(())
-        writer.release_reserve()
-        try:
-            writer.put_in_order(pending)
-        except OSError as exc:  # the appended file stands, and a missing row means pending
-            writer.error = writer.error or exc
-        for _ in pending:
-            pass
+        left = manifest.jobs - self._all.jobs
+        unselected = RunStopped(
+            StopReason(self._earlier_stop or StopReason.INTERRUPTED),
+            f"{left:,} job(s) that were not selected are still pending.",
+        )
         writer.close()
-        self._answers.close()
+        if left or any(self.plan.why):
+            self._put_in_order(cause or unselected)
         if writer.error:
             cause = self._first_of(cause, writer.error)
         if cause:
             manifest.end(cause.reason, str(cause))
-        elif self._all.pending:
-            message = f"{self._all.pending:,} job(s) that were not selected are still pending."
-            reason = next(filter(self._all.reasons.get, StopReason), StopReason.INTERRUPTED)
-            manifest.end(reason, message)
-            warn(f"{message} Finish them with --resume.")
+        elif left:
+            manifest.end(unselected.reason, str(unselected))
+            warn(f"{unselected} Finish them with --resume.")
         else:
             manifest.end()
         manifest.totals = self._all
-        if self._addresses_before and manifest.spent.tokens == self._tokens_before:
-            manifest.addresses = self._addresses_before  # a mistyped one has given no answer
-        if self._answered and not writer.error:
-            answered.save(self._folder, self._answered)
         duration_s = manifest.times.duration_s + time.monotonic() - self._started
         manifest.times.duration_s = round(duration_s, 3)
         try:
-            writer.save(manifest)
+            manifest.save(self._folder)
+            writer.forget_spent()
         except OSError as exc:
             cause = self._first_of(cause, exc)
+        self._ledger.close()  # last, since it may take what is left of the disk
         return cause
+
+    def _put_in_order(self, cause: RunStopped) -> None:
+        """Replace results.jsonl by a row for each job, in the order of the input."""
+
+        def all_rows() -> Iterator[Result]:
+            run_id, why = self._manifest.run_id, pending_because(cause)
+            for record in self._ledger.current():
+                if (row := record.row(run_id, *why)).status is Status.PENDING:
+                    self._count(row)
+                yield row
+
+        rows = all_rows()
+        try:
+            publish.write_rows(self._folder, RESULTS, rows)
+        except OSError as exc:  # the appended file stands, and a missing row means pending
+            self._writer.error = self._writer.error or exc
+            for _ in rows:
+                pass
 
     def _first_of(self, cause: RunStopped | None, error: OSError) -> RunStopped:
         """The first cause stands, but a failed write is never passed over in silence."""
@@ -243,13 +270,3 @@ class _Session:
         if cause and str(cause) != str(failure):
             self._invocation.observer.warn(str(failure))
         return cause or failure
-
-    def _pending_rows(self, cause: RunStopped) -> Iterator[Result]:
-        jobs, error, run_id = self._prepared.jobs, pending_error(cause), self._manifest.run_id
-        for job in jobs.where(bytes(map(operator.gt, jobs.selected, self._index.lengths))):
-            is_answered = self._plan.why[job.index] == Why.SCORING
-            row = self._answer_of(job) if is_answered else pending_row(job, run_id)
-            if row.status is Status.PENDING:
-                row.reason, row.error = cause.reason, error
-            self._count(row)
-            yield row

@@ -9,26 +9,34 @@ from batchrun.core.threads import run_abandonable
 from batchrun.environment.host import Host, HostSettings, command_variables
 from batchrun.environment.starting.states import States
 from batchrun.inputs.files import Inputs
-from batchrun.runner.history import started_as, with_its_jobs
+from batchrun.runner import ledgers
+from batchrun.runner.history import as_it_was, recalled, started_as
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.job_files import JobFiles
 from batchrun.runner.preflight import UNCONFINED, in_time
 from batchrun.runner.recheck import Past
 from batchrun.store.folder import RunFolder
 from batchrun.store.reader import StoredRun
+from batchrun.store.records import Record
 
 
 async def open_shell(job_id: str, invocation: Invocation) -> int:
     """Returns the shell's exit code. The run folder is only read."""
     config, settings, warn = invocation.config, invocation.config.settings, invocation.observer.warn
     run = StoredRun(invocation.source.name)
-    if (row := run.find(job_id)[0]) is None or row.trace is None:
+    if (found := run.find(job_id)[0]) is None or found.trace is None:
         raise UsageError(
             f"No row of {run.path} has the id {job_id!r}. `batchrun show` with that id lists its "
             "samples and variants. After a kill, --resume first."
         )
+
+    def look_up(index: int) -> Record:
+        with ledgers.private(run, config, None) as ledger:
+            return next(ledger.current(index, 1))
+
     async with in_time(invocation) as stack:
-        jobs = await run_abandonable(lambda: stack.enter_context(with_its_jobs(run, config)))
+        jobs = await run_abandonable(lambda: stack.enter_context(recalled(run, config)))
+        row = await anyio.to_thread.run_sync(look_up, found.index)
         past = await anyio.to_thread.run_sync(Past, run, row)
         limits = Limits(*(getattr(settings, name) for name in Limits.__struct_fields__))
         bare = Job(
@@ -38,7 +46,7 @@ async def open_shell(job_id: str, invocation: Invocation) -> int:
             limits=limits,
             query=Query(tools=("bash",)),
         )
-        started = started_as(bare, row, past.events, jobs)
+        started = started_as(bare, as_it_was(row, past.events, jobs), past.events)
         if not (job := past.rebuilding(started or bare, has_start=started is not None)):
             raise UsageError(
                 f"The workspace of job {job_id!r} cannot be rebuilt. That takes its repository and "

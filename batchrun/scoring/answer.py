@@ -19,7 +19,7 @@ T = TypeVar("T")
 MAX_SHOWN_CHARS = 2000
 
 
-class Answer(msgspec.Struct, gc=False):
+class Submission(msgspec.Struct, gc=False):
     job: Job
     output: str
     data: Any
@@ -55,7 +55,7 @@ class Answer(msgspec.Struct, gc=False):
 
 
 # The seam. A rule that cannot decide raises JobFailed.
-Rule = Callable[[Answer], Awaitable[Verdict]]
+Rule = Callable[[Submission], Awaitable[Verdict]]
 
 
 def verdict(
@@ -96,7 +96,7 @@ async def read(reader: Callable[[str], T], text: str) -> T:
 
 async def pick(
     job: Job, output: str, data: Any, matcher: Matcher, earlier: tuple[str, ...]
-) -> Answer | None:
+) -> Submission | None:
     how, text = job.rules.answer_from, None
     if how is None:
         text = output
@@ -104,7 +104,7 @@ async def pick(
         text = await matcher.last_match(how[3:], output)
     else:
         text = await read(_PARTS[how], output)
-    return None if text is None else Answer(job, output, data, text, matcher, earlier)
+    return None if text is None else Submission(job, output, data, text, matcher, earlier)
 
 
 def _last_line(output: str) -> str | None:

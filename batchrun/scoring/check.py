@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 from batchrun.core import jsontext
 from batchrun.core.clock import Clock
 from batchrun.core.entries import Entry
-from batchrun.core.errors import JobFailed
+from batchrun.core.errors import CheckCutOff, JobFailed
 from batchrun.core.messages import Recorder
 from batchrun.core.outcome import Outcome
-from batchrun.core.result import NO_VERDICT, Reason, Verdict
+from batchrun.core.result import Reason, Verdict
 from batchrun.environment import staging
 from batchrun.environment.changes import Baseline, Folder
 from batchrun.environment.context import AttemptContext
 from batchrun.environment.starting.start import Start
-from batchrun.scoring.answer import Answer, verdict
+from batchrun.scoring.answer import Submission, verdict
 from batchrun.scoring.missing import is_the_jobs_fault
 from batchrun.scoring.report import shortfall
 from batchrun_sandbox.errors import SandboxError
@@ -37,7 +37,7 @@ async def run_check(
     baseline: Baseline,
     record: Recorder,
     outcome: Outcome,
-    answer: Answer,
+    answer: Submission,
 ) -> Verdict:
     """One verdict for all of the check's commands. They end the workspace's processes."""
     job, host, workspace = context.job, context.host, context.workspace
@@ -48,7 +48,7 @@ async def run_check(
         said = jsontext.repair_text(f"Its files cannot be put in place: {exc}")
         if isinstance(exc, SandboxError) and exc.__cause__:  # the job left something in their way
             return verdict("check", False, expected, note=said)
-        raise no_verdict(said) from exc
+        raise CheckCutOff(said) from exc
     if report:  # only a new one counts
         await host.disk.run(Folder(workspace.root).remove, report)
     passed, score = True, 1.0
@@ -79,7 +79,7 @@ async def run_check(
 
 
 async def _run(
-    context: AttemptContext, command: str, record: Recorder, outcome: Outcome, answer: Answer
+    context: AttemptContext, command: str, record: Recorder, outcome: Outcome, answer: Submission
 ) -> tuple["Completed", str | None]:
     """How one command ended, and what it wrote to $BATCHRUN_SCORE."""
     host, timeout_s = context.host, context.job.check_time_s
@@ -99,7 +99,7 @@ async def _run(
         except SandboxError as exc:
             raise JobFailed(Reason.CHECK_ERROR, f"The check could not start: {exc}") from exc
         except JobFailed as exc:
-            raise no_verdict(str(exc)) from exc
+            raise CheckCutOff(str(exc)) from exc
         ending = {"exit_code": done.exit_code, "stopped": done.stopped}
         record("check", {"command": command, "output": done.output, **ending})
         return done, await host.disk.run(files.score)
@@ -111,11 +111,12 @@ async def _run(
         await host.commands.end(context.workspace)
         again, _ = await run(min(timeout_s, 3 * (time.monotonic() - began)))
         if again.exit_code != done.exit_code:
-            raise no_verdict(f"It was killed (exit {done.exit_code}).")
+            raise CheckCutOff(f"It was killed (exit {done.exit_code}).")
         outcome.warn_of_check(
             f"The check was killed twice alike (exit {done.exit_code}), so it is a miss."
         )
     elif done.stopped:
+        outcome.check_met_limit = True
         outcome.warn_of_check(f"The check was stopped: {done.stopped}.")
     return done, written
 
@@ -143,7 +144,7 @@ class _Files:
         folder = f".check-{os.urandom(8).hex()}"
         self.names = {"BATCHRUN_ROW": f"{folder}/row.json", "BATCHRUN_SCORE": f"{folder}/score"}
 
-    def put(self, answer: Answer) -> None:
+    def put(self, answer: Submission) -> None:
         job = answer.job
         row = {"id": job.id, "prompt": answer.prompt, "answer": answer.text}
         row_json = jsontext.encode(row | {"output": answer.output, "metadata": job.metadata})
@@ -165,7 +166,3 @@ def _read_score(written: str) -> float:
         pass
     message = f"The check wrote {written!r} to $BATCHRUN_SCORE. Write a number from 0 to 1."
     raise JobFailed(Reason.CHECK_ERROR, message)
-
-
-def no_verdict(cause: str) -> JobFailed:
-    return JobFailed(Reason.CHECK_ERROR, f"{NO_VERDICT} {cause}")

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from batchrun.core import jsontext
 from batchrun.core.entries import GONE, Entry, mode_of
-from batchrun.core.errors import JobFailed
+from batchrun.core.errors import CheckCutOff, JobFailed
 from batchrun.core.git import GitError
 from batchrun.core.job import Job
 from batchrun.core.messages import Recorder
@@ -20,8 +20,8 @@ from batchrun.environment.context import AttemptContext
 from batchrun.environment.staging import listed, matches
 from batchrun.environment.starting.patch import is_cache
 from batchrun.environment.starting.start import Start
-from batchrun.scoring.answer import Answer, verdict
-from batchrun.scoring.check import no_verdict, run_check
+from batchrun.scoring.answer import Submission, verdict
+from batchrun.scoring.check import run_check
 from batchrun.scoring.protected import Protection, lists_dependencies
 from batchrun_sandbox.errors import SandboxError
 
@@ -41,7 +41,7 @@ async def check_the_work(
     baseline: Baseline,
     record: Recorder,
     outcome: Outcome,
-    answer: Answer,
+    answer: Submission,
 ) -> Verdict:
     try:
         if is_isolated(context.job):
@@ -129,7 +129,7 @@ async def _lay_out(start: Start, context: AttemptContext) -> Baseline:
     try:
         return await start.lay_out(context.workspace)
     except JobFailed as exc:
-        raise no_verdict(str(exc)) from exc
+        raise CheckCutOff(str(exc)) from exc
 
 
 def _mended(undone: dict[str, bytes | None], changes: Changes) -> Iterator[Entry]:
@@ -163,7 +163,7 @@ def _wanted(context: AttemptContext, start: Start, baseline: Baseline, outcome: 
         try:
             held = start.patch_maker(context.workspace, baseline).holds(changes)
         except GitError as exc:
-            raise no_verdict(jsontext.repair_text(f"Git failed: {exc}.")) from exc
+            raise CheckCutOff(jsontext.repair_text(f"Git failed: {exc}.")) from exc
         if lacking := [path for path in wanted if path not in held and not is_cache(path)]:
             outcome.warn_of_check(
                 f"The check did not get {listed(lacking)}, which the patch leaves out."

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 
 import msgspec
 
+from batchrun import keys
 from batchrun.core import answer_json, jsontext
 from batchrun.core.attachments import Attachment
 from batchrun.core.clock import Clock
@@ -12,8 +13,7 @@ from batchrun.core.errors import JobFailed, Refused, RunStopped
 from batchrun.core.job import Expected, Job, Query
 from batchrun.core.messages import Conversation, Finish, Json, Model, Reply
 from batchrun.core.result import Reason, StopReason, Verdict
-from batchrun.inputs import fingerprint
-from batchrun.scoring.answer import Answer, verdict
+from batchrun.scoring.answer import Submission, verdict
 
 # The reason comes first, so that the verdict follows from it.
 SCHEMA: Json = {
@@ -45,9 +45,9 @@ class Judge(msgspec.Struct, frozen=True, kw_only=True):
     save: Callable[[str, Verdict], None]
     failing: set[str]  # of the whole run: the lines that it has failed on since its last verdict
 
-    async def decide(self, rule: Expected, answer: Answer) -> Verdict:
+    async def decide(self, rule: Expected, answer: Submission) -> Verdict:
         job, messages = answer.job, _question("\n\n".join(_turns(answer)), answer.text, rule.value)
-        key = fingerprint.of_value([job.rules.judge_model, messages])
+        key = keys.of_value([job.rules.judge_model, messages])
         if known := self.known.get(key):
             return msgspec.structs.replace(known, name=rule.name)
         try:
@@ -110,7 +110,7 @@ class Judge(msgspec.Struct, frozen=True, kw_only=True):
 
 def _question(task: str, answer: str, rubric: str) -> list[Json]:
     # An answer cannot hold its own digest, so it cannot close its tag.
-    code = fingerprint.of_value([task, answer])[-8:]
+    code = keys.of_value([task, answer])[-8:]
     text = (
         f"<task-{code}>\n{task}\n</task-{code}>\n\n"
         f"<answer-{code}>\n{answer}\n</answer-{code}>\n\n"
@@ -119,7 +119,7 @@ def _question(task: str, answer: str, rubric: str) -> list[Json]:
     return [{"role": "user", "content": text}]
 
 
-def _turns(answer: Answer) -> list[str]:
+def _turns(answer: Submission) -> list[str]:
     """What the user asked. The system prompt is left out: it would tell variants apart."""
     if len(answer.earlier) < len(answer.job.query.follow_ups):
         message = "The trace has lost earlier answers, which the judge needs. Use --retry-failed."

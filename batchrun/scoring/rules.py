@@ -9,7 +9,7 @@ from batchrun.core import answer_json, final_answer, jsontext
 from batchrun.core.job import Expected
 from batchrun.core.result import Verdict
 from batchrun.inputs.rules import expected_number
-from batchrun.scoring.answer import Answer, read, unread, verdict
+from batchrun.scoring.answer import Submission, read, unread, verdict
 
 _QUOTES = {
     **{mark: mark for mark in "\"'`*_"},
@@ -24,21 +24,21 @@ _MAX_WRAPPINGS = 12
 _MAX_NORMALISED_CHARS = 5000  # a long run of accents takes quadratic time
 
 
-async def _contains(rule: Expected, answer: Answer) -> Verdict:
+async def _contains(rule: Expected, answer: Submission) -> Verdict:
     wanted = rule.value
     passed = await answer.matcher.has_words(wanted, answer.text)
     note = None if passed else "The answer does not contain this text as whole words."
     return verdict(rule.name, passed, wanted, answer.text, note)
 
 
-async def _matches(rule: Expected, answer: Answer) -> Verdict:
+async def _matches(rule: Expected, answer: Submission) -> Verdict:
     pattern = rule.value
     passed = await answer.matcher.search(pattern, answer.text)
     note = None if passed else "The pattern is not found in the answer."
     return verdict(rule.name, passed, pattern, answer.text, note)
 
 
-async def _equals(rule: Expected, answer: Answer) -> Verdict:
+async def _equals(rule: Expected, answer: Submission) -> Verdict:
     wanted = _bare(rule.value)
     got = _unwrapped_to(wanted, answer.text)
     note = None if got is not None else "The answer is another text."
@@ -80,7 +80,7 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFC", text) if len(text) <= _MAX_NORMALISED_CHARS else text
 
 
-async def _same_number(rule: Expected, answer: Answer) -> Verdict:
+async def _same_number(rule: Expected, answer: Submission) -> Verdict:
     wanted, got = expected_number(rule.value), await read(final_answer.number, answer.text)
     assert wanted
     if got is None:
@@ -90,7 +90,7 @@ async def _same_number(rule: Expected, answer: Answer) -> Verdict:
     return verdict(rule.name, passed, wanted.text, got.text, note)
 
 
-async def _same_choice(rule: Expected, answer: Answer) -> Verdict:
+async def _same_choice(rule: Expected, answer: Submission) -> Verdict:
     wanted, got = rule.value, await read(final_answer.choice, answer.text)
     if got is None:
         return unread(rule.name, wanted, "The answer settles on no one option.")
@@ -98,7 +98,7 @@ async def _same_choice(rule: Expected, answer: Answer) -> Verdict:
     return verdict(rule.name, got == wanted, wanted, got, note)
 
 
-async def _same_math(rule: Expected, answer: Answer) -> Verdict:
+async def _same_math(rule: Expected, answer: Submission) -> Verdict:
     wanted = final_answer.formula(rule.value)
     found = await answer.matcher.same_math(wanted, await read(final_answer.formula, answer.text))
     expected = final_answer.boxed(wanted) or wanted
@@ -108,7 +108,7 @@ async def _same_math(rule: Expected, answer: Answer) -> Verdict:
     return verdict(rule.name, found[0], expected, found[1], note)
 
 
-async def _has_data(rule: Expected, answer: Answer) -> Verdict:
+async def _has_data(rule: Expected, answer: Submission) -> Verdict:
     wanted, data = rule.value, answer.data
     expected = jsontext.as_text(wanted)
     try:
@@ -148,7 +148,7 @@ def _is_same(wanted: Any, got: Any) -> bool:
     return bool(wanted == got) and isinstance(wanted, bool) == isinstance(got, bool)
 
 
-RULES: dict[str, Callable[[Expected, Answer], Awaitable[Verdict]]] = {
+RULES: dict[str, Callable[[Expected, Submission], Awaitable[Verdict]]] = {
     "expect": _contains,
     "expect_regex": _matches,
     "expect_exact": _equals,

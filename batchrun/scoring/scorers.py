@@ -1,8 +1,6 @@
 """The user's own scorers, as rules."""
 
-import contextlib
 import copy
-import functools
 import hashlib
 import inspect
 from collections.abc import Iterable
@@ -16,20 +14,20 @@ from batchrun.core.errors import JobFailed, UsageError
 from batchrun.core.job import field_of
 from batchrun.core.result import Reason, Verdict
 from batchrun.core.tool import Function
-from batchrun.scoring.answer import Answer, verdict
+from batchrun.scoring.answer import Submission, verdict
 
 
 class Scorer:
-    def __init__(self, function: Function, code: bytes) -> None:
+    def __init__(self, function: Function) -> None:
         self._function = function
         self.name: str = getattr(function, "__name__", type(function).__name__)
-        self.digest = hashlib.sha256(code).hexdigest()[:16]
+        self.digest = hashlib.sha256(own_code.made_of(function)).hexdigest()[:16]
         try:
             inspect.signature(function).bind("answer", "row")
         except (TypeError, ValueError) as exc:
             raise UsageError(f"The scorer {self.name} must take (answer, row): {exc}.") from exc
 
-    async def __call__(self, answer: Answer) -> Verdict:
+    async def __call__(self, answer: Submission) -> Verdict:
         timeout_s = answer.job.rules.check_timeout or answer.job.limits.tool_timeout
         with anyio.move_on_after(timeout_s):
             try:
@@ -58,33 +56,13 @@ class Scorer:
 
 
 def own_scorers(files: Iterable[str], functions: Iterable[Function]) -> dict[str, Scorer]:
-    found = [
-        Scorer(function, path.read_bytes())
-        for path in map(Path, dict.fromkeys(files))
-        for function in dict.fromkeys(own_code.load(path, "scorer"))
-    ]
+    loaded = [each for path in dict.fromkeys(files) for each in own_code.load(Path(path), "scorer")]
     scorers: dict[str, Scorer] = {}
-    for scorer in (
-        *found,
-        *(Scorer(function, _with_values(function)) for function in functions),
-    ):
+    for scorer in map(Scorer, [*dict.fromkeys(loaded), *functions]):
         if scorer.name in scorers or field_of(scorer.name):
             raise UsageError(f"The scorer name {scorer.name} is taken. Rename the function.")
         scorers[scorer.name] = scorer
     return scorers
-
-
-def _with_values(function: Function) -> bytes:
-    """Its code, and the plain values that it was made with, as by `at_most(9)`."""
-    values: list[object] = []
-    if isinstance(function, functools.partial):
-        values, function = [*function.args, *function.keywords.values()], function.func
-    values += getattr(function, "__defaults__", None) or ()
-    for cell in getattr(function, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # not yet assigned
-            values.append(cell.cell_contents)
-    plain = [value for value in values if isinstance(value, str | int | float)]
-    return own_code.code_of(function) + repr(plain).encode()
 
 
 def _place(error: BaseException) -> str:

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 from batchrun.core import jsontext
-from batchrun.core.errors import JobFailed
+from batchrun.core.errors import CheckCutOff, JobFailed
 from batchrun.core.job import Expected, Job
 from batchrun.core.matcher import Matcher
-from batchrun.core.result import NO_VERDICT, Reason, Verdict
-from batchrun.scoring.answer import Answer, Rule, nothing_picked, pick, shown
+from batchrun.core.result import CutOff, Verdict
+from batchrun.scoring.answer import Rule, Submission, nothing_picked, pick, shown
 from batchrun.scoring.judge import Judge
 from batchrun.scoring.rules import RULES
 
@@ -45,25 +45,25 @@ async def decide(
     try:
         answer = await pick(job, output, data, matcher, earlier)
     except JobFailed as exc:
-        return [_undecided(name, exc) for name in rules]
+        return [undecided(name, exc) for name in rules]
     verdicts = []
     for name, rule in rules.items():
         try:
             verdicts.append(await rule(answer) if answer else nothing_picked(job, name))
         except JobFailed as exc:
-            verdicts.append(_undecided(name, exc))
+            verdicts.append(undecided(name, exc))
     return verdicts
 
 
-async def _given(verdict: Verdict | None, rule: Expected, answer: Answer) -> Verdict:
+async def _given(verdict: Verdict | None, rule: Expected, answer: Submission) -> Verdict:
     if verdict is None:
-        raise JobFailed(
-            Reason.CHECK_ERROR,
-            f"{NO_VERDICT} The job's workspace cannot be rebuilt: it was not kept whole, or the "
-            "last check changed it. `batchrun run --resume` runs the job again.",
+        raise CheckCutOff(
+            "The job's workspace cannot be rebuilt: it was not kept whole, or the last check "
+            "changed it. `batchrun run --resume` runs the job again."
         )
     return verdict
 
 
-def _undecided(name: str, failure: JobFailed) -> Verdict:
-    return Verdict(name, note=shown(jsontext.repair_text(str(failure))))
+def undecided(name: str, failure: JobFailed) -> Verdict:
+    kind = CutOff if isinstance(failure, CheckCutOff) else Verdict
+    return kind(name, note=shown(jsontext.repair_text(str(failure))))

@@ -16,8 +16,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from batchrun.core.errors import LockedError, UsageError
-from batchrun.store.change import finish_change
-from batchrun.store.folder import JOBS, KEPT_AREAS, LOCK, MANIFEST, RESULTS, TRACES, RunFolder
+from batchrun.store import format1
+from batchrun.store.folder import (
+    JOBS,
+    KEPT_AREAS,
+    LEDGER,
+    LOCK,
+    MANIFEST,
+    RESULTS,
+    TRACES,
+    RunFolder,
+)
 from batchrun.store.manifest import Manifest, read_manifest
 from batchrun.store.series import LATEST, RUNS, newest_first
 from batchrun.store.submitted import may_have_open_batch
@@ -81,7 +90,7 @@ class FolderClaim:
             if lock and is_locked(lock):
                 raise _locked(self._path or self._series)
 
-    def acquire(self, check: Callable[[], None]) -> tuple[RunFolder, Manifest | None]:
+    def acquire(self) -> tuple[RunFolder, Manifest | None]:
         maker = RunFolder(self._series, self._shared)
         if self._series_lock:
             self._lock(self._series_lock, maker)
@@ -93,10 +102,10 @@ class FolderClaim:
                     path.chmod(0o700)
         self._lock(path / LOCK, maker)
         if self._resume:
-            finish_change(RunFolder(path, self._shared), check)
+            format1.finish_change(path)
         return self.find()
 
-    def release(self) -> None:
+    def close(self) -> None:
         while self._locks:
             # Closing alone would leave it with a child that the caller forked meanwhile.
             with contextlib.suppress(OSError):
@@ -166,7 +175,9 @@ def check_is_free(path: Path) -> None:
     """Refuse a folder in which a new run would overwrite someone's files."""
     if path.exists() and not path.is_dir():
         raise UsageError(f"{path} is a file. --out names a folder, which gets {RESULTS}.")
-    for name in (MANIFEST, RESULTS, JOBS, TRACES, *KEPT_AREAS):
+    # With our lock beside it, a ledger is that of a run which ended before it had begun.
+    ledger = [] if (path / LOCK).exists() else [LEDGER]
+    for name in (MANIFEST, RESULTS, JOBS, TRACES, *KEPT_AREAS, *ledger):
         if os.path.lexists(path / name):
             raise UsageError(f"{path} already has {name}. Name a new folder with --out.")
 

@@ -7,75 +7,66 @@ import io
 import os
 import re
 import shutil
+import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from batchrun.core.entries import EXECUTABLE, FILE, LINK, mode_of, stays_inside
-from batchrun.core.result import Result
 
 RESULTS = "results.jsonl"
 SUPERSEDED = "superseded.jsonl"
-# While a run lives: pending rows whose answers are paid for, and wait for their scores.
-ANSWERS = "unscored.jsonl"
-# While requests are with a vendor's batch API, or their replies are in no row.
-LEDGER = "batches.sqlite"
-SHELVES = "superseded"
+LEDGER = "ledger.sqlite"
+ARCHIVE = "superseded"
 JOBS = "jobs.jsonl"
 MANIFEST = "run.json"
 TRACES = "traces"
 KEPT_AREAS = ("artifacts", "workspaces")
 LOCK = ".batchrun-lock"
+OWN = (MANIFEST, RESULTS, JOBS, SUPERSEDED, LEDGER, f"{LEDGER}-wal", TRACES, ARCHIVE, *KEPT_AREAS)
 
 _is_plain = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}").fullmatch
-_shelf_in = re.compile(rf"{SHELVES}/[\w-]+/").match
+_archive_in = re.compile(rf"{ARCHIVE}/[\w-]+/").match
 
 
-def name_for(job_id: str, salt: str = "") -> str:
+def name_for(job_id: str) -> str:
     """A job's file name. No plain name has a dot, so none can equal a hashed one."""
-    if not salt and _is_plain(job_id):
+    if _is_plain(job_id):
         return job_id
     slug = re.sub(r"[^a-z0-9]+", "-", job_id.lower())[:40].strip("-") or "job"
-    return f"{slug}.{hashlib.sha256((job_id + salt).encode()).hexdigest()[:16]}"
+    return f"{slug}.{hashlib.sha256(job_id.encode()).hexdigest()[:16]}"
 
 
 def trace_path(name: str) -> str:
     return f"{TRACES}/{name}.jsonl"
 
 
-def name_in(trace: str) -> str:
-    return trace.rpartition("/")[2].removesuffix(".jsonl")
-
-
 class Place(NamedTuple):
-    """Where one row's files are: at the top of the run folder, or on a shelf."""
+    """Where one row's files are: at the top of the run folder, or in an archive."""
 
     name: str
-    shelf: str = ""
+    archive: str = ""
 
     @classmethod
     def of(cls, trace: str) -> "Place":
         """The place that a row's `trace` names. It cannot lead outside the run folder."""
-        shelf, name = _shelf_in(trace), name_in(trace)
-        return cls(name if name.strip(".") else "_", shelf[0] if shelf else "")
+        archive, name = _archive_in(trace), trace.rpartition("/")[2].removesuffix(".jsonl")
+        return cls(name if name.strip(".") else "_", archive[0] if archive else "")
 
     @property
     def trace(self) -> str:
-        return self.shelf + trace_path(self.name)
+        return self.archive + trace_path(self.name)
 
     @property
     def kept(self) -> list[str]:
-        return [f"{self.shelf}{area}/{self.name}" for area in KEPT_AREAS]
+        return [f"{self.archive}{area}/{self.name}" for area in KEPT_AREAS]
 
     @property
     def paths(self) -> list[str]:
         return [self.trace, *self.kept]
 
-    def assign(self, row: Result) -> None:
-        """Make the paths in *row* lead here."""
-        depth = 4 if Place.of(row.trace or "").shelf else 2
-        row.artifacts = [f"{self.kept[0]}/{path.split('/', depth)[-1]}" for path in row.artifacts]
-        row.trace = self.trace
+    def artifact(self, name: str) -> str:
+        return f"{self.archive}{KEPT_AREAS[0]}/{self.name}/{name}"
 
 
 class RunFolder:
@@ -131,8 +122,38 @@ class RunFolder:
                     os.fchmod(target.fileno(), readers | (readers & 0o444) >> 2)
         return relative
 
-    def keep_all(self, source: Path, relative: str) -> None:
-        """Copy a folder of kept files from another run."""
+    def move(self, old: Place, new: Place) -> None:
+        for source, target in zip(old.paths, new.paths, strict=True):
+            if os.path.lexists(path := f"{self.path}/{source}"):
+                self.make_folder((self.path / target).parent)
+                os.rename(path, f"{self.path}/{target}")
+
+    def clear(self, place: Place) -> None:
+        for relative in place.paths:
+            if os.path.lexists(path := f"{self.path}/{relative}"):
+                remove(Path(path))
+
+    def bring(self, run: Path, old: Place, new: Place, has_kept_files: bool = True) -> None:
+        """Give a job the files that it has in another run. Raises FileNotFoundError.
+
+        The trace is a hard link where it can be. Whoever adds to such a trace copies it first.
+        """
+        source, target = f"{run}/{old.trace}", f"{self.path}/{new.trace}"
+        if not stat.S_ISREG((info := os.lstat(source)).st_mode):
+            raise FileNotFoundError(errno.ENOENT, "Not a file", source)
+        try:
+            if info.st_uid != os.geteuid() or bool(info.st_mode & 0o077) != self.is_shared:
+                raise PermissionError
+            os.link(source, target)
+        except OSError:
+            (self.path / new.trace).unlink(missing_ok=True)
+            with open(source, "rb") as file:
+                self.keep(new.trace, file)
+        for there, here in zip(old.kept, new.kept, strict=True) if has_kept_files else ():
+            shutil.rmtree(self.path / here, ignore_errors=True)
+            self._keep_all(run / there, here)
+
+    def _keep_all(self, source: Path, relative: str) -> None:
         for parent, folders, names in os.walk(source):
             for path in (Path(parent, name) for name in (*folders, *names)):
                 mode, name = mode_of(path.lstat()), path.relative_to(source)
@@ -147,6 +168,13 @@ class RunFolder:
         """Remove an earlier attempt's files, so that they do not pass for this one's."""
         for area in areas:
             shutil.rmtree(self.path / area / name, ignore_errors=True)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def sync_folder(path: Path) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,15 +11,13 @@ from batchrun.core.errors import LockedError, UsageError
 from batchrun.core.messages import Json
 from batchrun.core.result import Tally
 from batchrun.store import folder as layout
+from batchrun.store import format1
 from batchrun.store.claim import holding_lock
 from batchrun.store.reader import StoredRun
 from batchrun.store.submitted import may_have_open_batch
 
 # The manifest goes first, so that a run which is half deleted is no run.
-_OWN = (
-    *(layout.MANIFEST, layout.RESULTS, layout.JOBS, layout.SUPERSEDED, layout.LEDGER),
-    *(layout.TRACES, layout.SHELVES, *layout.KEPT_AREAS, "report.html", layout.LOCK),
-)
+_OWN = (*layout.OWN, "report.html", layout.LOCK)
 
 
 def runs_below(top: Path, warn: Callable[[str], None]) -> list[StoredRun]:
@@ -84,9 +81,9 @@ def prune(runs: list[StoredRun], keep: int) -> Iterator[Path]:
                 newer[path.parent, source] += 1
                 if newer[path.parent, source] <= keep:
                     continue
-                for own in (*(path / name for name in _OWN), *path.glob(".answered-*")):
-                    is_tree = own.is_dir() and not own.is_symlink()
-                    shutil.rmtree(own) if is_tree else own.unlink(missing_ok=True)
+                for name in _OWN:
+                    layout.remove(path / name)
+                format1.remove_leftovers(path)
         except LockedError:
             continue
         except OSError as exc:

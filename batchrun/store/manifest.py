@@ -1,7 +1,6 @@
 """run.json: what a run was, and how it stands."""
 
 import os
-from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,7 @@ from batchrun.store.folder import MANIFEST, RunFolder
 from batchrun.store.series import behind_link
 from batchrun.version import __version__
 
-FORMAT = 1
-MIXED = ""  # in place of a digest, where a run's answers were not all made alike. It equals none.
+FORMAT = 2
 
 
 class Times(msgspec.Struct, kw_only=True):
@@ -42,9 +40,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     settings: dict[str, Any] = {}
     scored_with: dict[str, Any] | None = None  # what `score` put in place of the rules in these
     remembered: Remembered | None = None
-    addresses: dict[str, str] | None = None  # where each model answered
-    own_tools: dict[str, str] = {}  # a digest of each
-    env_digest: str | None = None  # of what --env gave commands
+    score_flags: Remembered | None = None  # by which `scored_with` is applied to later answers
+    tools: list[str] = []  # the user's own, and those of MCP servers
     sandbox: dict[str, Any] | None = None
     times: Times
     totals: Tally | None = None
@@ -66,14 +63,6 @@ class Manifest(msgspec.Struct, kw_only=True):
             file.write(self.encode())
 
 
-def in_common(parts: Iterable[Mapping[str, str]]) -> dict[str, str]:
-    """Digests or addresses by name. Where the parts differ, --reuse must trust neither."""
-    joined: dict[str, str] = {}
-    for name, value in (item for part in parts for item in part.items()):
-        joined[name] = value if joined.get(name, value) == value else MIXED
-    return joined
-
-
 def new_run_id() -> str:
     return f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{os.urandom(3).hex()}"
 
@@ -82,7 +71,7 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
         fields = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-        if fields.get("format") == FORMAT:
+        if fields.get("format") in range(1, FORMAT + 1):
             return msgspec.convert(fields, Manifest)
     except OSError as exc:
         if runs := behind_link(folder):

@@ -13,29 +13,18 @@ import msgspec
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
-from batchrun.core.result import LIMITS, Reason, Result, StopReason
-from batchrun.store.change import once_changed
+from batchrun.core.result import Result
+from batchrun.store import format1
 from batchrun.store.claim import is_locked
-from batchrun.store.folder import ANSWERS, LOCK, MANIFEST, RESULTS, Place, name_for, trace_path
+from batchrun.store.folder import LOCK, MANIFEST, RESULTS, Place, name_for, trace_path
 from batchrun.store.manifest import read_manifest
 
 T = TypeVar("T")
 _AHEAD_BYTES = 2**17
 
-_decode_row = msgspec.json.Decoder(Result).decode
+decode_row = msgspec.json.Decoder(Result).decode
 decode_object = msgspec.json.Decoder(Json).decode
 _decode_objects = msgspec.json.Decoder(Json).decode_lines
-
-
-def _upgraded(line: bytes) -> bytes:
-    """A row's line as it is written today. Older releases gave undecided rows `passed` false."""
-    if b'"check_error"' in line and _decode_row(line).reason == Reason.CHECK_ERROR:
-        return jsontext.encode(decode_object(line) | {"passed": None}) + b"\n"
-    return line
-
-
-def decode_row(line: bytes) -> Result:
-    return _decode_row(_upgraded(line))
 
 
 def read_lines(file: BinaryIO, decode: Callable[[bytes], T]) -> Iterator[tuple[int, T]]:
@@ -58,27 +47,6 @@ def row_at(file: BinaryIO, offset: int) -> Result:
     return decode_row(file.readline())
 
 
-def _open_or_empty(path: Path) -> BinaryIO:
-    return open(path if path.exists() else os.devnull, "rb")
-
-
-def _joined(rows: BinaryIO, answers: BinaryIO) -> BinaryIO:
-    """A killed run's rows, and then the answers that got none."""
-    offsets = {row.index: offset for offset, row in read_lines(answers, decode_row)}
-    joined = tempfile.TemporaryFile()  # noqa: SIM115
-    for _, (row, line) in read_lines(rows, lambda line: (decode_row(line), line)):
-        offsets.pop(row.index, None)
-        joined.write(line)
-    for offset in offsets.values():
-        row = row_at(answers, offset)
-        if row.reason not in LIMITS:
-            row.reason = StopReason.INTERRUPTED
-            row.error = "The run ended before this answer was scored. Continue with --resume."
-        joined.write(jsontext.encode(row) + b"\n")
-    joined.seek(0)
-    return joined
-
-
 class StoredRun:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         given = Path(path).resolve()
@@ -98,28 +66,31 @@ class StoredRun:
         self.manifest = read_manifest(self.path)  # it may just have ended
         return "killed" if self.manifest.state == "running" else self.manifest.state
 
+    def open(self, name: str) -> BinaryIO:
+        """A file of the run, which is empty if there is none."""
+        return open(self.path / name if (self.path / name).exists() else os.devnull, "rb")
+
     def open_results(self) -> BinaryIO:
-        if self.where is None:
-            return _open_or_empty(self.path / RESULTS)
+        is_old = self.manifest.format == 1
+        if not (self.where or is_old):
+            return self.open(RESULTS)
         chosen = tempfile.TemporaryFile()  # noqa: SIM115
-        with _open_or_empty(self.path / RESULTS) as file:
-            for _, row in read_lines(file, decode_row):
-                fields = row.metadata | msgspec.to_builtins(row)
-                if self.where(fields | {"scores": {v["name"]: v for v in fields["scores"]}}):
-                    chosen.write(jsontext.encode(row) + b"\n")
+        rows = self.rows_in(RESULTS)
+        for row in filter(self._is_chosen, map(format1.upgraded, rows) if is_old else rows):
+            chosen.write(jsontext.encode(row) + b"\n")
         chosen.seek(0)
         return chosen
 
-    def open_rows(self, name: str) -> BinaryIO:
-        """A file of rows as a resume would find it."""
-        rows, answers = (
-            _open_or_empty(once_changed(self.path, name)),
-            once_changed(self.path, ANSWERS),
-        )
-        if name != RESULTS or not answers.exists() or not answers.stat().st_size:
-            return rows
-        with rows, answers.open("rb") as waiting:
-            return _joined(rows, waiting)
+    def _is_chosen(self, row: Result) -> bool:
+        if self.where is None:
+            return True
+        fields = row.metadata | msgspec.to_builtins(row)
+        return self.where(fields | {"scores": {v["name"]: v for v in fields["scores"]}})
+
+    def rows_in(self, name: str) -> Iterator[Result]:
+        """All of a file's rows, as they were written."""
+        with self.open(name) as file:
+            yield from (row for _, row in read_lines(file, decode_row))
 
     def rows(self) -> Iterator[Result]:
         with self.open_results() as file:
@@ -127,8 +98,7 @@ class StoredRun:
 
     def row_dicts(self) -> Iterator[Json]:
         with self.open_results() as file:
-            for _, row in read_lines(file, lambda line: decode_object(_upgraded(line))):
-                yield row
+            yield from (row for _, row in read_lines(file, decode_object))
 
     def traced_rows(self) -> Iterator[tuple[Result, bytes, bytes | None]]:
         """Each row, its line, and its trace's text for `events`; None if that cannot be read.
@@ -142,7 +112,7 @@ class StoredRun:
                     text = self._trace_text(row.trace)
                 except OSError:
                     text = None
-                ahead.append((row, _upgraded(line), text))
+                ahead.append((row, line, text))
                 if (size := size + len(line) + len(text or b"")) > _AHEAD_BYTES:
                     yield from ahead
                     ahead, size = [], 0
@@ -155,10 +125,13 @@ class StoredRun:
             events = _decode_objects(text[: text.rfind(b"\n") + 1])
         except ValueError:  # line by line, to pass over what may be, and to name what may not
             events = list(self.all_events(trace))
-        start, fingerprint = 0, None
+        start, work = 0, None
         for at, event in enumerate(events):
-            if event["kind"] == "job" and event["fingerprint"] != fingerprint:
-                start, fingerprint = at, event["fingerprint"]
+            if (
+                event["kind"] == "job"
+                and (key := event.get("request_key") or event["fingerprint"]) != work
+            ):
+                start, work = at, key
         return events[start:]
 
     def _trace_text(self, trace: str | None) -> bytes:
@@ -209,8 +182,5 @@ class StoredRun:
         for row in self.rows():
             if row.id == job_id:
                 return row, row.trace
-        name = name_for(job_id)
-        while any(row.trace == trace_path(name) for row in self.rows()):  # of a job that moved
-            name = name_for(job_id, salt=name)
-        trace = trace_path(name)
+        trace = trace_path(name_for(job_id))
         return None, trace if self.trace_file(trace).exists() else None

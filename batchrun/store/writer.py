@@ -1,25 +1,30 @@
 """Writing a live run, in batches and off the event loop, so that a slow disk stalls no request.
 
-A row reaches results.jsonl after its trace, whole or not at all. Rows are synced to disk;
-traces are not, so a power cut can lose the end of one.
+A job's trace is written first, then its answer and score in the ledger, and last its row. The
+ledger and the rows are synced to disk; traces are not, so a power cut can lose the end of one.
 """
 
 import contextlib
-import errno
 import os
-from array import array
-from collections.abc import Callable, Iterable
+import shutil
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import anyio
 import anyio.to_thread
 import msgspec
 
 from batchrun.core import jsontext
+from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
 from batchrun.core.result import Result, Spent, timestamp
 from batchrun.core.threads import Disk
-from batchrun.store.folder import ANSWERS, RESULTS, RunFolder, append, name_in, trace_path, trim
+from batchrun.store.folder import RESULTS, RunFolder, append, trace_path, trim
+from batchrun.store.ledger import Ledger
 from batchrun.store.manifest import Manifest
+from batchrun.store.records import Record
+
+T = TypeVar("T")
 
 TRACE_DELAY_S = 0.1
 SYNC_INTERVAL_S = 0.5
@@ -35,41 +40,27 @@ def read_spent(folder: RunFolder, manifest: Manifest | None) -> Spent:
     return manifest.spent if manifest else Spent()
 
 
-class RowIndex:
-    """Where each job's row lies in results.jsonl."""
-
-    def __init__(self, jobs: int) -> None:
-        self.offsets = array("q", [0]) * jobs
-        self.lengths = array("I", [0]) * jobs  # 0 for a job with no row
-        self.end = 0
-
-    def add(self, index: int, length: int) -> None:
-        self.offsets[index], self.lengths[index] = self.end, length
-        self.end += length
-
-
 class RunWriter:
+    """What is added is queued. It is written by the time that `written` returns."""
+
     def __init__(
         self,
         folder: RunFolder,
-        index: RowIndex,
-        spent: Spent,
-        on_row: Callable[[Result], None],
+        ledger: Ledger,
+        manifest: Manifest,
+        on_row: Callable[[Result], None] = lambda row: None,
     ) -> None:
-        self.index = index
-        self._folder = folder
-        self._spent = spent
-        self._on_row = on_row
-        self._events: dict[str, list[bytes]] = {}
-        self._rows: list[Result] = []
-        self._answers: list[tuple[str, bytes]] = []
-        self._has_rows = anyio.Event()
-        self._written = anyio.Event()
-        self._is_synced = True
-        self._is_cut = False
-        self._disk = Disk(threads=1)  # its own, so that busy tools cannot hold up rows
         self.error: OSError | None = None
-        self._results = folder.descriptor(RESULTS, os.O_RDWR | os.O_APPEND)
+        self._folder, self._ledger, self._manifest, self._on_row = folder, ledger, manifest, on_row
+        self._events: dict[str, list[bytes]] = {}
+        self._due: set[str] = set()  # the traces that do not wait for their time
+        self._answers: list[Record] = []
+        self._scores: list[Record] = []
+        self._rows: list[Record] = []
+        self._has_work, self._written = anyio.Event(), anyio.Event()
+        self._is_synced = True
+        self._disk = Disk(threads=1)  # its own, so that busy tools cannot hold up rows
+        self._results = folder.descriptor(RESULTS, os.O_WRONLY | os.O_APPEND)
         self._spent_file = folder.descriptor(_SPENT, os.O_WRONLY)
         self._saved_spent = b""
         self._save_spent()
@@ -78,23 +69,36 @@ class RunWriter:
             disk = os.statvfs(folder.path)
             reserve.write(os.urandom(min(_RESERVE_BYTES, disk.f_bavail * disk.f_frsize // 8)))
 
-    def record(self, name: str, kind: str, fields: Json) -> None:
+    def add_event(self, name: str, kind: str, fields: Json) -> None:
         line = jsontext.encode({"kind": kind, "at": timestamp(), **fields})
         self._events.setdefault(name, []).append(line)
-        if kind == "verdict":  # it may have been paid for, so it does not wait
-            self._answers.append((name, b""))
-            self._has_rows.set()
+        if kind == "verdict":  # it may have been paid for
+            self._hurry(name)
 
-    def submit(self, row: Result) -> anyio.Event:
-        """Queue a row. The event is set once it has been written, or has failed to be."""
-        self._rows.append(row)
-        self._has_rows.set()
-        return self._written
+    def add_answer(self, record: Record) -> None:
+        self._answers.append(record)
+        self._hurry(record.place.name)
 
-    def save_answer(self, row: Result) -> None:
-        """Queue a pending row that holds an answer, to stand if the run is killed."""
-        self._answers.append((name_in(row.trace or ""), jsontext.encode(row) + b"\n"))
-        self._has_rows.set()
+    def add_score(self, record: Record) -> None:
+        self._scores.append(record)
+        self._has_work.set()
+
+    def add_row(self, record: Record) -> None:
+        self._rows.append(record)
+        self._hurry(record.place.name)
+
+    async def written(self) -> None:
+        """Wait until all that is queued has been written, or has failed to be."""
+        self._has_work.set()
+        await self._written.wait()
+
+    async def between_writes(self, function: Callable[..., T], *arguments: object) -> T:
+        """Make a call that uses the ledger."""
+        return await self._disk.run(function, *arguments)
+
+    def _hurry(self, name: str) -> None:
+        self._due.add(name)
+        self._has_work.set()
 
     async def serve(self, on_error: Callable[[OSError], None]) -> None:
         """Write until cancelled. `flush` must follow."""
@@ -103,7 +107,7 @@ class RunWriter:
             due = 0.0
             while True:
                 with anyio.move_on_after(TRACE_DELAY_S):
-                    await self._has_rows.wait()
+                    await self._has_work.wait()
                 # Most quick jobs end before their events are due, and cost one write.
                 if is_due := anyio.current_time() >= due:
                     due = anyio.current_time() + TRACE_DELAY_S
@@ -112,48 +116,61 @@ class RunWriter:
                     on_error(self.error)
 
     async def flush(self, all_traces: bool = True) -> None:
-        rows, self._rows = self._rows, []
-        answers, self._answers = self._answers, []
-        written, self._written, self._has_rows = self._written, anyio.Event(), anyio.Event()
-        if all_traces:
-            events, self._events = self._events, {}
-        else:
-            names = [name_in(row.trace) for row in rows if row.trace] + [a[0] for a in answers]
-            events = {name: self._events.pop(name) for name in names if name in self._events}
-        if rows or events or answers:
-            waiting = b"".join(line for _, line in answers)
-            for row in await self._disk.run(self._write, events, waiting, rows):
+        records = self._answers, self._scores, self._rows
+        self._answers, self._scores, self._rows = [], [], []
+        written, self._written, self._has_work = self._written, anyio.Event(), anyio.Event()
+        names, self._due = list(self._events if all_traces else self._due), set()
+        events = {name: self._events.pop(name) for name in names if name in self._events}
+        if events or any(records):
+            for row in await self._disk.run(self._write, events, *records):
                 self._on_row(row)
         written.set()
 
     def _write(
-        self, events: dict[str, list[bytes]], answers: bytes, rows: list[Result]
+        self,
+        events: dict[str, list[bytes]],
+        answers: Sequence[Record],
+        scores: Sequence[Record],
+        finished: Sequence[Record],
     ) -> list[Result]:
         self._try(self._save_spent)  # first, so that nothing on disk is missing from it
         for name, lines in events.items():
             self._try(self._append_trace, name, lines)
-        if answers:
-            self._try(self._append_answers, answers)
-        if not rows or self._try(self._append_rows, rows):
-            return rows
-        return [row for row in rows if self._try(self._append_rows, [row])]
+        if not (answers or scores or finished):
+            return []
+        self._is_synced = False
+        if not self._try(self._enter, answers, scores, finished):
+            return []
+        rows = [record.row(self._manifest.run_id) for record in finished]
+        for row in () if self.error else rows:  # the ledger needs the space more
+            self._try(append, self._results, jsontext.encode(row) + b"\n")
+        return rows
 
     def _try(self, write: Callable[..., None], *arguments: object) -> bool:
         for _ in range(2):
             try:
                 write(*arguments)
                 return True
-            except OSError as exc:
-                self.error = self.error or exc
+            except (OSError, UsageError) as exc:
+                self.error = self.error or (exc if isinstance(exc, OSError) else OSError(0, exc))
                 self.release_reserve()
         return False
 
+    def _enter(
+        self, answers: Sequence[Record], scores: Sequence[Record], finished: Sequence[Record]
+    ) -> None:
+        with self._ledger.change():
+            self._ledger.add_answers(answers)
+            self._ledger.add_scores(scores)
+            self._ledger.drop_replies(finished)
+
     def _append_trace(self, name: str, lines: list[bytes]) -> None:
-        flags = os.O_RDWR | os.O_APPEND
+        path, flags = trace_path(name), os.O_RDWR | os.O_APPEND
         try:
-            trace, is_new = self._folder.descriptor(trace_path(name), flags | os.O_EXCL), True
+            trace, is_new = self._folder.descriptor(path, flags | os.O_EXCL), True
         except FileExistsError:
-            trace, is_new = self._folder.descriptor(trace_path(name), flags), False
+            self._unshare(path)
+            trace, is_new = self._folder.descriptor(path, flags), False
         try:
             if not is_new:
                 trim(trace)
@@ -161,37 +178,16 @@ class RunWriter:
         finally:
             os.close(trace)
 
-    def _append_answers(self, lines: bytes) -> None:
-        answers = self._folder.descriptor(ANSWERS, os.O_WRONLY | os.O_APPEND)
-        try:
-            append(answers, lines)
-        finally:
-            os.close(answers)
-
-    def _append_rows(self, rows: list[Result]) -> None:
-        lines = [jsontext.encode(row) + b"\n" for row in rows]
-        self._check_results()
-        append(self._results, b"".join(lines))
-        self._is_synced = False
-        for row, line in zip(rows, lines, strict=True):
-            self.index.add(row.index, len(line))
-
-    def _check_results(self) -> None:
-        """Notice if something else has changed results.jsonl. Rows in hand are still saved."""
-        held = os.fstat(self._results)
-        if not self._is_cut and held.st_size != self.index.end:
-            self._is_cut, self.error = True, _meddled("cut or written to")
-            trim(self._results)
-        try:
-            is_in_place = os.path.samestat(held, os.stat(f"{self._folder.path}/{RESULTS}"))
-        except FileNotFoundError:
-            is_in_place = False
-        if not is_in_place:
-            self.error = self.error or _meddled("replaced or deleted")
+    def _unshare(self, trace: str) -> None:
+        """Another run may have a hard link to it."""
+        if os.stat(path := f"{self._folder.path}/{trace}").st_nlink > 1:
+            with open(path, "rb") as shared, self._folder.create(".trace.new") as copy:
+                shutil.copyfileobj(shared, copy)
+            os.rename(self._folder.path / ".trace.new", path)
 
     def _save_spent(self) -> None:
         # Of fixed width and overwritten in place, so that it needs no space and is never torn.
-        if (record := jsontext.encode(self._spent).ljust(80)) != self._saved_spent:
+        if (record := jsontext.encode(self._manifest.spent).ljust(80)) != self._saved_spent:
             os.pwrite(self._spent_file, record, 0)
             self._saved_spent = record
 
@@ -204,6 +200,7 @@ class RunWriter:
                 await anyio.to_thread.run_sync(self._try, self._sync, limiter=own_thread)
 
     def _sync(self) -> None:
+        self._ledger.sync()
         os.fsync(self._results)
         os.fsync(self._spent_file)
 
@@ -211,35 +208,13 @@ class RunWriter:
         with contextlib.suppress(OSError):
             (self._folder.path / _RESERVE).unlink()
 
-    def put_in_order(self, pending: Iterable[Result]) -> None:
-        """Replace results.jsonl by its rows and *pending*, in input order."""
-        self._check_results()
-        if self._is_cut:
-            return  # the index no longer holds, so the file stands as it is
-        waiting = iter(pending)
-        row = next(waiting, None)
-        with self._folder.replacing(RESULTS) as file, open(os.dup(self._results), "rb") as old:
-            for index, length in enumerate(self.index.lengths):
-                if length:
-                    old.seek(self.index.offsets[index])
-                    if file.write(old.read(length)) < length:
-                        raise _meddled("cut")
-                elif row and row.index == index:
-                    file.write(jsontext.encode(row) + b"\n")
-                    row = next(waiting, None)
-        if not self.error:
-            (self._folder.path / ANSWERS).unlink(missing_ok=True)
-
     def close(self) -> None:
         self._disk.close()
+        self.release_reserve()
         self._try(self._sync)
         os.close(self._results)
         os.close(self._spent_file)
 
-    def save(self, manifest: Manifest) -> None:
-        manifest.save(self._folder)
+    def forget_spent(self) -> None:
+        """Once the manifest has it."""
         (self._folder.path / _SPENT).unlink(missing_ok=True)
-
-
-def _meddled(how: str) -> OSError:
-    return OSError(errno.ESTALE, f"{RESULTS} was {how} by something else during the run")

@@ -94,7 +94,7 @@ def test_variants_are_in_the_order_given_and_an_undecided_rule_is_no_miss(grown)
 
     rows = [
         row(ESCAPES, "a", 1, passed=False, score=0.5),
-        row(ESCAPES, "b", 3, passed=False, status="failed", reason="check_error"),
+        row(ESCAPES, "b", 3, passed=None, status="failed", reason="check_error"),
         row(ESCAPES, "c", 5, passed=False, status="failed", reason="timeout"),
         *(row("z", job, 2 * at, passed=True, score=1.0) for at, job in enumerate("abc")),
     ]

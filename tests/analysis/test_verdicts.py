@@ -25,8 +25,7 @@ def verdict(name, passed, expected=None, got=None, note=None, score=None):
 
 def scored(*verdicts, **fields):
     if any(each["passed"] is None for each in verdicts):
-        # As the first two releases wrote it.
-        ending = {"status": "failed", "reason": "check_error", "passed": False}
+        ending = {"status": "failed", "reason": "check_error", "passed": None}
     else:
         score = sum(each["score"] for each in verdicts) / len(verdicts)
         ending = {"passed": all(each["passed"] for each in verdicts), "score": score}
@@ -213,12 +212,12 @@ def test_tables_carry_each_verdict(rescored):
     assert stored["scores"] == json.loads(row["scores"]) == rows_of(rescored)[0]["scores"]
 
 
-def test_new_csv_columns_follow_all_the_released_ones(folder_of):
+def test_csv_has_the_row_s_columns_and_then_those_of_its_fields(folder_of):
     first, second = as_csv(
         folder_of({"metadata": {"team": "a"}, "variant": "v"}, scored(verdict("late", True)))
     )
     names = list(first)
-    assert names[names.index("metadata") :][:3] == ["metadata", "metadata.team", "score"]
+    assert names[names.index("address") + 1 :][:2] == ["metadata.team", "scores.late.passed"]
     assert (first["metadata.team"], first["variant"], first["scores.late.passed"]) == ("a", "v", "")
     assert second["scores.late.passed"] == "true"
 

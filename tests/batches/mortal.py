@@ -15,8 +15,9 @@ import jsonschema  # noqa: F401
 import uvloop  # noqa: F401
 
 from batchrun import cli
-from batchrun.llm.batches import calls, desk, ledger
+from batchrun.llm.batches import calls, desk
 from batchrun.runner import rounds, session  # noqa: F401
+from batchrun.store import ledger
 
 
 def die_at(last):
@@ -30,7 +31,7 @@ def die_at(last):
         if next(steps) == last:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    on_disk, reply = ledger.Ledger._on_disk, calls.Calls._reply
+    on_disk, reply = ledger.Ledger.change, calls.Calls._reply
 
     @contextlib.contextmanager
     def using_the_ledger(self):
@@ -43,7 +44,7 @@ def die_at(last):
             async with reply(self, request) as response:
                 yield response
 
-    ledger.Ledger._on_disk, calls.Calls._reply = using_the_ledger, calling
+    ledger.Ledger.change, calls.Calls._reply = using_the_ledger, calling
     for name in ("write", "pwrite", "fsync", "rename", "unlink"):
         setattr(os, name, step()(getattr(os, name)))
 
@@ -53,7 +54,6 @@ if __name__ == "__main__":
     desk.SETTLE_S, rounds.FIRST_POLL_S, calls.backoff_s = 0, 0.001, lambda *_: 0
     # What was written outlives a killed process without them, so syncs would only take time.
     os.fsync = lambda descriptor: None
-    ledger._SCHEMA = "PRAGMA synchronous = OFF;" + ledger._SCHEMA
     for line in sys.stdin:
         folder, sys.argv[1:], last = json.loads(line)
         if not (pid := os.fork()):

@@ -148,7 +148,7 @@ def test_a_key_that_a_result_quotes_is_not_kept(server, batch, monkeypatch):
 
     batch(["a"])
 
-    assert b"Incorrect API key: [hidden]" in Path("out/batches.sqlite").read_bytes()
+    assert b"Incorrect API key: [hidden]" in Path("out/ledger.sqlite").read_bytes()
     assert not any(b"secret-key" in f.read_bytes() for f in Path("out").iterdir() if f.is_file())
 
 

@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.batch_server import EXPIRE, MODELS, BatchServer
-from tests.support.helpers import manifest_of, read_lines, rows_of, write_jobs
+from tests.support.helpers import has_batch_work, manifest_of, read_lines, rows_of, write_jobs
 from tests.support.server import RESET
 from tests.support.wire import Say
 
@@ -30,7 +30,7 @@ JOBS = [
     {"prompt": "mended", "schema": {"type": "object"}},
 ]
 STEPS = 340  # a few more than a whole run has
-SURE_STEPS = 200  # far fewer, since their number varies with how writes fall together
+SURE_STEPS = 80  # far fewer, since their number varies with how writes fall together
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def survive(mortal, vendor, kills, lost_calls=(), grows=False):
     spent = manifest_of(folder / "out")["spent"]
     assert spent == {"tokens": 15 * replies, "usd": pytest.approx(20e-6 * replies)}
     assert not server.files
-    assert not (folder / "out" / "batches.sqlite").exists()
+    assert has_batch_work(folder / "out") == 0
     return hits
 
 

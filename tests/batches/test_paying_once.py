@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.helpers import cli, column, numbered, rows_of, write_jobs
+from tests.support.helpers import cli, column, has_batch_work, numbered, rows_of, write_jobs
 from tests.support.repos import make_repo
 from tests.support.wire import Say
 
@@ -28,7 +28,7 @@ def test_a_trial_run_does_not_hide_an_open_batch(server, held):
 
     assert server.sizes == [2]
     assert column(rows_of("runs/jobs.latest"), "status") == ["ok", "ok"]
-    assert not list(Path("runs").rglob("batches.sqlite"))
+    assert not any(map(has_batch_work, Path("runs/jobs").iterdir()))
 
 
 def test_a_run_with_an_open_batch_is_merged_only_once_collected(server, held):
@@ -109,4 +109,4 @@ def test_a_reply_outlasts_a_set_up_that_fails_when_it_is_collected(server, batch
 
     assert column(batch([job], env="SETUP=true").results(), "passed") == [True]
     assert server.sizes == [1]
-    assert not Path("out/batches.sqlite").exists()
+    assert has_batch_work() == 0

@@ -15,6 +15,7 @@ from tests.support.helpers import (
     ROOT,
     cli,
     column,
+    has_batch_work,
     manifest_of,
     numbered,
     on_terminal,
@@ -134,24 +135,22 @@ def test_replies_of_edited_and_deselected_jobs_are_counted_and_kept(server, subm
     assert column(batch(["a", "b", "c"]).results(), "output") == ["echo: a", "echo: b", "echo: c"]
     assert server.paid == ["a", "b", "c", "edited"]
     assert manifest_of()["spent"]["tokens"] == 4 * 15
-    assert not Path("out/batches.sqlite").exists()
+    assert has_batch_work() == 0
 
 
-def test_replies_that_a_kill_left_behind_are_not_used_again(server, submit, batch, monkeypatch):
+def test_a_reply_goes_to_one_twin_though_the_lines_move(server, submit, batch):
     serials, failure = itertools.count(), error(500, "Oops.")
     server.script = lambda r: (
         failure if (r.prompt, r.tries) == ("x", 1) else Say(str(next(serials)))
     )
     jobs = [{"prompt": "twin"}, {"prompt": "twin"}, {"prompt": "x"}]
     submit(jobs)
-    with monkeypatch.context() as patch:
-        patch.setattr("batchrun.llm.batches.ledger.Ledger.retire", lambda *_: None)
-        batch(jobs, only=["1", "3"], retries=0)
+    batch(jobs, only=["1", "3"], retries=0)
 
     rows = list(batch([{"prompt": "new"}, *jobs], retries=0).results())
 
     assert sorted(column(rows, "output")) == ["0", "1", "2", "3"]
-    assert not Path("out/batches.sqlite").exists()
+    assert has_batch_work() == 0
 
 
 def test_a_raised_cap_repeats_only_what_the_old_one_cut(server, submit, batch):
@@ -194,9 +193,9 @@ def test_a_batch_that_the_vendor_does_not_know_can_be_given_up(server, vendor, s
 
 def test_a_damaged_ledger_is_named(server, submit):
     submit(["a"])
-    Path("out/batches.sqlite").write_text("not a database" * 100)
+    Path("out/ledger.sqlite").write_text("not a database" * 100)
 
-    assert "batches.sqlite is damaged" in cli(*COMMAND, "--resume", expect=3).stderr
+    assert "ledger.sqlite is damaged" in cli(*COMMAND, "--resume", expect=2).stderr
     assert server.sizes == [1]
 
 

@@ -10,7 +10,15 @@ import pytest
 from batchrun.llm.batches import desk
 from batchrun.llm.job_model import JobModel
 from tests.support.batch_server import EXPIRE, VANISH, error
-from tests.support.helpers import cli, column, manifest_of, numbered, rows_of, write_jobs
+from tests.support.helpers import (
+    cli,
+    column,
+    has_batch_work,
+    manifest_of,
+    numbered,
+    rows_of,
+    write_jobs,
+)
 from tests.support.server import tries
 from tests.support.wire import Say, call
 
@@ -65,7 +73,7 @@ def test_rows_and_traces_are_those_of_a_live_run_at_half_the_price(server, run, 
     spent, live_spent = (manifest_of(each.path)["spent"] for each in (batched, live))
     assert spent == {"tokens": live_spent["tokens"], "usd": pytest.approx(live_spent["usd"] / 2)}
     assert not server.files
-    assert not (batched.path / "batches.sqlite").exists()
+    assert has_batch_work(batched.path) == 0
 
 
 def test_samples_twins_and_follow_ups_each_have_their_own_requests(server, batch):

@@ -13,6 +13,16 @@ def _night(count, server, folder, *options):
     return harness.batchrun_command(jobs, server.url, 64, "--no-stream", *options)
 
 
+def _new_bytes(folder, seen):
+    """On disk, of the files that are not among those *seen*."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for info in (os.lstat(f"{parent}/{name}") for name in (".", *names)):
+            total += info.st_blocks * 512 * (info.st_ino not in seen)
+            seen.add(info.st_ino)
+    return total
+
+
 def _second_night(count, server, folder):
     first = harness.measure(_night(count, server, folder), folder)
     (folder / "nights").mkdir()
@@ -25,6 +35,12 @@ def _second_night(count, server, folder):
     print(
         f"  {totals['reused']:,} rows reused   {second}, {totals['ok'] - totals['reused']:,} asked"
     )
+    seen = set()
+    before, new = (_new_bytes(folder / name, seen) for name in ("nights/0", "out"))
+    share = second.wall_s / first.wall_s
+    print(f"  {share:.2f} of the time (target 0.4), {new / before:.2f} of the disk (target 0.33)")
+    idle = harness.measure([*command, "--resume"], folder)
+    print(f"  idle resume  {idle}, {idle.wall_s / first.wall_s:.2f} of the first (target 0.15)")
     shutil.rmtree(folder / "out")
     return command
 
@@ -49,6 +65,6 @@ def reuse(repeats):
 
 def reuse_million(repeats):
     """Run once, whatever *repeats*: it takes many minutes, and 10 GB of disk."""
-    print("reuse of a million rows (target: 300 MB)")
+    print("reuse of a million rows (target: 150 MB)")
     with harness.Server() as server, harness.scratch() as folder:
         _second_night(1_000_000, server, folder)

@@ -47,7 +47,7 @@ def test_what_may_not_be_an_input_is_a_bad_line(one, run, name, cause):
     run(["a"], out="earlier")
     Path("batchrun.toml").touch()
     Path("door").symlink_to("../outside")
-    for folder, target in (("holds-door", "../../outside"), ("loop", ".")):
+    for folder, target in (("holds-door", "../../outside"), ("loop", Path("loop").absolute())):
         Path(folder).mkdir()
         Path(folder, "link").symlink_to(target)
     with pytest.raises(ValueError, match=f":1: inputs: .*{cause}"):

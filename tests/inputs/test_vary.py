@@ -45,10 +45,11 @@ def test_adding_a_value_or_respelling_the_rest_repeats_nothing(run, server, jobs
     assert column(rows, "status") == ["ok"] * 8
 
 
-def test_a_row_never_passes_to_another_variant(run, server):
-    run(["x"], vary="max_tokens=10", out="out")
-    run(["x"], vary="max_tokens=20", out="out", resume=True)
-    assert [request.body["max_tokens"] for request in server.requests] == [10, 20]
+def test_a_row_passes_to_another_variant_only_if_its_own_is_gone_and_it_fits(run, server):
+    for values in (["max_tokens=10"], ["max_tokens=10", "max_tokens=20"], ["max_tokens=30"]):
+        run(["x"], vary=values, out="out", resume=True)
+    run(["x"], vary="max_tokens=2", out="out", resume=True)
+    assert [request.body["max_tokens"] for request in server.requests] == [10, 20, 2]
 
 
 def test_a_varied_value_replaces_the_lines_own_with_a_warning(server):

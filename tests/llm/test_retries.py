@@ -38,7 +38,7 @@ def test_a_bug_takes_down_only_its_own_job(run, monkeypatch):
 
     monkeypatch.setattr("batchrun.scoring.rules.verdict", fail)
     done = run([{"id": "a", "prompt": "a", "expect": "a"}, "b"])
-    assert column(done.results(), "reason") == ["internal_error", None]
+    assert column(done.results(), "reason") == ["check_error", None]
     assert column(done.results(), "output") == ["echo: a", "echo: b"]
     assert "ZeroDivisionError: planted" in done.trace("a")[-2]["traceback"]
 

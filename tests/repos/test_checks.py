@@ -7,7 +7,14 @@ import pytest
 
 import batchrun
 from batchrun.core.errors import UsageError
-from tests.support.helpers import cli, column, read_lines, rows_of, wait_until, write_jobs
+from tests.support.helpers import (
+    cli,
+    column,
+    rows_of,
+    saved_answers,
+    wait_until,
+    write_jobs,
+)
 from tests.support.repos import COMMIT, commit
 
 FIX = "echo VALUE = 2 > src/calc.py"
@@ -104,7 +111,8 @@ def test_check_always_judges_a_turn_that_met_a_limit(repo, work, server):
     assert verdict(score(check_always=False, **passing)) == (*limited, False, 1)
     assert verdict(work(FIX, max_steps=1, check_always=True, **passing)) == (*limited, True, 1)
     assert verdict(work(FIX, max_steps=1, check_always=False, **passing)) == (*limited, False, 1)
-    assert verdict(work(FIX, max_steps=2, check_always=True, **passing)) == ("ok", None, True, 3)
+    assert verdict(work(FIX, max_steps=2, check_always=True, **passing)) == (*limited, True, 1)
+    assert verdict(work(FIX, max_steps=2, check_always=True, **failing)) == ("ok", None, False, 3)
 
 
 def test_score_uses_the_patch_after_the_branch_has_moved_and_the_cache_is_gone(repo, work):
@@ -184,7 +192,7 @@ def test_a_turn_at_its_limit_is_not_paid_again_if_its_check_is_cut_off(repo, ser
     job |= {"check": "sleep $NAP; grep 2 src/calc.py", "check_always": True}
     command = "run", write_jobs([job]), "-o", "out", "--resume", "--env"
     process = start(*command, "NAP=60")
-    wait_until(lambda: read_lines("out/unscored.jsonl"))
+    wait_until(saved_answers)
     getattr(process, ending)()
     process.wait(60)
     assert column(rows_of(), "status") == ["pending"] * (ending == "terminate")
@@ -237,7 +245,7 @@ def test_a_check_that_is_cut_off_keeps_its_verdict(
     job["check_live"] = turns == 2  # otherwise it is the patch that is checked, and that is kept
     words = "run", write_jobs([job | {"check": f"sleep $NAP; {check}"}]), "-o", "out", "--resume"
     process = start(*words, "--env", "NAP=60")
-    wait_until(lambda: read_lines("out/unscored.jsonl"))
+    wait_until(saved_answers)
     process.kill()
     process.wait(60)
     cli(*words, "--env", "NAP=0")

@@ -13,6 +13,7 @@ from tests.support.helpers import (
     column,
     read_lines,
     rows_of,
+    saved_answers,
     wait_until,
     write_jobs,
 )
@@ -47,13 +48,13 @@ def test_a_second_night_asks_only_for_its_new_rows(server):
     assert (server.requests, cli_json("summary", "runs/d")["saved_tokens"]) == ([], 30)
 
 
-def test_a_run_that_has_nothing_to_give_is_not_read(run):
-    run(prompts(range(200)), out="old")
-    Path("old/results.jsonl").write_text("damaged\n")
-    for number, is_read in ((500, False), (5, True)):
-        said = []
-        assert run(prompts([number]), reuse="old", progress=said.append).summary["ok"] == 1
-        assert any("passes over" in line for line in said) is is_read
+def test_a_damaged_run_is_passed_over_and_the_others_still_give(run):
+    for name in ("a", "b", "c"):
+        run([name], out=f"runs/{name}")
+    Path("runs/b/ledger.sqlite").write_text("damaged" * 999)
+    said = []
+    assert run(["a", "b", "c"], reuse="runs", progress=said.append).summary["reused"] == 2
+    assert sum("passes over" in line for line in said) == 1
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,7 @@ def test_the_answers_that_a_killed_run_had_saved_are_taken(run, server, start):
     server.script = lambda request: STALL if request.body["model"] == "j" else Say("paid")
     rules = "--expect-rubric", "Kind.", "--judge-model", "j", "-c", 4
     killed = start("run", write_jobs(["a", "b"]), "-o", "old", *rules)
-    wait_until(lambda: len(read_lines("old/unscored.jsonl")) == 2)
+    wait_until(lambda: saved_answers("old") == 2)
     killed.kill()
     killed.wait(60)
     server.script = lambda request: Say('{"reason": "", "passed": true}')

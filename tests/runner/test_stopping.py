@@ -157,7 +157,7 @@ def test_a_full_tmpdir_leaves_the_job_pending(server):
 
 
 def test_no_room_for_the_last_rewrite_is_a_stop_that_loses_no_row(server):
-    server.script = lambda request: Say("x" * 100_000)
+    server.script = lambda request: Say("x" * 60_000)
     write_jobs(numbered(8))
     done = on_a_small_disk(
         "batchrun run jobs.jsonl -o disk/out; echo exit $?; cp -r disk/out .; "

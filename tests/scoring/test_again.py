@@ -19,6 +19,7 @@ from tests.support.helpers import (
     numbered,
     read_lines,
     rows_of,
+    saved_answers,
     wait_until,
     write_jobs,
 )
@@ -41,7 +42,7 @@ def test_score_replaces_the_rules_and_fills_them_from_metadata(server):
         (False, 0.5),
         (False, None),
     ]
-    for name in ("output", "status", "fingerprint", "input_tokens", "started_at"):
+    for name in ("output", "status", "request_key", "input_tokens", "started_at"):
         assert column(rows_of(), name) == column(before, name)
     assert (manifest_of()["totals"]["passed"], rows_of()[1]["warnings"]) == (1, [])
     assert "--fail-under" in cli("score", "out", *flags, "--fail-under", 0.9, expect=1).stderr
@@ -167,16 +168,13 @@ def test_an_end_in_the_middle_of_judging_loses_nothing(server, start, judged, as
 
     server.script = script
     process = start(*command)
-    saved = 3 if way == "run" else 0
     wait_until(lambda: asked("judge") == 8 and verdicts() == 5)
-    wait_until(lambda: len(read_lines("out/unscored.jsonl")) >= 5 + saved or way == "score")
     process.send_signal(how)
     process.wait(60)
     server.script = judged
     cli(*command)
     assert (column(rows_of(), "passed"), asked("m"), asked("judge")) == ([False] * 8, 8, 11)
     assert manifest_of()["spent"]["tokens"] == 8 * 135
-    assert not Path("out/unscored.jsonl").exists()
 
 
 def test_a_stop_during_a_check_keeps_the_workspace_for_the_next(server, start):
@@ -184,7 +182,7 @@ def test_a_stop_during_a_check_keeps_the_workspace_for_the_next(server, start):
     flags = "--tools", "bash", "--keep-workspace", "always", "--resume", "--check"
     command = "run", write_jobs(["a"]), "-o", "out", *flags
     process = start(*command, "sleep 60")
-    wait_until(lambda: read_lines("out/unscored.jsonl"))
+    wait_until(saved_answers)
     process.terminate()
     process.wait(60)
     cli(*command, "./run")
@@ -203,7 +201,7 @@ def test_a_check_on_a_workspace_of_the_first_release_says_what_it_may_lack(serve
 def test_a_kill_during_a_check_keeps_the_answer(server, start):
     command = "run", write_jobs(["a"]), "-o", "out", "--resume", "--check"
     process = start(*command, "sleep 60")
-    wait_until(lambda: read_lines("out/unscored.jsonl"))
+    wait_until(saved_answers)
     process.kill()
     process.wait()
     cli("merge", "out", "-o", "merged")

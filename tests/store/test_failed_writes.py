@@ -19,7 +19,7 @@ real = os.{call}
 def failing(*arguments):
     name = "out/{name}"
     is_meant = os.path.exists(name) and os.path.samestat(os.stat(name), os.stat(arguments[0]))
-    if is_meant and "j2" in open("out/results.jsonl").read():
+    if is_meant and os.path.exists("out/traces") and "j2" in open("out/results.jsonl").read():
         raise OSError({code}, os.strerror({code}))
     return real(*arguments)
 os.{call} = failing
@@ -55,24 +55,14 @@ def test_a_failed_sync_in_mid_run_stops_it(server):
 
 
 @pytest.mark.parametrize("at", ["j2", "j4"])
-@pytest.mark.parametrize(
-    ("meddle", "lost"),
-    [(lambda path: os.truncate(path, 9), True), (os.unlink, False)],
-    ids=["cut", "deleted"],
-)
-def test_results_that_are_cut_or_deleted_while_live_stop_the_run(server, meddle, lost, at):
+@pytest.mark.parametrize("meddle", [lambda p: os.truncate(p, 9), os.unlink], ids=["cut", "deleted"])
+def test_results_that_are_cut_or_deleted_while_live_are_written_again(server, meddle, at):
     def script(request):
-        if request.prompt == at and request.tries == 1:
+        if request.prompt == at:
             meddle("out/results.jsonl")
         return Say(request.prompt)
 
     server.script = script
     write_jobs(numbered(5))
-    assert "by something else during the run" in cli(*RUN, expect=3).stderr
-    assert manifest_of()["state"] == "stopped"
-    saved = {row["id"] for row in rows_of() if row["status"] == "ok"}
-    assert (at in saved, "j0" in saved) == (True, not lost)
-    server.requests.clear()
-    cli(*RUN, "--resume")
-    assert column(rows_of(), "output") == numbered(5)
-    assert not saved & set(server.prompts)
+    cli(*RUN)
+    assert column(rows_of(), "output") == server.prompts == numbered(5)

@@ -26,7 +26,7 @@ COLUMNS = """id index run_id source_id sample status reason error output data pa
 tool_calls attempts retries input_tokens output_tokens cached_tokens cost_usd started_at duration_s
 trace artifacts warnings fingerprint metadata
 score scores variant request_key score_key
-reused_from saved_input_tokens saved_output_tokens saved_usd"""
+reused_from saved_input_tokens saved_output_tokens saved_usd address"""
 
 
 def test_a_run_leaves_rows_in_order_traces_and_a_manifest(server):
@@ -42,7 +42,7 @@ def test_a_run_leaves_rows_in_order_traces_and_a_manifest(server):
     kinds = column(read_lines(folder / "traces/a.jsonl"), "kind")
     assert kinds == ["job", "request", "response", "tool", "request", "response", "end"]
     manifest = manifest_of(folder)
-    assert (manifest["format"], manifest["state"], manifest["totals"]["ok"]) == (1, "finished", 2)
+    assert (manifest["format"], manifest["state"], manifest["totals"]["ok"]) == (2, "finished", 2)
 
 
 @pytest.mark.parametrize(("shared", "modes"), [(False, {0o700, 0o600}), (True, {0o755, 0o644})])
@@ -115,6 +115,6 @@ def test_a_later_format_and_a_damaged_row_are_named(run):
     run(["a", "b"], out="out")
     Path("out/results.jsonl").write_text("{oops\n")
     assert "results.jsonl:1: this line is damaged" in cli("summary", "out", expect=2).stderr
-    Path("out/run.json").write_text('{"format": 2}')
+    Path("out/run.json").write_text('{"format": 3}')
     assert "Upgrade" in cli("summary", "out", expect=2).stderr
     assert "not a run folder" in cli("summary", "absent", expect=2).stderr

@@ -13,7 +13,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from batchrun.core.errors import UsageError
-from batchrun.store.merge import merge
+from batchrun.runner.merge import merge
 from batchrun.store.reader import StoredRun
 from tests.support.helpers import column, manifest_of, read_lines, rows_of
 from tests.support.wire import Say
@@ -109,7 +109,7 @@ class History:
         self.ask("shard", shard=shard)
         before = {row["output"] for row in rows_of() + rows_of("shard")} - {None}
         try:
-            totals = merge([StoredRun("out"), StoredRun("shard")], Path("merged").absolute())
+            totals = merge([StoredRun("out"), StoredRun("shard")], Path("merged").absolute(), {})
         except UsageError:
             # Only rows of an earlier file or flag are a reason to refuse.
             assert not {row["fingerprint"] for row in rows_of()} <= self.fingerprints()

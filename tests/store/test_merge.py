@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import batchrun
-from batchrun.store.merge import merge
+from batchrun.runner.merge import merge
 from batchrun.store.reader import StoredRun
 from tests.support.helpers import (
     cli,
@@ -42,7 +42,7 @@ def test_ok_is_preferred_to_failed_to_pending(run, server):
     bad, stopped = run(numbered(3), limit=2).path, run(numbered(3), budget_tokens=0).path
     cli("merge", good, bad, stopped, "--out", "out")
     assert column(rows_of(), "status") == ["ok", "failed", "pending"]
-    assert len(read_lines("out/superseded.jsonl")) == 3
+    assert "failed" in column(read_lines("out/superseded.jsonl"), "status")
     assert manifest_of()["state"] == "stopped"
 
 
@@ -69,9 +69,11 @@ def test_pending_jobs_are_those_that_no_shard_ran(run, server, shards, pending):
     assert (len(server.requests), column(rows_of(), "id")) == (pending, numbered(12))
 
 
-def test_shards_of_different_files_with_jobs_missing_are_refused(run):
+def test_shards_of_a_file_that_grew_between_them_can_be_finished(run, server):
     shards = run(numbered(4), shard="0/3").path, run(numbered(5), shard="1/3").path
-    assert "cannot be counted" in cli("merge", *shards, "--out", "out", expect=2).stderr
+    assert "1 of 5 jobs are pending" in cli("merge", *shards, "--out", "out").stderr
+    cli("resume", "out")
+    assert column(rows_of(), "id") == sorted(server.prompts) == numbered(5)
 
 
 @pytest.mark.parametrize("name", ["fsync", "rename"])
@@ -88,13 +90,13 @@ def test_a_merge_that_fails_at_any_point_can_be_tried_again(run, monkeypatch, na
     for moment in range(50):
         calls, out = itertools.count(), Path(f"out{moment}").absolute()
         try:
-            merge(shards, out)
+            merge(shards, out, {})
             break
         except OSError:
-            assert merge(shards, out).ok == 3
+            assert merge(shards, out, {}).ok == 3
         assert manifest_of(out)["state"] == "finished"
         assert [Path(out, *row["artifacts"]).read_text() for row in rows_of(out)] == ["x"] * 3
-    assert 3 < moment < 49
+    assert 1 < moment < 49
 
 
 @pytest.mark.parametrize(

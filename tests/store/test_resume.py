@@ -119,12 +119,26 @@ def test_without_out_a_resume_on_half_the_file_does_not_end_the_run(run, server)
     assert sorted(server.prompts) == numbered(9)
 
 
-def test_unfinished_last_lines_are_trimmed(resume):
+def test_rows_that_were_cut_or_lost_their_ledger_are_not_asked_again(resume):
     resume(["a", "b"])
-    for path in map(Path, ("out/results.jsonl", "out/traces/b.jsonl")):
-        path.write_bytes(path.read_bytes()[:-20])
-    assert resume(["a", "b"]) == ["b"]
-    assert column(read_lines("out/traces/b.jsonl"), "kind").count("job") == 2
+    before = rows_of()
+    Path("out/results.jsonl").write_bytes(Path("out/results.jsonl").read_bytes()[:-20])
+    assert (resume(["a", "b"]), rows_of()) == ([], before)
+    Path("out/ledger.sqlite").unlink()
+    assert (resume(["a", "b"]), rows_of()) == ([], before)
+
+
+def test_a_job_that_was_cut_off_goes_on_in_its_trace_and_bears_its_cost(resume, server):
+    server.script = steps(call("list_files"), Say("done"))
+    resume(["a"], budget_tokens=1)
+    trace = Path("out/traces/a.jsonl")
+    trace.write_bytes(trace.read_bytes()[:-20])
+    resume(["a"], budget_tokens=999)
+    assert column(read_lines(trace), "kind").count("job") == 2
+    assert (
+        rows_of()[0]["input_tokens"] + rows_of()[0]["output_tokens"]
+        == manifest_of()["spent"]["tokens"]
+    )
 
 
 JOBS = st.lists(
@@ -138,24 +152,20 @@ JOBS = st.lists(
 @given(st.lists(JOBS, min_size=2, max_size=4))
 def test_after_any_edits_no_work_is_repeated_and_each_trace_is_its_jobs(resume, server, files):
     shutil.rmtree("out", ignore_errors=True)
-    before, paid = [], Counter()
+    paid = Counter()
     for written in files:
         named = {name: prompt for name, prompt in written if name}
         nameless = [prompt for name, prompt in written if not name]
         resume(
             [{"prompt": p} for p in nameless] + [{"id": n, "prompt": p} for n, p in named.items()]
         )
-        # A job with an id takes only a row of that id. One without takes any that is spare.
-        edited = Counter(pair[1] for pair in named.items() if pair not in before)
-        spare = paid - Counter(pair[1] for pair in named.items() if pair in before)
-        assert Counter(server.prompts) == edited + (Counter(nameless) - spare)
+        assert Counter(server.prompts) == Counter([*nameless, *named.values()]) - paid
 
         paid.update(server.prompts)
         jobs = [*((None, prompt) for prompt in nameless), *named.items()]
         assert column(rows_of(), "id") == [name or str(n) for n, (name, _) in enumerate(jobs, 1)]
         assert column(rows_of(), "output") == [f"echo: {prompt}" for _, prompt in jobs]
         rows = rows_of() + read_lines("out/superseded.jsonl")
-        before = [(row["id"], row["output"].removeprefix("echo: ")) for row in rows]
         assert all(answers_in(row) == [row["output"]] for row in rows)
         assert len(set(column(rows, "trace"))) == len(rows) == paid.total()
 

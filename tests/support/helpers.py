@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import secrets
+import sqlite3
 import subprocess
 import sys
 import termios
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from batchrun.store.ledger import snapshot
 from tests.support import warm
 
 ROOT = Path(__file__).parents[2]
@@ -46,6 +48,24 @@ def rows_of(folder="out"):
 
 def manifest_of(folder="out"):
     return json.loads(Path(folder, "run.json").read_text())
+
+
+def in_ledger(query, folder="out"):
+    """One value from a run's ledger, also while the run is live. None if it has none yet."""
+    with (
+        contextlib.suppress(sqlite3.Error, OSError),
+        snapshot(Path(folder, "ledger.sqlite")) as uri,
+        contextlib.closing(sqlite3.connect(uri, uri=True)) as db,
+    ):
+        return db.execute(query).fetchone()[0]
+
+
+def saved_answers(folder="out"):
+    return in_ledger("SELECT count(*) FROM answers WHERE outcome", folder) or 0
+
+
+def has_batch_work(folder="out"):
+    return in_ledger("SELECT EXISTS (SELECT 1 FROM requests UNION SELECT 1 FROM batches)", folder)
 
 
 def column(rows, name):

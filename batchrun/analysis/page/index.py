@@ -61,7 +61,7 @@ class Index:
         if (score := score_of(row)) is not None:
             self._scored[run] += 1
             # Among its samples, or from run to run while the job stayed the same.
-            for alike in ((job, group), (job, row.variant, row.fingerprint, row.score_key)):
+            for alike in ((job, group), (job, row.variant, row.fingerprint)):
                 if self._verdicts.setdefault(hash(alike), row.passed) != row.passed:
                     self._flaky.add(job)
         if row.reused_from or row.warnings or row.artifacts:

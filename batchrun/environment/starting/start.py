@@ -178,7 +178,7 @@ class Start:
             self._wanted.inputs_digest,
             self._wanted.setup_command,
         )
-        return _key(*start, keeps_path, self._states.surroundings, self._wanted.image_digest)
+        return _key(*start, keeps_path, self._states.visible, self._wanted.image_digest)
 
     async def _build_setup(self, key: str, folder: str) -> Record:
         disk = self.host.disk

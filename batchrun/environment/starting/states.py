@@ -13,7 +13,7 @@ import anyio.to_thread
 
 from batchrun.core.slots import Slot, location, prepare
 from batchrun.core.stopping import cannot_write, is_disk_full
-from batchrun.environment.host import Host
+from batchrun.environment.host import Host, venv_digest
 from batchrun.environment.starting import cache
 from batchrun.environment.starting.cache import Record
 from batchrun.environment.starting.images import Images
@@ -41,14 +41,15 @@ class States:
         environ: Mapping[str, str],
     ) -> None:
         self.host = host
+        self.venv_digest = venv_digest(settings.venv) if settings.venv else ""
         # All that a set-up can see, other than its workspace and the system.
-        self.surroundings = [
+        self.visible = [
             os.uname().machine,
             dict(variables),
             settings.allow_network,
             sorted(settings.allow_host),
             sorted(map(os.path.realpath, settings.allow_read)),
-            settings.venv and os.path.realpath(settings.venv),
+            settings.venv and os.path.realpath(settings.venv) + self.venv_digest,
             settings.sandbox == "none",
         ]
         self.failures: dict[tuple[str, float], str] = {}  # by a set-up's key and timeout

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from batchrun.llm.batches.calls import Calls, segment
-from batchrun.llm.batches.vendor import NOT_RUN, Answer, Batch, State, Upload
+from batchrun.llm.batches.vendor import NOT_RUN, Batch, BatchReply, State, Upload
 
 _PATH = "/v1/messages/batches"
 # A result has only the type of its error.
@@ -100,19 +100,19 @@ class Anthropic:
             results=[given.removeprefix(root) if is_here else f"{path}/results"],
         )
 
-    async def answers(self, state: State) -> AsyncGenerator[Answer]:
+    async def answers(self, state: State) -> AsyncGenerator[BatchReply]:
         async with contextlib.aclosing(self._calls.lines(state.results[0])) as lines:
             async for said in lines:
                 line = self._calls.read(said, _Line)
                 match line.result:
                     case _Result("succeeded", message):
-                        yield Answer(line.custom_id, 200, message)
+                        yield BatchReply(line.custom_id, 200, message)
                     case _Result("errored", _, {"error": error} | error):
                         kind = str(error.get("type")) if isinstance(error, dict) else ""
                         body = {"type": "error", "error": error}
-                        yield Answer(line.custom_id, _STATUSES.get(kind, 500), body)
+                        yield BatchReply(line.custom_id, _STATUSES.get(kind, 500), body)
                     case _:
-                        yield Answer(line.custom_id, NOT_RUN, None)
+                        yield BatchReply(line.custom_id, NOT_RUN, None)
 
     async def cancel(self, batch_id: str) -> None:
         await self._calls.ask("POST", f"{_PATH}/{segment(batch_id)}/cancel", object)

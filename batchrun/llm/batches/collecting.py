@@ -11,8 +11,8 @@ from batchrun.core.job import Query
 from batchrun.core.messages import BYTES_PER_TOKEN, Conversation, Usage
 from batchrun.core.result import Spent, StopReason
 from batchrun.llm import failures
-from batchrun.llm.batches.ledger import Ledger
-from batchrun.llm.batches.vendor import NOT_RUN, Answer, Batch, State, Vendor
+from batchrun.llm.batches.queue import Queue
+from batchrun.llm.batches.vendor import NOT_RUN, Batch, BatchReply, State, Vendor
 from batchrun.llm.complaint import Complaint
 from batchrun.llm.endpoints import Endpoint
 from batchrun.llm.prices import Price
@@ -27,10 +27,10 @@ class Collector:
     """For one batch. `trouble` is why the run should submit nothing more, if it should not."""
 
     def __init__(
-        self, batch: Batch, ledger: Ledger, endpoint: Endpoint, price: Price | None, spent: Spent
+        self, batch: Batch, queue: Queue, endpoint: Endpoint, price: Price | None, spent: Spent
     ) -> None:
         self.trouble: RunStopped | None = None
-        self._batch, self._ledger, self._endpoint = batch, ledger, endpoint
+        self._batch, self._queue, self._endpoint = batch, queue, endpoint
         self._price, self._spent = price, spent
         # A reply is paid for even if its job has gone from the file.
         self._request = Request(Query(), Conversation(None, [], []), "", endpoint, False)
@@ -38,21 +38,21 @@ class Collector:
 
     async def collect(self, vendor: Vendor, state: State) -> None:
         """After a TransientModelError nothing has changed, and this may be called again."""
-        batch, ledger, spent = self._batch, self._ledger, replace(self._spent)
-        with ledger.change():
+        batch, queue, spent = self._batch, self._queue, replace(self._spent)
+        with queue.change():
             files = []
             if state.rejections is not None:
                 self._take_rejections(state.rejections)
             elif await self._take_answers(vendor, state, spent):
                 files = state.files
-            ledger.note_spent(spent)
-            ledger.put(replace(batch, leftovers=files))
+            queue.note_spent(spent)
+            queue.put(replace(batch, leftovers=files))
         batch.leftovers = files
-        ledger.catch_up(self._spent)
+        queue.catch_up(self._spent)
 
     async def _take_answers(self, vendor: Vendor, state: State, spent: Spent) -> bool:
         """Returns whether as many came as the vendor has counted."""
-        batch, ledger = self._batch, self._ledger
+        batch, queue = self._batch, self._queue
         came = served = 0
         shared: RunStopped | None = None
         async with contextlib.aclosing(vendor.answers(state)) as answers:
@@ -62,7 +62,7 @@ class Collector:
                 is_served = answer.status == 200 and not _holds_error(answer)
                 text = json.dumps(answer.body)
                 body = (text if is_served else self._endpoint.redact(text)).encode()
-                if (guess := ledger.answer(batch, line, answer.status, body)) is None:
+                if (guess := queue.answer(batch, line, answer.status, body)) is None:
                     continue
                 came += 1
                 served += is_served
@@ -77,12 +77,12 @@ class Collector:
             raise TransientModelError(f"{came:,} of {state.succeeded:,} results arrived.")
         if shared and not served:  # such as an unknown model, which is no job's fault
             self.trouble = shared
-            ledger.unanswer(batch)
+            queue.unanswer(batch)
         if not (batch.is_cancelled or self.trouble):
-            ledger.expire_open(batch)
+            queue.expire_open(batch)
         return came >= state.succeeded
 
-    def _pay(self, answer: Answer, by_size: Usage, is_served: bool, spent: Spent) -> None:
+    def _pay(self, answer: BatchReply, by_size: Usage, is_served: bool, spent: Spent) -> None:
         reader = PROTOCOLS[self._batch.protocol].reader(self._request)
         reader.salvage_usage(answer.body)
         usage = reader.usage
@@ -96,7 +96,7 @@ class Collector:
 
     def _take_rejections(self, errors: list[object]) -> None:
         """The batch did not run. A request that is named fails, and the others go again."""
-        batch, ledger = self._batch, self._ledger
+        batch, queue = self._batch, self._queue
         for error in errors or [None]:
             body = {"error": error or "no reason"}
             complaint = Complaint(body)
@@ -108,23 +108,21 @@ class Collector:
                 case (RunStopped() as cause, _) | (Refused(if_shared=RunStopped() as cause), _):
                     self.trouble = cause
                 case _, {"line": int(line)} if 1 <= line <= batch.requests:
-                    ledger.answer(
-                        batch, line, 400, self._endpoint.redact(json.dumps(body)).encode()
-                    )
+                    queue.answer(batch, line, 400, self._endpoint.redact(json.dumps(body)).encode())
                 case _:
                     fix = "Correct that, or run without --batch."
                     self.trouble = RunStopped(StopReason.UNSUPPORTED, f"{rejected} {fix}")
         if self.trouble:
-            ledger.unanswer(batch)
+            queue.unanswer(batch)
         return None
 
     def _shorten_queue(self, rejected: str) -> None:
         """An account may have only so many tokens waiting, and is not told how many."""
-        batch, ledger = self._batch, self._ledger
-        others = sum(b.requests for b in ledger.batches if b is not batch and b.leftovers is None)
-        ledger.note(MOST_OPEN, max(1, others + batch.requests // 2))
+        batch, queue = self._batch, self._queue
+        others = sum(b.requests for b in queue.batches if b is not batch and b.leftovers is None)
+        queue.note(MOST_OPEN, max(1, others + batch.requests // 2))
         if batch.requests == 1 and not others:
-            ledger.note(MOST_OPEN, 0)  # the queue is full of someone else's work
+            queue.note(MOST_OPEN, 0)  # the queue is full of someone else's work
             fix = "Wait for the account's other batches to end."
             self.trouble = RunStopped(StopReason.RATE_LIMITED, f"{rejected} {fix}")
 
@@ -132,5 +130,5 @@ class Collector:
         return failures.classify(status, body, {}, self._endpoint)
 
 
-def _holds_error(answer: Answer) -> bool:
+def _holds_error(answer: BatchReply) -> bool:
     return not isinstance(answer.body, dict) or bool(answer.body.get("error"))

@@ -23,8 +23,8 @@ from batchrun.llm.batches.anthropic import Anthropic
 from batchrun.llm.batches.calls import Calls, Declined
 from batchrun.llm.batches.collecting import MOST_OPEN, Collector
 from batchrun.llm.batches.costs import Allowance, batch_price
-from batchrun.llm.batches.ledger import Ledger
 from batchrun.llm.batches.openai import OpenAI
+from batchrun.llm.batches.queue import Queue
 from batchrun.llm.batches.vendor import Batch, State, Upload, Vendor
 from batchrun.llm.endpoints import Endpoint
 from batchrun.llm.metering import Budget
@@ -49,11 +49,11 @@ class _Route(NamedTuple):
 
 class Desk:
     def __init__(
-        self, ledger: Ledger, servers: Servers, config: Config, budget: Budget, say: Say, warn: Say
+        self, queue: Queue, servers: Servers, config: Config, budget: Budget, say: Say, warn: Say
     ) -> None:
         self.trouble: RunStopped | None = None  # why nothing more is submitted
         self.states: dict[str, State] = {}  # by the batch's name
-        self._ledger, self._servers, self._config = ledger, servers, config
+        self._queue, self._servers, self._config = queue, servers, config
         self._budget, self._say, self._warn = budget, say, warn
         self._routes: dict[str, _Route] = {}
         self._losses = 0
@@ -69,23 +69,23 @@ class Desk:
 
     async def submit(self, in_flight: int) -> None:
         """Send as much of the spool as the budget and the account's queue allow."""
-        ledger, allowance = self._ledger, Allowance(self._budget, in_flight)
-        for earlier in ledger.batches if allowance.is_limited else ():
+        queue, allowance = self._queue, Allowance(self._budget, in_flight)
+        for earlier in queue.batches if allowance.is_limited else ():
             price = self._price(earlier)
-            for guess, cap in ledger.open_sizes(earlier):
+            for guess, cap in queue.open_sizes(earlier):
                 allowance.hold(guess, cap, price)
-        for model, protocol in ledger.spooled_kinds():
+        for model, protocol in queue.spooled_kinds():
             while not self.trouble and (batch := self._cut(model, protocol, allowance)):
                 self._budget.stop.check()
                 await _unbroken(partial(self._send, batch), self._budget.stop)
                 if not batch.id:
                     return
-        if allowance.is_short and not ledger.batches:
-            self.trouble = self.trouble or allowance.exhausted(ledger.count_spooled())
+        if allowance.is_short and not queue.batches:
+            self.trouble = self.trouble or allowance.exhausted(queue.count_spooled())
         elif allowance.is_short and not self._has_told_of_budget:
             self._has_told_of_budget = True
             self._warn(
-                f"{ledger.count_spooled():,} request(s) wait for a later batch, since the budget "
+                f"{queue.count_spooled():,} request(s) wait for a later batch, since the budget "
                 "would not cover all if each met its cap. Lower --max-tokens, or raise the budget."
             )
 
@@ -101,9 +101,9 @@ class Desk:
         )
         vendor, price = self._route(batch).vendor, self._price(batch)
         room = vendor.most_requests
-        if most_open := self._ledger.fact(MOST_OPEN):
-            room = min(room, most_open - sum(each.requests for each in self._ledger.batches))
-        for request in islice(self._ledger.spooled(model, protocol), max(room, 0)):
+        if most_open := self._queue.fact(MOST_OPEN):
+            room = min(room, most_open - sum(each.requests for each in self._queue.batches))
+        for request in islice(self._queue.spooled(model, protocol), max(room, 0)):
             size = batch.size_bytes + len(vendor.entry(batch, batch.requests + 1, request.body))
             if size > vendor.most_bytes or not allowance.admits(request.guess, request.cap, price):
                 break
@@ -111,22 +111,22 @@ class Desk:
         return batch if batch.requests else None
 
     async def _send(self, batch: Batch) -> None:
-        ledger, (calls, vendor) = self._ledger, self._route(batch)
+        queue, (calls, vendor) = self._queue, self._route(batch)
 
         def entries() -> Iterator[bytes]:
-            requests = islice(ledger.spooled(batch.model, batch.protocol), batch.requests)
+            requests = islice(queue.spooled(batch.model, batch.protocol), batch.requests)
             return (vendor.entry(batch, n, each.body) for n, each in enumerate(requests, 1))
 
         def before_end() -> None:
             batch.sent_at = time.time()
-            ledger.save(batch)
+            queue.save(batch)
 
-        ledger.intend(batch)
+        queue.intend(batch)
         self._say(f"Submitting {batch.requests:,} request(s) to {batch.address}.")
         upload = Upload(entries, batch.size_bytes, before_end)
         try:
             batch.handle, batch.sent_at = await vendor.prepare(batch, upload), None
-            ledger.save(batch)
+            queue.save(batch)
             batch.id, self._losses = await vendor.create(batch, upload), 0
         except TransientModelError as exc:
             self._say(f"Looking for the submission, since it is in doubt. {exc}")
@@ -137,10 +137,10 @@ class Desk:
                 self.trouble = calls.give_up(exc)
         except (Declined, RunStopped) as exc:  # so nothing was made
             batch.sent_at, self.trouble = None, _refusal(exc, batch)
-        ledger.save(batch)
-        ledger.unspool(batch)
+        queue.save(batch)
+        queue.unspool(batch)
 
-    async def follow(self, batch: Batch, cancels: bool) -> Iterator[int] | None:
+    async def follow(self, batch: Batch, cancels: bool) -> list[int] | None:
         """Take *batch* as far as it can go now. If that is its end, returns its jobs' positions."""
         try:
             if batch.leftovers is None:
@@ -152,14 +152,14 @@ class Desk:
             if not (cancels and exc.is_missing):
                 raise _lost_track(exc, batch) from exc
             self._warn(f"{describe(batch)} is given up, since the server does not know it.")
-        return self._ledger.waiting(batch)
+        return self._queue.waiting(batch)
 
     async def close(self, batch: Batch) -> None:
         try:
             await self._route(batch).vendor.tidy(batch)
         except Declined as exc:
             self._warn(f"The files of {describe(batch)} were not deleted. {exc} Delete them there.")
-        self._ledger.forget(batch)
+        self._queue.forget(batch)
 
     async def _look_for(self, batch: Batch) -> bool:
         """Returns whether it is now known if the batch exists. If so, it has its id."""
@@ -181,12 +181,12 @@ class Desk:
                 batch.id = suspect
         if batch.id or is_settled:
             batch.suspects = left
-            self._ledger.save(batch)
+            self._queue.save(batch)
         return bool(batch.id) or (is_settled and not left)
 
     async def _is_ours(self, batch: Batch, suspect: str) -> bool | None:
         """None while only its results could tell."""
-        if any(each.id == suspect for each in self._ledger.batches):
+        if any(each.id == suspect for each in self._queue.batches):
             return False
         calls, vendor = self._route(batch)
 
@@ -217,10 +217,10 @@ class Desk:
                 if not (state := await vendor.state(batch_id)).has_ended:
                     raise
             batch.is_cancelled = True
-            self._ledger.save(batch)
+            self._queue.save(batch)
         if state.has_ended:
             spent = self._budget.spent
-            collector = Collector(batch, self._ledger, calls.endpoint, self._price(batch), spent)
+            collector = Collector(batch, self._queue, calls.endpoint, self._price(batch), spent)
             await calls.persist(partial(collector.collect, vendor, state), TransientModelError)
             self.trouble = self.trouble or collector.trouble
         return state.has_ended
@@ -246,7 +246,7 @@ def endpoint_of(batch: Batch, servers: Servers) -> Endpoint:
     raise UsageError(
         f"This run has submitted {describe(batch)} for {batch.model} to {batch.address}, which no "
         f"selected job uses now. Resume with that model and address, or delete {LEDGER} from the "
-        "run folder to give up all that was submitted."
+        "run folder to give up all that was submitted. The rows stay."
     )
 
 

@@ -8,7 +8,7 @@ import msgspec
 
 from batchrun.core import jsontext
 from batchrun.llm.batches.calls import Calls, Declined, segment
-from batchrun.llm.batches.vendor import NOT_RUN, Answer, Batch, State, Upload
+from batchrun.llm.batches.vendor import NOT_RUN, Batch, BatchReply, State, Upload
 from batchrun.llm.protocols.registry import PROTOCOLS
 
 _ENDED = ("completed", "failed", "expired", "cancelled")
@@ -112,7 +112,7 @@ class OpenAI:
             rejections=(errors.data or []) if said.status == "failed" and not files else None,
         )
 
-    async def answers(self, state: State) -> AsyncGenerator[Answer]:
+    async def answers(self, state: State) -> AsyncGenerator[BatchReply]:
         for path in state.results:
             async with contextlib.aclosing(self._calls.lines(path)) as lines:
                 async for said in lines:
@@ -149,14 +149,14 @@ class OpenAI:
             query["after"] = page.data[-1].id
 
 
-def _answer(line: _Line) -> Answer:
+def _answer(line: _Line) -> BatchReply:
     if line.response:
         body = line.response.body or {"error": line.error}
-        return Answer(line.custom_id, line.response.status_code, body)
+        return BatchReply(line.custom_id, line.response.status_code, body)
     match line.error:
         case {"code": "batch_expired" | "batch_cancelled"} | None:
-            return Answer(line.custom_id, NOT_RUN, None)
-    return Answer(line.custom_id, 200, {"error": line.error})  # as an error within a stream is
+            return BatchReply(line.custom_id, NOT_RUN, None)
+    return BatchReply(line.custom_id, 200, {"error": line.error})  # as an error within a stream is
 
 
 def _route(batch: Batch) -> str:

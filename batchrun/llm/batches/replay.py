@@ -20,7 +20,7 @@ from batchrun.core.threads import run_abandonable
 from batchrun.llm import failures
 from batchrun.llm.bargaining import Agreed, Bargain
 from batchrun.llm.batches.costs import batch_price
-from batchrun.llm.batches.ledger import Collected, Ledger, Spooled
+from batchrun.llm.batches.queue import Collected, Spooled
 from batchrun.llm.batches.vendor import NOT_RUN
 from batchrun.llm.blame import Case
 from batchrun.llm.exchange import Exchange
@@ -42,15 +42,13 @@ class Replay(JobModel):
         record: Recorder,
         has_failed_before: bool,
         *,
-        ledger: Ledger,
+        spool: Callable[[Spooled], None],
         replies: list[Collected],
         most_bytes: int | None,
-        on_deferring: Callable[[], None],
     ) -> None:
         """With no *most_bytes* for a request to spool, what the ledger lacks is asked live."""
         super().__init__(job, servers, budget, record, has_failed_before)
-        self._ledger, self._replies, self._most_bytes = ledger, replies, most_bytes
-        self._on_deferring = on_deferring
+        self._spool, self._replies, self._most_bytes = spool, replies, most_bytes
         # What other jobs have conceded since would change the path that this one took.
         self._bargain = Bargain(Agreed(), record)
         self._stored = _Stored()
@@ -99,11 +97,8 @@ class Replay(JobModel):
         if len(body) > self._most_bytes:
             message = f"A request of {len(body):,} bytes does not fit in a batch. Shorten the job."
             raise JobFailed(Reason.BAD_REQUEST, message)
-        job, guess = self._job, exchange.ticket.guess
-        self._ledger.spool(
-            Spooled(job.index, job.query.model, exchange.protocol, step, cap, guess, body)
-        )
-        self._on_deferring()
+        guess = exchange.ticket.guess
+        self._spool(Spooled(self._query.model, exchange.protocol, step, cap, guess, body))
         # This ends the attempt as any failure does, also on a cluster. Its row is not written.
         raise JobFailed(Reason.BAD_REQUEST, "The request waits for its batch.")
 

@@ -48,7 +48,7 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     rejections: list[Any] | None = None  # why the batch as a whole was not taken
 
 
-class Answer(msgspec.Struct, frozen=True, gc=False):
+class BatchReply(msgspec.Struct, frozen=True, gc=False):
     """What a live request would have got."""
 
     custom_id: str
@@ -92,7 +92,7 @@ class Vendor(Protocol):
 
     async def state(self, batch_id: str) -> State: ...
 
-    def answers(self, state: State) -> AsyncGenerator[Answer]: ...
+    def answers(self, state: State) -> AsyncGenerator[BatchReply]: ...
 
     async def cancel(self, batch_id: str) -> None: ...
 

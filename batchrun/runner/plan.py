@@ -1,0 +1,177 @@
+"""Deciding what each job needs, given the answer that the lookup found for it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from enum import IntEnum
+from typing import TypeVar
+
+from batchrun.core.job import Job
+from batchrun.core.result import Reason
+from batchrun.inputs.reader import JobFile
+from batchrun.runner.provenance import Provenance
+from batchrun.runner.recheck import can_score, can_score_for_free, is_scorable
+from batchrun.settings.declarations import Settings
+from batchrun.store.ledger import Ledger
+from batchrun.store.lookup import Action, Lookup
+from batchrun.store.reader import StoredRun
+from batchrun.store.records import LIMIT_BEHIND, Answer, Record
+
+T = TypeVar("T")
+
+MAX_EDITS_SHOWN = 200
+_TRANSIENT = (Reason.TIMEOUT, Reason.SERVER_ERROR, Reason.INTERNAL_ERROR, Reason.SETUP_ERROR)
+
+
+class Why(IntEnum):
+    """Why a job runs."""
+
+    NOT = 0
+    NEW = 1
+    EDITED = 2
+    PENDING = 3
+    FAILED = 4
+    LIMIT_RAISED = 5
+    RERUN = 6
+    SCORING = 7  # it has its answer, and only the rules are applied
+    REUSED = 8  # another run has its answer
+
+
+ASKING = range(Why.NEW, Why.SCORING)
+
+
+class Plan:
+    """A few bytes for each job, by its position. Making and comparing one block."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        jobs: JobFile,
+        settings: Settings,
+        provenance: Provenance,
+        check: Callable[[], None],
+    ) -> None:
+        """*check* is called often, and raises to break off."""
+        self.jobs, self.settings, self.provenance, self.check = jobs, settings, provenance, check
+        self.lookup = Lookup(ledger, jobs)
+        self.why = bytearray(jobs.selected)  # with no earlier run, every selected job is new
+        self.actions = bytearray(jobs.count)
+        self.is_submitted = bytearray(jobs.count)  # a batch has its request, or its reply
+        self.keeps_scores = False  # those that `score` made
+        # For the user:
+        self.again = Counter[Why]()  # finished jobs that run again
+        self.edits: list[tuple[Job, str]] = []  # the first of them, with the old trace
+        self.gone = self.restored = 0
+        self.moved: dict[str, str] = {}  # the old address of each model that has a new one
+
+    def counts(self) -> Counter[Why]:
+        return Counter({why: self.why.count(why) for why in Why if why and why in self.why})
+
+    def having(self, *whys: int) -> bytearray:
+        """Which jobs run for one of these reasons."""
+        return self.why.translate(bytes(why in whys for why in range(256)))
+
+    def checked(self, items: Iterable[T]) -> Iterator[T]:
+        for number, item in enumerate(items):
+            if not number % 256:
+                self.check()
+            yield item
+
+    def compare(self, run: StoredRun, gives_rules: bool) -> None:
+        """Pair the jobs with what their own run has."""
+        lookup = self.lookup
+        lookup.pair_own()
+        self.gone = lookup.count_gone()
+        if run.manifest.scored_with and not gives_rules:
+            self.keeps_scores = not lookup.has_edited_rules()
+        for position, record, is_superseded, is_submitted in lookup.own_pairs(self.keeps_scores):
+            if is_superseded and not has_its_artifacts(record, run):
+                action = Action.REPLACE
+            elif self.why[position]:
+                action = self._decide(self.jobs.at(position), record, run, is_submitted)
+            else:
+                action = Action.KEEP_AS_IS if record.answer or is_submitted else Action.SUPERSEDE
+            self.actions[position] = action
+            self.restored += is_superseded and action >= Action.KEEP and record.answer is not None
+
+    def reuse(self, position: int) -> None:
+        if self.again:
+            self.again -= Counter([Why(self.why[position])])
+        self.why[position] = Why.REUSED
+        if self.actions[position] == Action.KEEP:  # a turn that was cut off
+            self.actions[position] = Action.REPLACE
+
+    def why_score(self, job: Job, record: Record, run: StoredRun) -> Why:
+        """What it takes for an answer that stands to have its score under the job's rules."""
+        score, provenance = record.score, self.provenance
+        if not (record.answer and is_scorable(job, record.answer)):
+            return Why.NOT
+        if score is None or provenance.is_void(job, score):
+            if can_score(run, job, record, provenance):
+                return Why.SCORING
+            if score and provenance.has_raised_limits(job, score):
+                return Why.LIMIT_RAISED
+            is_cut_off = score is None and record.score_key == job.score_key
+            return Why.PENDING if is_cut_off else Why.EDITED
+        if score.undecided:
+            if can_score(run, job, record, provenance):
+                return Why.SCORING
+            return Why.FAILED if score.was_cut_off or self.settings.retry_failed else Why.NOT
+        is_outdated = score.made_with != provenance.of_score(job)
+        is_due = is_outdated and can_score_for_free(run, job, record, provenance)
+        return Why.SCORING if is_due else Why.NOT
+
+    def _decide(self, job: Job, record: Record, run: StoredRun, is_submitted: bool) -> Action:
+        answer, is_same = record.answer, record.request_key == job.request_key
+        self.is_submitted[job.index] = is_submitted and is_same
+        if not (answer and answer.has_ended):
+            self.why[job.index] = Why.PENDING
+            return Action.KEEP if is_same else Action.SUPERSEDE
+        is_as_scored = self.keeps_scores and (record.score or not record.score_key)
+        why = self._why_ask(job, record, answer) if is_same else Why.EDITED
+        is_replaced = why in (Why.FAILED, Why.LIMIT_RAISED, Why.RERUN)
+        if not (why or is_as_scored):
+            why = self.why_score(job, record, run)
+        self.why[job.index] = why
+        if why in ASKING:
+            if why is not Why.PENDING:
+                self.again[why] += 1
+            if why is Why.EDITED and len(self.edits) < MAX_EDITS_SHOWN:
+                self.edits.append((job, record.place.trace))
+            return Action.REPLACE if is_replaced else Action.SUPERSEDE
+        if answer.address and not self.provenance.is_same_server(job, answer):
+            self.moved[job.query.model] = answer.address
+        if why is Why.SCORING:
+            return Action.RESCORE
+        if is_as_scored:
+            return Action.KEEP_AS_IS
+        return Action.KEEP_UNCHECKED if job.score_key and not record.score else Action.KEEP
+
+    def _why_ask(self, job: Job, record: Record, answer: Answer) -> Why:
+        if self.settings.rerun:
+            return Why.RERUN
+        if record.variant != (job.variant or "") and not is_within_limits(job, answer):
+            return Why.EDITED  # variants may differ in their limits alone
+        if answer.is_whole or (record.score and record.score.passed):
+            return Why.NOT
+        if self.settings.retry_failed or answer.reason in _TRANSIENT:
+            return Why.FAILED
+        if name := LIMIT_BEHIND.get(answer.reason):
+            before, now = answer.limit, job.setting(name)
+            # With no max_tokens, it was the server's own cap that cut the reply.
+            if now != before and (now is None or before is None or now > before):
+                return Why.LIMIT_RAISED
+        return Why.NOT
+
+
+def is_within_limits(job: Job, answer: Answer) -> bool:
+    replies = answer.steps * (max(answer.attempts, 1) + answer.retries)
+    return (
+        answer.steps <= job.limits.max_steps
+        and answer.tool_calls <= job.limits.max_tool_calls
+        and (not (cap := job.query.max_tokens) or (answer.output_tokens or 0) <= cap * replies)
+    )
+
+
+def has_its_artifacts(record: Record, run: StoredRun) -> bool:
+    names = record.answer.artifacts if record.answer else ()
+    return all((run.path / record.place.artifact(name)).is_file() for name in names)

@@ -1,0 +1,163 @@
+"""What the ledger holds for one job, and the row that is made of it."""
+
+from typing import Any
+
+import msgspec
+
+from batchrun import keys
+from batchrun.core.job import Job
+from batchrun.core.result import LIMITS, Reason, Result, Status, Verdict
+from batchrun.store.folder import Place, name_for
+
+# The setting that a turn met, by its reason.
+LIMIT_BEHIND: dict[str | None, str] = {
+    Reason.STEP_LIMIT: "max_steps",
+    Reason.TOOL_LIMIT: "max_tool_calls",
+    Reason.TOKEN_LIMIT: "max_total_tokens",
+    Reason.TRUNCATED: "max_tokens",
+}
+
+
+class Answer(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
+    """What came of asking. No rule has a say in it."""
+
+    has_ended: bool = True  # or else a stop or a kill cut the turn off
+    reason: str | None = None
+    error: str | None = None
+    limit: int | None = None  # the value of the setting behind `reason`
+    output: str | None = None
+    data: Any = None
+    steps: int = 0
+    tool_calls: int = 0
+    attempts: int = 0
+    retries: int = 0
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    cost_usd: float | None = None
+    started_at: str | None = None
+    duration_s: float | None = None
+    artifacts: list[str] = []  # below the job's own folder
+    warnings: list[str] = []
+    address: str | None = None
+    endpoint: str | None = None  # its name, if the user has given it one
+    made_with: dict[str, str] = {}  # digests of what shaped it, and is no part of the request
+    run_id: str | None = None  # of the run that it was merged from
+    reused_from: str | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.has_ended and self.reason is None
+
+
+class Score(msgspec.Struct, omit_defaults=True, gc=False):
+    """What one set of rules made of an answer."""
+
+    verdicts: list[Verdict] = []
+    warnings: list[str] = []
+    was_cut_off: bool = False
+    made_with: str | None = None  # a digest of what may have swayed it, other than the rules
+    scripts: str | None = None  # the job's `check_scripts`
+    limits: list[float] = []  # under which a check missed
+
+    @property
+    def undecided(self) -> Verdict | None:
+        return next((verdict for verdict in self.verdicts if verdict.passed is None), None)
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.verdicts) and all(verdict.passed for verdict in self.verdicts)
+
+
+class Record(msgspec.Struct, gc=False):
+    """A job with its answer and score, as far as it has them."""
+
+    number: int  # of its answer, also before there is one
+    index: int
+    id: str
+    source_id: str
+    sample: int
+    variant: str
+    model: str
+    request_key: str
+    score_key: str | None
+    metadata: dict[str, Any]
+    warnings: tuple[str, ...]
+    trace: str | None = None  # where that is not the usual place for its id. Empty for none.
+    uid: int | None = None  # the answer's, in every run that has it
+    answer: Answer | None = None
+    score: Score | None = None
+
+    @classmethod
+    def of(cls, job: Job, number: int) -> "Record":
+        named = job.index, job.id, job.source_id, job.sample, job.variant or "", job.query.model
+        return cls(number, *named, job.request_key, job.score_key, job.metadata, job.warnings)
+
+    @property
+    def place(self) -> Place:
+        return Place.of(self.trace) if self.trace else Place(name_for(self.id))
+
+    @property
+    def is_finished(self) -> bool:
+        if not (self.answer and self.answer.has_ended):
+            return False
+        may_be_scored = self.score_key and self.answer.reason in (None, *LIMITS)
+        return self.score is not None or not may_be_scored
+
+    def row(self, run_id: str, reason: str | None = None, error: str | None = None) -> Result:
+        """*reason* and *error* say why the job is pending, if it is."""
+        answer, score = self.answer or _NONE, self.score or _UNSCORED
+        place = self.place if self.answer and self.trace != "" else None
+        row = Result(
+            id=self.id,
+            index=self.index,
+            run_id=answer.run_id or run_id,
+            source_id=self.source_id,
+            sample=self.sample,
+            status=Status.FAILED if answer.reason else Status.OK,
+            reason=answer.reason,
+            error=answer.error,
+            output=answer.output,
+            data=answer.data,
+            model=self.model or None,
+            steps=answer.steps,
+            tool_calls=answer.tool_calls,
+            started_at=answer.started_at,
+            trace=place and place.trace,
+            artifacts=[place.artifact(name) for name in answer.artifacts] if place else [],
+            warnings=[*self.warnings, *answer.warnings, *score.warnings],
+            fingerprint=keys.fingerprint(self.request_key, self.score_key),
+            metadata=self.metadata,
+            scores=score.verdicts,
+            variant=self.variant or None,
+            request_key=self.request_key,
+            score_key=self.score_key,
+            reused_from=answer.reused_from,
+            address=answer.address,
+        )
+        usage = answer.input_tokens, answer.output_tokens, answer.cost_usd
+        if answer.reused_from:
+            row.saved_input_tokens, row.saved_output_tokens, row.saved_usd = usage
+            row.input_tokens, row.output_tokens, row.cost_usd = 0, 0, 0.0
+        else:
+            row.input_tokens, row.output_tokens, row.cost_usd = usage
+            row.attempts, row.retries = answer.attempts, answer.retries
+            row.cached_tokens, row.duration_s = answer.cached_tokens, answer.duration_s
+        if not self.is_finished:
+            # A limit stays in the row, so that it is never taken for a whole answer.
+            row.status, row.reason, row.error = Status.PENDING, row.reason or reason, error
+        elif self.score_key:
+            _add_verdict(row, score)
+        return row
+
+
+_NONE, _UNSCORED = Answer(has_ended=False), Score()
+
+
+def _add_verdict(row: Result, score: Score) -> None:
+    if undecided := score.undecided:
+        if not row.reason:
+            row.status, row.reason, row.error = Status.FAILED, Reason.CHECK_ERROR, undecided.note
+    elif verdicts := score.verdicts:
+        row.score = sum(verdict.score or 0.0 for verdict in verdicts) / len(verdicts)
+    row.passed = None if row.reason == Reason.CHECK_ERROR else score.passed
