@@ -10,7 +10,6 @@ from typing import Annotated
 import typer
 
 from batchrun.cli import terminal
-from batchrun.cli.as_typed import Group
 from batchrun.cli.exits import Exit, exit_for
 from batchrun.cli.help import Command
 from batchrun.core.errors import BatchrunError
@@ -56,7 +55,6 @@ def _options(
 def make_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     """Each command is the function `command` in the module of its name."""
     app = typer.Typer(
-        cls=Group,
         add_completion=False,
         rich_markup_mode=None,
         no_args_is_help=True,

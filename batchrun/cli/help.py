@@ -6,8 +6,6 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from batchrun.cli.as_typed import AsTyped
-
 _SHORT = """\
 Usage: batchrun {command} JOBS [FLAGS]
 
@@ -45,7 +43,7 @@ _COMMON = {
 }
 
 
-class Command(AsTyped, TyperCommand):
+class Command(TyperCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         arguments = [str(p.metavar) for p in self.params if p.param_type_name == "argument"]
         return [*arguments, "[FLAGS]"]

@@ -59,22 +59,16 @@ class CheckCutOff(JobFailed):
 
 
 class Refused(JobFailed):
-    """The server turned the request down, and would again. Other jobs show whose fault that is.
+    """The server turned the request down, and would again. The breaker finds whose fault that is.
 
-    *if_shared* is what it means when they are refused too. *is_named* says that the server's own
-    words give that cause, rather than a bare status.
+    *if_shared* is what it means when every request is refused so.
     """
 
     def __init__(
-        self,
-        message: str,
-        if_shared: RunStopped | None = None,
-        is_named: bool = False,
-        reason: Reason = Reason.BAD_REQUEST,
+        self, message: str, if_shared: RunStopped | None = None, reason: Reason = Reason.BAD_REQUEST
     ) -> None:
         super().__init__(reason, message)
         self.if_shared = if_shared
-        self.is_named = is_named
 
 
 class WorkerLost(BatchrunError):
@@ -99,6 +93,10 @@ class Unavailable(TransientModelError):
 
 class Unreachable(TransientModelError):
     """No connection could be made."""
+
+
+class Cut(TransientModelError):
+    """The network, and not the content, ended a reply."""
 
 
 class Dropped(TransientModelError):

@@ -12,7 +12,7 @@ from batchrun.core import jsontext
 from batchrun.core.clock import Clock
 from batchrun.core.errors import Refused
 from batchrun.core.messages import Json, Reply
-from batchrun.llm.blame import Case
+from batchrun.llm.breaker import Tries
 from batchrun.llm.caps import ASSUMED_TOKENS
 from batchrun.llm.gate import Ticket
 from batchrun.llm.protocols.registry import PROTOCOLS, build_body
@@ -23,7 +23,9 @@ from batchrun.llm.sizes import guess_tokens
 class Exchange:
     """A request over all its tries. `reader` is that of the latest."""
 
-    def __init__(self, request: Request, clock: Clock, case: Case, connection: Connection) -> None:
+    def __init__(
+        self, request: Request, clock: Clock, tries: Tries, connection: Connection
+    ) -> None:
         self.request = request
         self.clock = clock
         self.connection = connection
@@ -32,7 +34,7 @@ class Exchange:
         self.body = build_body(self.protocol, request)
         self.data = jsontext.encode(self.body)
         cap = request.query.max_tokens or ASSUMED_TOKENS
-        self.ticket = Ticket(case, guess_tokens(request.query, len(self.data)), cap)
+        self.ticket = Ticket(tries, guess_tokens(request.query, len(self.data)), cap)
         self.tokens = 0  # used since it last passed the gate
         # Whether the caller has another form of the request, to try after this refusal.
         self.has_fallback: Callable[[Refused], bool] = lambda refusal: False

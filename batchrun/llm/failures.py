@@ -81,7 +81,7 @@ class BadRequest(Refused):
     ) -> None:
         fixes = (fix for words, fix in _ADVICE.items() if complaint.says(words))
         super().__init__(f"{said} {next(fixes, 'Correct the job or its params.')}", if_shared)
-        self.complaint, self.is_named = complaint, bool(if_shared)
+        self.complaint = complaint
 
 
 class Overflow(JobFailed):
@@ -131,7 +131,7 @@ def classify(
     if 300 <= status < 400 or status in (405, 501):
         moved = f" It points to {place}." if (place := headers.get("location")) else ""
         fix = f"Check that {endpoint.address} is the API's own address.{endpoint.redact(moved)}"
-        return _refusal(said, fix, StopReason.UNSUPPORTED, is_named=True)
+        return _refusal(said, fix, StopReason.UNSUPPORTED)
     if lasting := _lasting(status, said, error, endpoint):
         return lasting
     if status in (400, 422) and headers.get("x-should-retry") != "true":
@@ -149,27 +149,26 @@ def _bad_key(said: str, endpoint: Endpoint) -> RunStopped:
     return RunStopped(StopReason.AUTH, f"{endpoint.address} refused the key. {said} {fix}")
 
 
-def _refusal(said: str, fix: str, if_shared: StopReason, is_named: bool) -> Refused:
+def _refusal(said: str, fix: str, if_shared: StopReason) -> Refused:
     message = f"{said} {fix}"
-    return Refused(message, RunStopped(if_shared, message), is_named)
+    return Refused(message, RunStopped(if_shared, message))
 
 
 def _lasting(status: int, said: str, error: Complaint, endpoint: Endpoint) -> Refused | None:
     """Refusals that would be the run's, if other jobs met them too."""
     if error.says(_NO_TOOLS):
         fix = "Pass --tools none, or use a model and server that support tools."
-        return _refusal(said, fix, StopReason.UNSUPPORTED, is_named=True)
+        return _refusal(said, fix, StopReason.UNSUPPORTED)
     if status == 403:
         message = f"{said} If other jobs pass, a firewall may dislike this one's text."
         return Refused(message, _bad_key(said, endpoint))
-    is_named = status in (400, 404) and error.says(_NO_MODEL)
-    if status == 404 or is_named:
+    if status == 404 or (status == 400 and error.says(_NO_MODEL)):
         fix = f"Check the model's name, and the address {endpoint.address}"
         fix += ", or run `ollama pull` with the name." if endpoint.family == "ollama" else "."
-        return _refusal(said, fix, StopReason.UNKNOWN_MODEL, is_named)
+        return _refusal(said, fix, StopReason.UNKNOWN_MODEL)
     if status == 400 and error.says("does not support (thinking|chat)"):
         fix = "Drop --think, or use another model."
-        return _refusal(said, fix, StopReason.UNSUPPORTED, is_named=True)
+        return _refusal(said, fix, StopReason.UNSUPPORTED)
     return None
 
 

@@ -1,6 +1,5 @@
 """A job's model: its conversation made a request, which passes through each sender in turn."""
 
-import weakref
 from collections.abc import Callable
 from functools import partial
 
@@ -15,41 +14,33 @@ from batchrun.core.pictures import without_pictures
 from batchrun.core.result import Reason
 from batchrun.core.threads import run_abandonable
 from batchrun.llm.bargaining import Bargain
-from batchrun.llm.blame import Case
+from batchrun.llm.breaker import Failure, Tries
 from batchrun.llm.exchange import Exchange, Sender
-from batchrun.llm.gate import Failure
 from batchrun.llm.metering import Budget, Metered
 from batchrun.llm.outside import as_the_agent_asks
 from batchrun.llm.protocols.registry import under_its_line
 from batchrun.llm.replicas import Routed
 from batchrun.llm.request import Request
-from batchrun.llm.sending import Contained, Direct, Paced, Retried, Timed
+from batchrun.llm.sending import Direct, Paced, Retried, Timed
 from batchrun.llm.servers import Servers
 from batchrun.llm.tracing import Traced
 from batchrun.llm.vision import UNSURE
 
-_CONTROL_S = 60.0
+_HEALTH_CHECK_S = 60.0
 _BLIND = "The model did not take a tool's pictures, so it got only the text."
 
 
 class JobModel:
-    def __init__(
-        self, job: Job, servers: Servers, budget: Budget, record: Recorder, has_failed_before: bool
-    ) -> None:
+    def __init__(self, job: Job, servers: Servers, budget: Budget, record: Recorder) -> None:
         self.usage = Usage()
-        self._job, self._query = job, under_its_line(job.query)
-        self._has_failed_before = has_failed_before
+        self._query = under_its_line(job.query)
         self._is_blind = modelname.endpoint_of(job.query.model) == "local"  # to tools' pictures
         self._server = server = servers.by_model[job.query.model]
         self.address = server.endpoint.address or None  # where it was last answered
         self._bargain = Bargain(server.agreed, record)
         self._budget, self._record, self._price = budget, record, servers.prices[job.query.model]
         sender = self._one_try(Traced(Direct(), record), record)
-        longest_wait_s = server.rules.outage_timeout_s
-        # A cycle would keep the job's prompt in memory until the next garbage collection.
-        control = partial(JobModel._send_control, weakref.proxy(self))
-        self._retried = Retried(sender, server.gate, budget.stop, record, longest_wait_s, control)
-        self._sender = Contained(self._retried, server.gate, budget.stop)
+        self._retried = Retried(sender, server.gate, budget.stop, record, job.index)
 
     @property
     def retries(self) -> int:
@@ -73,7 +64,7 @@ class JobModel:
     async def _ask(self, conversation: Conversation, clock: Clock) -> Reply:
         query, server = self._query, self._server
         name = modelname.split(query.model)[1]
-        request = Request(query, conversation, name, server.endpoint, server.rules.stream)
+        request = Request(query, conversation, name, server.endpoint, server.stream)
         if conversation.outside:
             request = as_the_agent_asks(request)
         return await self._bargain.reply(request, partial(self._send, clock))
@@ -82,25 +73,26 @@ class JobModel:
         self, clock: Clock, request: Request, has_fallback: Callable[[Refused], bool]
     ) -> Reply:
         is_later_step = len(request.conversation.history) > len(self._query.messages)
-        case = Case(self._job.source_id, is_later_step, self._has_failed_before, self._job.index)
-        exchange = Exchange(request, clock, case, self._server.replicas.all[0].connection)
+        exchange = Exchange(
+            request, clock, Tries(is_later_step), self._server.replicas.all[0].connection
+        )
         exchange.has_fallback = has_fallback
         has_files = self._query.attached or request.conversation.has_pictures
-        reply = await (self._send_attached if has_files else self._sender.send)(exchange)
+        reply = await (self._send_attached if has_files else self._deliver)(exchange)
         for replica in self._server.replicas.all[1:] and self._server.replicas.all:
             if replica.connection is exchange.connection:
                 self.address = replica.endpoint.address
         if exchange.reader.is_from_ollama:
             _require_whole_prompt(exchange, reply)
         if not reply.tool_calls:
-            self._server.controls.note_worked(request)
+            self._server.health.note_worked(request)
         return reply
 
     async def _send_attached(self, exchange: Exchange) -> Reply:
         confirm = partial(self._server.vision.confirm, exchange.request.model)
         is_sure = exchange.protocol != "ollama" or await confirm(exchange.connection)
         await run_abandonable(exchange.load_attachments)
-        reply = await self._sender.send(exchange)
+        reply = await self._deliver(exchange)
         is_sure = is_sure and not exchange.reader.is_from_ollama
         if is_sure or await confirm(exchange.connection):  # the server may have been down
             return reply
@@ -114,24 +106,23 @@ class JobModel:
         # The gate comes first, since which replica has room is known only after the wait.
         return Paced(sender, server.gate, self._budget, self._price)
 
-    async def _send_control(self, failed: Exchange) -> None:
+    async def _deliver(self, exchange: Exchange) -> Reply:
+        return await self._retried.send(exchange, partial(self._check_health, exchange))
+
+    async def _check_health(self, failed: Exchange) -> Failure | None:
         """The job pays for it, but it is no part of the job's conversation or time."""
-        gate = self._server.gate
-        request = self._server.controls.beside(failed.request, gate.blame.has_served)
-        case = Case("", failed.ticket.case.is_later_step)
-        control = Exchange(request, Clock(_CONTROL_S), case, failed.connection)
+        request = self._server.health.after(failed.request)
+        check = Exchange(request, Clock(_HEALTH_CHECK_S), Tries(), failed.connection)
         error: Failure | None = None
         try:
-            await self._one_try(Direct(), lambda kind, fields: None).send(control)
+            await self._one_try(Direct(), lambda kind, fields: None).send(check)
         except (TransientModelError, Refused) as exc:
-            error = exc
+            self._server.gate.slow_down(error := exc)
         except JobFailed as exc:
-            if exc.reason is Reason.TIMEOUT and not control.reader.written:
-                error = TransientModelError(f"There was no reply within {_CONTROL_S:g} s.")
-        finally:
-            gate.blame.withdrawn(case)
+            if exc.reason is Reason.TIMEOUT and not check.reader.written:
+                error = TransientModelError(f"There was no reply within {_HEALTH_CHECK_S:g} s.")
         self._record("control", {"error": error and str(error)})
-        gate.controlled(control.ticket, error)
+        return error
 
 
 def _require_whole_prompt(exchange: Exchange, reply: Reply) -> None:

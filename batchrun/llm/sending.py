@@ -1,8 +1,5 @@
 """The senders that wait: for a turn at the gate, for the server, and before another try."""
 
-from collections.abc import Awaitable, Callable
-from functools import partial
-
 import anyio
 import msgspec
 
@@ -12,19 +9,15 @@ from batchrun.core.errors import (
     Refused,
     RunStopped,
     TransientModelError,
-    Unreachable,
 )
 from batchrun.core.messages import Recorder, Reply
 from batchrun.core.result import Reason, StopReason
 from batchrun.core.stopping import Stop
-from batchrun.llm.blame import Ruling
+from batchrun.llm.breaker import Failure, HealthCheck
 from batchrun.llm.exchange import Exchange, Sender
-from batchrun.llm.gate import Failure, Gate
+from batchrun.llm.gate import Gate
 from batchrun.llm.metering import Budget
-from batchrun.llm.pace import backoff_s
 from batchrun.llm.prices import Price
-
-_LONGEST_BACKOFF_S = 8.0
 
 
 class Direct:
@@ -63,89 +56,64 @@ class Paced(msgspec.Struct, frozen=True):
             self.gate.leave(ticket, exchange.tokens)
 
 
-class Contained(msgspec.Struct, frozen=True):
-    """Keeps one endpoint's failure from stopping the run while others have work.
+class Retried:
+    """Tries until the request is answered, or the breaker says that it is not to be."""
 
-    The job waits instead, and the stop that comes in the end leaves it pending.
-    """
+    def __init__(self, inner: Sender, gate: Gate, stop: Stop, record: Recorder, index: int) -> None:
+        """*index* is the job's."""
+        self.retries = 0
+        self._inner, self._gate, self._stop = inner, gate, stop
+        self._record, self._index = record, index
 
-    inner: Sender
-    gate: Gate
-    stop: Stop
-
-    async def send(self, exchange: Exchange) -> Reply:
+    async def send(self, exchange: Exchange, check: HealthCheck) -> Reply:
         try:
-            return await self.inner.send(exchange)
+            return await self._send(exchange, check)
         except RunStopped as exc:
-            is_the_runs = self.stop.cause or exc.reason is StopReason.BUDGET
-            if not is_the_runs and self.gate.shut(exchange.ticket.case.index, exc):
+            # The job waits while other endpoints have work, and is then left pending.
+            is_the_runs = self._stop.cause or exc.reason is StopReason.BUDGET
+            if not is_the_runs and self._gate.shut(self._index, exc):
                 await anyio.sleep_forever()
             raise
 
-
-# Senders are in a cycle with their JobModel, so one with gc=False would keep it for ever.
-class Retried(msgspec.Struct):
-    """Tries until the request is answered, or the gate has ruled whose fault it is."""
-
-    inner: Sender
-    gate: Gate
-    stop: Stop
-    record: Recorder
-    longest_wait_s: float
-    send_control: Callable[[Exchange], Awaitable[None]]
-    retries: int = 0
-
-    async def send(self, exchange: Exchange) -> Reply:
-        try:
-            while True:
-                left_s = exchange.clock.left_s
-                try:
-                    reply = await self.inner.send(exchange)
-                except (TransientModelError, Refused) as exc:
-                    if isinstance(exc, Refused) and exchange.has_fallback(exc):
-                        raise
-                    await self._wait_for_another_try(exchange, exc, left_s)
-                except JobFailed as exc:
-                    exc.text = exchange.reader.text
-                    if exc.reason is not Reason.TIMEOUT:
-                        self.gate.answered(exchange.ticket, ends_turn=False)
+    async def _send(self, exchange: Exchange, check: HealthCheck) -> Reply:
+        while True:
+            left_s = exchange.clock.left_s
+            try:
+                reply = await self._inner.send(exchange)
+            except (TransientModelError, Refused) as exc:
+                if isinstance(exc, Refused) and exchange.has_fallback(exc):
                     raise
-                else:
-                    self.gate.answered(exchange.ticket, ends_turn=not reply.tool_calls)
-                    return reply
-        finally:
-            self.gate.close(exchange.ticket)
+                if not await self._wait_for_another_try(exchange, exc, check):
+                    exchange.clock.left_s = left_s  # the server's trouble is not the job's time
+            except JobFailed as exc:
+                exc.text = exchange.reader.text
+                if exc.reason is not Reason.TIMEOUT:
+                    self._gate.answered(exchange.ticket, ends_turn=False)
+                raise
+            else:
+                self._gate.answered(exchange.ticket, ends_turn=not reply.tool_calls)
+                return reply
 
     async def _wait_for_another_try(
-        self, exchange: Exchange, error: Failure, left_s: float
-    ) -> None:
-        case, text = exchange.ticket.case, exchange.reader.text
+        self, exchange: Exchange, error: Failure, check: HealthCheck
+    ) -> bool:
+        """Returns whether the try that failed has used a retry."""
+        tries, text = exchange.ticket.tries, exchange.reader.text
         exchange.begin_try()
+        self._gate.slow_down(error)
         try:
-            ruling = await self.gate.judge(
-                exchange.ticket, error, partial(self.send_control, exchange)
-            )
-            # Jobs that leave a stopping run are no evidence against the ones that remain.
-            self.stop.check()
+            retry = await self._gate.breaker.after(tries, error, check)
+            self._stop.check()
         except BaseException:
-            self.record("retry", {"error": str(error), "text": text})
+            self._record("retry", {"error": str(error), "text": text})
             raise
-        if isinstance(error, Refused):
+        if retry is None and isinstance(error, Refused):
             raise error
-        if ruling is Ruling.FAIL:
-            fix = "Check the server's log, then --resume."
-            tries = "1 try" if case.tries == 1 else f"{case.tries} tries"
-            message = f"{error} Gave up after {tries}. {fix}"
+        if retry is None:
+            count = "1 try" if tries.count == 1 else f"{tries.count} tries"
+            message = f"{error} Gave up after {count}. Check the server's log, then --resume."
             raise JobFailed(Reason.SERVER_ERROR, message, text) from error
-        wait_s = 0.0
-        if ruling is Ruling.RETRY:
-            asked_s = min(error.retry_after_s or 0, self.longest_wait_s)
-            wait_s = max(asked_s, backoff_s(case.charged - 1, _LONGEST_BACKOFF_S))
-        else:
-            exchange.clock.left_s = left_s  # the server's trouble is not charged to the job
-            # The gate deals with a server that is busy or down. This is for one unlucky request.
-            if isinstance(error, RateLimited | Unreachable) and not self.gate.blame.is_down:
-                wait_s = backoff_s(case.tries - 3, _LONGEST_BACKOFF_S) if case.tries > 2 else 0.0
         self.retries += not isinstance(error, RateLimited)
-        self.record("retry", {"error": str(error), "text": text, "wait_s": round(wait_s, 3)})
-        await anyio.sleep(wait_s)
+        self._record("retry", {"error": str(error), "text": text, "wait_s": round(retry.wait_s, 3)})
+        await anyio.sleep(retry.wait_s)
+        return retry.is_charged

@@ -7,17 +7,18 @@ import anyio
 from batchrun.core import modelname
 from batchrun.core.errors import UsageError
 from batchrun.llm.bargaining import Agreed
-from batchrun.llm.control import Controls
+from batchrun.llm.breaker import Breaker
+from batchrun.llm.connection import HttpConnection
 from batchrun.llm.endpoints import Endpoint
 from batchrun.llm.gate import Gate
-from batchrun.llm.http.connection import HttpConnection
-from batchrun.llm.http.transport import Transport
+from batchrun.llm.health import HealthChecks
 from batchrun.llm.locating import locate
+from batchrun.llm.pace import Pace
 from batchrun.llm.prices import Price, find_price
 from batchrun.llm.profiles import PROFILES
 from batchrun.llm.replicas import Replica, Replicas
 from batchrun.llm.request import Connection
-from batchrun.llm.rules import Rules
+from batchrun.llm.route import Route
 from batchrun.llm.vision import Vision
 from batchrun.settings.sources import Config
 
@@ -35,23 +36,19 @@ class Server:
         usual = PROFILES.get(self.endpoint.family, self.endpoint.profile).concurrency
         self.has_own_workers = "concurrency" in row or len(endpoints) > 1
         self.most_jobs: int = row.get("concurrency", settings.concurrency or usual * len(endpoints))
-        self.rules = Rules(
-            concurrency=1 if self.endpoint.family == "local" else self.most_jobs,
-            retries=settings.retries,
-            outage_timeout_s=settings.outage_timeout,
-            rpm=row.get("rpm", settings.rpm),
-            tpm=row.get("tpm", settings.tpm),
-            stream=settings.stream,
+        self.retries, self.stream = settings.retries, settings.stream
+        pace = Pace(
+            1 if self.endpoint.family == "local" else self.most_jobs,
+            row.get("rpm", settings.rpm),
+            row.get("tpm", settings.tpm),
         )
-        self.gate = Gate(endpoints, self.rules, say)
+        breaker = Breaker(endpoints, settings.retries, settings.outage_timeout, say)
+        self.gate = Gate(pace, breaker, settings.outage_timeout, say)
         replicas = [Replica(each, _connection(model, each, config, say)) for each in endpoints]
         self.replicas = Replicas(replicas, say)
         self.agreed = Agreed()
         self.vision = Vision()
-        is_runs_own = is_main and name != "local"
-        self.controls = Controls(
-            settings, row.get("params", {}), settings.model if is_runs_own else None
-        )
+        self.health = HealthChecks()
 
 
 class Servers:
@@ -102,5 +99,4 @@ def _connection(model: str, endpoint: Endpoint, config: Config, say: Say) -> Con
         from batchrun.llm.embedded.connection import LocalConnection
 
         return LocalConnection(modelname.split(model)[1], config, say)
-    transport = Transport(endpoint, config.environ, config.settings.stall_timeout)
-    return HttpConnection(endpoint, transport)
+    return HttpConnection(Route(endpoint, config.environ), config.settings.stall_timeout)

@@ -15,7 +15,7 @@ from batchrun.core.errors import (
     Unreachable,
 )
 from batchrun.core.result import StopReason
-from batchrun.llm.blame import FIRST_CONTACT_S
+from batchrun.llm.breaker import FIRST_CONTACT_S
 from batchrun.llm.endpoints import Endpoint
 from batchrun.llm.listing import ANY_NAME
 from batchrun.llm.replicas import Replica

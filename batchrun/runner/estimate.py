@@ -33,9 +33,7 @@ def first_request(job: Job, prepared: Prepared, is_batch: bool = False) -> Json:
     schema = None if job.query.follow_ups else job.query.schema
     conversation = Conversation(answers.system_prompt(job.query), job.query.messages, tools, schema)
     name, query = modelname.split(job.query.model)[1], under_its_line(job.query)
-    request = Request(
-        query, conversation, name, server.endpoint, server.rules.stream and not is_batch
-    )
+    request = Request(query, conversation, name, server.endpoint, server.stream and not is_batch)
     body = build_body(server.endpoint.protocol(query), request)
     return {name: value for name, value in body.items() if not (is_batch and name == "stream")}
 

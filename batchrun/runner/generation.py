@@ -33,7 +33,7 @@ class Generation(msgspec.Struct, frozen=True, kw_only=True):
     engine: Engine
     provenance: Provenance
     is_resumed: bool
-    new_model: Callable[[Job, Servers, Budget, Recorder, bool], JobModel] = JobModel
+    new_model: Callable[[Job, Servers, Budget, Recorder], JobModel] = JobModel
 
     async def generate(
         self,
@@ -41,7 +41,6 @@ class Generation(msgspec.Struct, frozen=True, kw_only=True):
         into: Record,
         record: Recorder,
         save: Answered,
-        has_failed_before: bool,
     ) -> Outcome:
         """Set `into.answer`, also if this is cut off. *save* is awaited before a check."""
         job, earlier = files.job, into.answer
@@ -63,7 +62,7 @@ class Generation(msgspec.Struct, frozen=True, kw_only=True):
                 record("job", _describe(job, 0))
                 outcomes[0].fail(Reason.INVALID_JOB, job.problem)
             else:
-                model = self.new_model(job, self.servers, self.budget, record, has_failed_before)
+                model = self.new_model(job, self.servers, self.budget, record)
                 lost = 0
                 while True:
                     was_lost = not await self._attempt(files, model, record, outcomes, answered)

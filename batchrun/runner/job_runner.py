@@ -46,7 +46,7 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
     writer: Writer
     stop: Stop
 
-    async def run(self, job: Job, record: Record, has_failed_before: bool) -> None:
+    async def run(self, job: Job, record: Record) -> None:
         """Complete the job's *record*. What it has come to is saved, also if this is cancelled."""
         files = JobFiles(job, record.place.name, self.inputs, self.folder)
         trace = partial(self.writer.add_event, files.name)
@@ -61,7 +61,7 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
                     job, record.answer, past, files, trace
                 )
             else:
-                await self._answer_and_score(files, record, trace, has_failed_before)
+                await self._answer_and_score(files, record, trace)
         except RunStopped as exc:
             self.stop.request(exc)
         except Exception as exc:  # noqa: BLE001
@@ -77,15 +77,13 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
         # A worker holds one unsaved row at most, which bounds what a kill can lose.
         await self.writer.written()
 
-    async def _answer_and_score(
-        self, files: JobFiles, record: Record, trace: Recorder, has_failed_before: bool
-    ) -> None:
+    async def _answer_and_score(self, files: JobFiles, record: Record, trace: Recorder) -> None:
         async def save_answer() -> None:
             self.writer.add_answer(record)
             await self.writer.written()
 
         job = files.job
-        turn = await self.generation.generate(files, record, trace, save_answer, has_failed_before)
+        turn = await self.generation.generate(files, record, trace, save_answer)
         if not (job.score_key and record.answer):
             return
         self.scoring.save_check(job, turn, trace)

@@ -71,12 +71,11 @@ class Rounds:
         writer: RunWriter,
         job: Job,
         record: Record,
-        has_failed_before: bool,
     ) -> None:
         settings, replies = self._settings, await writer.between_writes(self.queue.replies, record)
         is_answered = record.answer and record.answer.has_ended
         if job.problem or is_answered or not (replies or settings.batch):
-            return await runner.run(job, record, has_failed_before)
+            return await runner.run(job, record)
         if replies:  # whose cost is counted again as they are read
             record.answer = None
         draft = _Draft(writer)
@@ -89,9 +88,7 @@ class Rounds:
         if not settings.batch:  # so it cannot be put off
             draft.release()
         generation = replace(runner.generation, new_model=model)
-        await replace(runner, writer=draft, generation=generation).run(
-            job, record, has_failed_before
-        )
+        await replace(runner, writer=draft, generation=generation).run(job, record)
         if draft.is_deferred and generation.may_keep_files(job):
             await anyio.to_thread.run_sync(self._folder.forget_kept, record.place.name)
         return None

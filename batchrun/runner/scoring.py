@@ -55,7 +55,7 @@ class Scoring(msgspec.Struct, frozen=True, kw_only=True):
         verdicts = [turn.check] if turn.check else []
         if answer.is_whole:
             judge = Judge(
-                connect=partial(self._judges_model, job, record, bool(known)),
+                connect=partial(self._judges_model, job, record),
                 known=known or {},
                 save=partial(_save, record),
                 failing=self.unjudged,
@@ -108,7 +108,7 @@ class Scoring(msgspec.Struct, frozen=True, kw_only=True):
 
     @contextlib.contextmanager
     def _judges_model(
-        self, job: Job, record: Recorder, has_failed_before: bool, query: Query, is_traced: bool
+        self, job: Job, record: Recorder, query: Query, is_traced: bool
     ) -> Iterator[tuple[Model, Clock]]:
         usual = Settings()
         endpoint = (self.settings.endpoints or {}).get(modelname.endpoint_of(query.model), {})
@@ -126,18 +126,11 @@ class Scoring(msgspec.Struct, frozen=True, kw_only=True):
             if is_traced:
                 record(f"judge_{kind}", fields)
 
-        gate = self.servers.by_model[query.model].gate
-        is_suspect = has_failed_before and is_traced
-        model = JobModel(asking, self.servers, self.budget, as_the_judge, is_suspect)
-        own = self.servers.by_model.get(job.query.model)
-        if is_guest := own is None or own.gate is not gate:
-            gate.join()
+        model = JobModel(asking, self.servers, self.budget, as_the_judge)
         try:
             yield model, Clock(asking.limits.timeout)
         finally:
             self.judged.add(model.usage)
-            if is_guest:
-                gate.part()
 
 
 def needs_trace(job: Job) -> bool:

@@ -23,7 +23,7 @@ from batchrun.runner.opening import claim_for, make_plan, open_folder
 from batchrun.runner.plan import ASKING, Why
 from batchrun.runner.preflight import Prepared, prepare
 from batchrun.runner.scoring import Scoring
-from batchrun.runner.workers import Workers
+from batchrun.runner.workers import Workers, describe_jobs
 from batchrun.store import publish
 from batchrun.store.claim import FolderClaim
 from batchrun.store.folder import RESULTS
@@ -126,8 +126,7 @@ class _Session:
 
     async def run(self) -> Ending:
         stop, prepared = self._invocation.stop, self._prepared
-        for server in prepared.servers.by_model.values():
-            server.gate.blame.has_served = self._all.ok > 0
+        describe_jobs(prepared.jobs, prepared.servers, has_worked=self._all.ok > 0)
         try:
             async with anyio.create_task_group() as helpers:
                 helpers.start_soon(self._writer.serve, self._cannot_write)
@@ -175,7 +174,7 @@ class _Session:
             if self._rounds
             else self._runner.run
         )
-        await run(job, record, plan.why[job.index] == Why.FAILED)
+        await run(job, record)
 
     async def _report_progress(self) -> None:
         while True:

@@ -5,6 +5,8 @@ A job that has not started is one byte here, whichever server it waits for.
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from functools import partial
+from itertools import compress, islice
 
 import anyio
 from anyio.abc import TaskGroup
@@ -15,41 +17,34 @@ from batchrun.core.stopping import Stop
 from batchrun.inputs.reader import JobFile
 from batchrun.llm.servers import Server, Servers
 
-_GOLDEN_RATIO = 0.6180339887  # its multiples are spread evenly, however few are taken
+_SAMPLE = 25
 _IS_SET = bytes([0, *[1] * 255])
+
+
+def describe_jobs(jobs: JobFile, servers: Servers, has_worked: bool) -> None:
+    """Tell each server's breaker how many jobs there are for it, and what most are like."""
+    for server, wanted in _by_server(jobs, jobs.selected, servers).items():
+        if server:
+            server.gate.breaker.jobs = count = wanted.count(1)
+            positions = islice(compress(range(jobs.count), wanted), 0, None, count // _SAMPLE + 1)
+            server.health.sample = [jobs.at(position).query for position in positions]
+    for server in servers.by_model.values():
+        server.gate.breaker.has_worked = has_worked
 
 
 class _Lane:
     """The jobs of one server. Bad lines have none."""
 
-    def __init__(self, workers: "Workers", server: Server | None, waiting: bytearray) -> None:
-        self.gate = server.gate if server else None
-        self.most = server.most_jobs if server else workers.total
-        self.unstarted = waiting.count(1)
+    def __init__(self, most: int, waiting: bytearray) -> None:
+        self.most, self.unstarted = most, waiting.count(1)
         self.running = self.share = 0
         self.at_work: set[int] = set()
-        self._workers = workers
-        self._waiting = waiting
-        self._next = self._witnesses = 0
+        self._waiting, self._last = waiting, -1
 
     def take(self) -> int:
-        self._next = self._waiting.index(1, self._next)
-        return self._take_at(self._next)
-
-    def call_witness(self) -> None:
-        first, last = self._waiting.index(1, self._next), self._waiting.rindex(1)
-        self._witnesses += 1
-        aim = first + int((last - first + 1) * (self._witnesses * _GOLDEN_RATIO % 1))
-        self._workers.start(self, self._take_at(self._waiting.index(1, aim)))
-
-    def halt(self, index: int, cause: RunStopped) -> bool:
-        # A job of another lane, waiting here, would keep that lane from ever finishing.
-        return index in self.at_work and self._workers.halt(self, cause)
-
-    def _take_at(self, index: int) -> int:
-        self._waiting[index] = 0
+        self._last = self._waiting.index(1, self._last + 1)
         self.unstarted -= 1
-        return index
+        return self._last
 
 
 class Workers:
@@ -66,21 +61,17 @@ class Workers:
 
     async def work_through(self, wanted: bytearray, servers: Servers) -> None:
         """Run the jobs whose byte in *wanted* is set, until none is left or the run stops."""
-        for server, waiting in self._by_server(wanted, servers).items():
-            self._lanes.append(lane := _Lane(self, server, waiting))
+        for server, waiting in _by_server(self._jobs, wanted, servers).items():
+            self._lanes.append(lane := _Lane(server.most_jobs if server else self.total, waiting))
             if server:
-                server.gate.lane = lane
+                server.gate.on_shut = partial(self._halt, lane)
         async with anyio.create_task_group() as self._tasks:
             self._share_out()
 
-    def start(self, lane: _Lane, index: int) -> None:
-        lane.running += 1
-        if lane.gate:
-            lane.gate.join()
-        self._tasks.start_soon(self._work, lane, index)
-
-    def halt(self, lane: _Lane, cause: RunStopped) -> bool:
-        """Give the lane's workers to the others. Returns whether the run goes on."""
+    def _halt(self, lane: _Lane, index: int, cause: RunStopped) -> bool:
+        """Give the lane's workers to the others. Returns whether the job may wait for them."""
+        if index not in lane.at_work:  # a job of another lane would keep that from finishing
+            return False
         if lane not in self._halted:
             self._halted[lane] = cause
             self._lanes.remove(lane)
@@ -101,8 +92,6 @@ class Workers:
             lane.running -= 1
         if not self._stop.cause:
             self._share_out()
-            if lane.gate:
-                lane.gate.part()
 
     def _share_out(self) -> None:
         """Give each lane an equal share, and what one cannot use to the others."""
@@ -112,16 +101,20 @@ class Workers:
             lane.share = min(needs[lane], max(1, left // (len(lanes) - done)))
             left -= lane.share
             while lane.unstarted and lane.running < lane.share:
-                self.start(lane, lane.take())
+                lane.running += 1
+                self._tasks.start_soon(self._work, lane, lane.take())
         if not lanes and (causes := list(self._halted.values())):
             self._stop.request(RunStopped(causes[0].reason, " ".join(map(str, causes))))
 
-    def _by_server(self, wanted: bytearray, servers: Servers) -> dict[Server | None, bytearray]:
-        of_model = [servers.by_model.get(model) for model in self._jobs.model_numbers]
-        if len(set(of_model)) == 1:
-            return {of_model[0]: wanted.translate(_IS_SET)}
-        lanes: dict[Server | None, bytearray] = defaultdict(lambda: bytearray(len(wanted)))
-        for index, (is_wanted, number) in enumerate(zip(wanted, self._jobs.model_of, strict=True)):
-            if is_wanted:
-                lanes[of_model[number]][index] = 1
-        return lanes
+
+def _by_server(
+    jobs: JobFile, wanted: bytearray, servers: Servers
+) -> dict[Server | None, bytearray]:
+    of_model = [servers.by_model.get(model) for model in jobs.model_numbers]
+    if len(set(of_model)) == 1:
+        return {of_model[0]: wanted.translate(_IS_SET)}
+    lanes: dict[Server | None, bytearray] = defaultdict(lambda: bytearray(len(wanted)))
+    for index, (is_wanted, number) in enumerate(zip(wanted, jobs.model_of, strict=True)):
+        if is_wanted:
+            lanes[of_model[number]][index] = 1
+    return lanes

@@ -13,7 +13,8 @@ from batchrun_sandbox import launcher
 from batchrun_sandbox.errors import NotStarted
 
 Address = tuple[str, int]
-Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+Handler = Callable[[socket.socket], Awaitable[None]]  # which closes the socket
+StreamHandler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 MAX_CONNECTIONS = 128  # of one sandbox, since each takes descriptors that all jobs share
 _WAIT_S = 20.0
@@ -110,13 +111,18 @@ class Server:
         try:
             with contextlib.suppress(OSError, EOFError):
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                reader, writer = await asyncio.open_connection(sock=connection.dup())
+                handed = connection.dup()
                 connection.close()
-                try:
-                    await handler(reader, writer)
-                    writer.close()
-                    await writer.wait_closed()
-                finally:
-                    writer.transport.abort()
+                await handler(handed)
         finally:
             self._slots.release()
+
+
+async def with_streams(handler: StreamHandler, connection: socket.socket) -> None:
+    reader, writer = await asyncio.open_connection(sock=connection)
+    try:
+        await handler(reader, writer)
+        writer.close()
+        await writer.wait_closed()
+    finally:
+        writer.transport.abort()

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from batchrun_sandbox.hosts import Grant, is_local
-from batchrun_sandbox.listening import Server, listen_beside
+from batchrun_sandbox.listening import Server, listen_beside, with_streams
 
 _FIRST_PORT = 61080  # above those that the kernel hands out
 _CONNECT_WAIT_S = 15.0
@@ -52,7 +52,8 @@ class Proxy:
         self._server = Server()
         for listener in listeners:
             grant = self._relayed.get(listener.getsockname()[:2])
-            self._server.serve(listener, partial(self._relay, grant) if grant else self._answer)
+            handler = partial(self._relay, grant) if grant else self._answer
+            self._server.serve(listener, partial(with_streams, handler))
 
     def close(self) -> None:
         if server := self._server:

@@ -105,14 +105,14 @@ def test_reading_a_run_does_not_import_the_runner(run, words):
     run(["a"], out="out")
     imported = imports_of(*words.split())
     assert "batchrun.store.reader" in imported
-    assert not imported & {"httptools", "httpx", "batchrun.runner.session"}
+    assert not imported & {"aiohttp", "httpx", "batchrun.runner.session"}
 
 
 def test_a_plain_run_imports_no_library_of_another_feature(server):
     imported = imports_of("run", write_jobs(["a"]))
     others = "jinja2 jsonschema referencing genai_prices dotenv pyarrow ray mistralrs tqdm"
-    others += " openpyxl xlsxwriter pandas polars numpy httpx python_socks pydantic"
-    assert "httptools" in imported
+    others += " openpyxl xlsxwriter pandas polars numpy aiohttp_socks"
+    assert "httpx" in imported
     assert not imported & set(others.split())
     # Nor anything that exists only on Linux.
     assert not [name for name in imported if name.startswith("batchrun_sandbox.l")]

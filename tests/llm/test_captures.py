@@ -3,6 +3,7 @@
 import itertools
 
 import anyio
+import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,11 +12,12 @@ from batchrun.core.errors import JobFailed, RunStopped, TransientModelError
 from batchrun.core.job import Query
 from batchrun.core.messages import Conversation
 from batchrun.llm import framing
+from batchrun.llm.connection import HttpConnection
 from batchrun.llm.endpoints import Endpoint
-from batchrun.llm.http.connection import HttpConnection
-from batchrun.llm.http.response import Response
 from batchrun.llm.protocols.registry import PROTOCOLS
 from batchrun.llm.request import Request
+from batchrun.llm.route import Route
+from batchrun.llm.transport import Transport
 from tests.support.helpers import FIXTURES, read_lines
 
 CAPTURES = {
@@ -53,26 +55,22 @@ def pieces(data, cuts):
     return [data[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), len(data)])]
 
 
-class Replayed(Response):
-    """A transport, and its one response."""
+def replaying(endpoint, capture, chunks):
+    async def body():
+        for chunk in chunks:
+            yield chunk
 
-    def __init__(self, capture, chunks):
-        self.status, self.headers = capture["status"], {"content-type": capture["content_type"]}
-        self._chunks = list(chunks)
+    def respond(request):
+        headers = {"content-type": capture["content_type"]}
+        return httpx.Response(capture["status"], headers=headers, content=body())
 
-    async def request(self, *arguments):
-        return self
+    class Replayed(Transport):
+        def _open(self, keeps_connections):
+            return httpx.MockTransport(respond)
 
-    def __aiter__(self):
-        return self
-
-    async def __anext__(self):
-        if not self._chunks:
-            raise StopAsyncIteration
-        return self._chunks.pop(0)
-
-    def close(self):
-        pass
+    connection = HttpConnection(route := Route(endpoint, {}), 1)
+    connection._opened = Replayed(route, 1)
+    return connection
 
 
 async def replay(capture, chunks):
@@ -81,7 +79,7 @@ async def replay(capture, chunks):
     dialect = PROTOCOLS[BY_PATH.get(capture["path"].rpartition("/")[2], "responses")]
     reader = dialect.reader(Request(job, Conversation(None, [], []), "m", endpoint, True))
     try:
-        connection = HttpConnection(endpoint, Replayed(capture, chunks))
+        connection = replaying(endpoint, capture, chunks)
         reply = await connection.send("/", b"", reader)
     except (JobFailed, RunStopped) as error:
         return (getattr(error, "if_shared", None) or error).reason

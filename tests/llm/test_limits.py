@@ -115,7 +115,7 @@ def test_endless_replies_are_bounded_in_memory_and_on_disk(server):
 
 def test_the_text_of_a_failed_reply_is_cut_in_rows_and_traces(run, server):
     long = Say("x" * MB, is_cut=True)
-    server.script = lambda request: long if request.prompt == "cut" else Unfinished(long)
+    server.script = lambda request: Unfinished(long) if request.prompt == "broken" else long
     done = run(["cut", "broken"], retries=1)
     for row in done.results():
         assert row["output"] == "x" * MAX_FAILED_CHARS + CUT_MARK
@@ -178,7 +178,7 @@ def test_replies_that_break_count_by_size_against_the_budget(server, model, stre
     server.script = steps(Unfinished(Say("word " * 2000)))
     options = ["-m", model, stream, "-c", 1, "--retries", 0, "--budget-tokens", 4000]
     cli("run", write_jobs(numbered(5)), "--out", "out", *options, expect=3)
-    assert len(server.requests) == 2
+    assert len(server.requests) + len(server.controls) == 2
     assert 5000 <= manifest_of()["spent"]["tokens"] < 9000
 
 

@@ -16,14 +16,14 @@ def test_backoff_grows_and_obeys_retry_after(one, server):
 
 def test_another_attempt_starts_in_a_fresh_workspace_and_tokens_add_up(run, server):
     def script(request):
-        if request.tries == 1:
+        if (request.prompt, request.tries) == ("go", 1):
             return steps(call("write_file", path="old", content=""), Raw(500))(request)
         return Say(request.results[0]) if request.results else call("list_files")
 
     server.script = script
     done = run([{"prompt": "go", "outputs": "*"}], attempts=2, retries=0)
     (row,) = done.results()
-    assert (row["output"], row["attempts"], row["input_tokens"]) == ("The folder is empty.", 2, 30)
+    assert (row["output"], row["attempts"], row["input_tokens"]) == ("The folder is empty.", 2, 40)
     assert not list(done.path.glob("artifacts/**/old"))
 
 

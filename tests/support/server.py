@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from batchrun.llm import control
+from batchrun.llm import health
 from tests.support import wire
 from tests.support.wire import Say
 
@@ -104,7 +104,7 @@ class Server:
         try:
             return self.script(request)
         except (LookupError, ValueError, AttributeError):
-            if request.prompt != control.PROMPT:
+            if request.prompt != health.PROMPT:
                 raise
             return Say("OK")  # the script knows only its own jobs' prompts
 
@@ -158,7 +158,7 @@ class _Handler(BaseHTTPRequestHandler):
             key = str(request.prompt), len(request.messages)
             owner.tries[key] += 1
             request.tries = owner.tries[key]
-            (owner.controls if request.prompt == control.PROMPT else owner.requests).append(request)
+            (owner.controls if request.prompt == health.PROMPT else owner.requests).append(request)
             owner.in_flight += 1
             owner.peak = max(owner.peak, owner.in_flight)
         try:

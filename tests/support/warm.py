@@ -23,7 +23,7 @@ MODULES = """anyio._backends._asyncio anyio._core._signals encodings.idna httpx 
 batchrun.analysis.compare batchrun.analysis.diff batchrun.analysis.export batchrun.analysis.report
 batchrun.analysis.summary batchrun.inputs.schemas batchrun.inputs.template batchrun.runner.dryrun
 batchrun.runner.rescoring batchrun.runner.rounds batchrun.runner.session
-batchrun.environment.commands batchrun_sandbox.choose"""
+batchrun.environment.commands batchrun.llm.transport batchrun_sandbox.choose"""
 _NUMBER = struct.Struct("i")
 
 

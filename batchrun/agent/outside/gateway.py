@@ -1,13 +1,12 @@
 """The HTTP side of the gateway. It lets in model requests with the attempt's key, one at a time."""
 
 import asyncio
-import contextlib
+import logging
 import secrets
 import socket
-from http import HTTPStatus
 from typing import Any, NamedTuple
 
-import h11
+from aiohttp import web
 
 from batchrun.agent.outside import replies
 from batchrun.agent.outside.requests import PATHS
@@ -16,8 +15,8 @@ from batchrun.core.messages import Recorder
 from batchrun_sandbox.listening import Server
 
 MAX_REQUEST_BYTES = 64 * 2**20
-_CHUNK_BYTES = 2**16
 _MAX_RECORDED = 20
+_SILENT = logging.Logger(__name__, logging.CRITICAL)  # what an agent sends is its own affair
 
 Response = tuple[int, str, bytes]  # status, content type and body
 
@@ -26,6 +25,16 @@ class Asked(NamedTuple):
     path: str
     data: bytes
     response: asyncio.Future[Response]
+
+
+class _OneConnection(web.Server):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.has_ended = asyncio.Event()
+
+    def connection_lost(self, *arguments: Any) -> None:
+        super().connection_lost(*arguments)
+        self.has_ended.set()
 
 
 class Gateway:
@@ -40,7 +49,7 @@ class Gateway:
     def open(self, listener: socket.socket) -> dict[str, str]:
         """Serve on *listener*. Returns the variables that lead an agent to it."""
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        self._server.serve(listener, self._answer)
+        self._server.serve(listener, self._serve)
         # Both pairs, so that an agent of the wrong protocol hears so from here.
         return {
             "OPENAI_BASE_URL": f"{url}/v1",
@@ -53,54 +62,46 @@ class Gateway:
     async def aclose(self) -> None:
         await self._server.aclose()
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        http = h11.Connection(h11.SERVER)
+    async def _serve(self, connection: socket.socket) -> None:
+        http = _OneConnection(
+            self._answer,
+            access_log=None,
+            logger=_SILENT,
+            auto_decompress=False,
+            handler_cancellation=True,
+        )
+        transport, _ = await asyncio.get_running_loop().connect_accepted_socket(http, connection)
+        try:
+            await http.has_ended.wait()
+        finally:
+            transport.abort()
+            await http.shutdown(0.001)
 
-        async def hear() -> Any:
-            while (event := http.next_event()) is h11.NEED_DATA:
-                if http.they_are_waiting_for_100_continue:
-                    writer.write(http.send(h11.InformationalResponse(status_code=100, headers=[])))
-                http.receive_data(await reader.read(_CHUNK_BYTES))
-            return event
-
-        async def read_body(most: int) -> bytes | None:
-            parts, size = [], 0
-            while isinstance(event := await hear(), h11.Data):
-                if (size := size + len(event.data)) <= most:
-                    parts.append(event.data)
-            return b"".join(parts) if size <= most else None
-
-        with contextlib.suppress(h11.ProtocolError):
-            if not isinstance(request := await hear(), h11.Request):
-                return
-            path = request.target.decode("latin-1").partition("?")[0]
-            if response := self._objection(request, path):
-                await read_body(0)
-            else:
-                # A body is read only in its turn, which bounds memory.
-                async with self._turn:
-                    response = await self._pass_on(path, await read_body(MAX_REQUEST_BYTES))
-            status, kind, body = response
-            head = {"content-type": kind, "content-length": str(len(body)), "connection": "close"}
-            phrase = HTTPStatus(status).phrase
-            start = h11.Response(status_code=status, reason=phrase, headers=list(head.items()))
-            writer.write(http.send(start) + (b"" if request.method == b"HEAD" else body))
+    async def _answer(self, request: web.BaseRequest) -> web.Response:
+        if not (response := self._objection(request)):
+            # A body is read only in its turn, which bounds memory.
+            async with self._turn:
+                response = await self._pass_on(request.path, await _body_of(request))
+        status, kind, body = response
+        whole = web.Response(status=status, content_type=kind, body=body)
+        whole.force_close()
+        return whole
 
     async def _pass_on(self, path: str, data: bytes | None) -> Response:
         if data is None:
             return self._turn_away(413, "invalid_request_error", "The request is over 64 MiB.")
         asked = Asked(path, data, asyncio.get_running_loop().create_future())
         self.asked.put_nowait(asked)
-        return await asked.response
+        return await asyncio.shield(asked.response)
 
-    def _objection(self, request: h11.Request, path: str) -> Response | None:
-        given = (v for name, v in request.headers if name in (b"authorization", b"x-api-key"))
-        keys = (value.rpartition(b" ")[2] for value in given)
+    def _objection(self, request: web.BaseRequest) -> Response | None:
+        given = (request.headers.get(name, "") for name in ("authorization", "x-api-key"))
+        keys = (value.rpartition(" ")[2].encode(errors="replace") for value in given)
         if not any(secrets.compare_digest(key, self._key.encode()) for key in keys):
             message = "The key is not this attempt's. Send $OPENAI_API_KEY or $ANTHROPIC_API_KEY."
             return self._turn_away(401, "authentication_error", message)
-        if request.method != b"POST" or path not in PATHS:
-            wanted = jsontext.shorten(f"{request.method.decode()} {path}", 100)
+        if request.method != "POST" or request.path not in PATHS:
+            wanted = jsontext.shorten(jsontext.repair_text(f"{request.method} {request.path}"), 100)
             message = f"The gateway does not serve {wanted}, only POST to {', '.join(PATHS)}."
             return self._turn_away(404, "not_found_error", message)
         return None
@@ -110,3 +111,12 @@ class Gateway:
             self.turned_away.append(message)
             self._record("gateway", {"error": message})
         return status, replies.JSON, replies.error(message, kind)
+
+
+async def _body_of(request: web.BaseRequest) -> bytes | None:
+    if request.headers.get("expect", "").lower() == "100-continue":
+        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    try:
+        return await request.clone(client_max_size=MAX_REQUEST_BYTES).read()
+    except web.HTTPRequestEntityTooLarge:
+        return None

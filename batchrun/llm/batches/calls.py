@@ -22,14 +22,14 @@ from batchrun.core.errors import (
 from batchrun.core.result import StopReason
 from batchrun.llm import failures
 from batchrun.llm.batches.vendor import Upload
-from batchrun.llm.blame import FIRST_CONTACT_S
+from batchrun.llm.breaker import FIRST_CONTACT_S
 from batchrun.llm.complaint import Complaint
 from batchrun.llm.endpoints import Endpoint
 from batchrun.llm.framing import Lines
-from batchrun.llm.http.response import Response
-from batchrun.llm.http.transport import PIECE_BYTES, Transport
 from batchrun.llm.intake import MAX_REPLY_BYTES
 from batchrun.llm.pace import backoff_s
+from batchrun.llm.route import Route
+from batchrun.llm.transport import PIECE_BYTES, Response, Transport
 from batchrun.settings.sources import Config
 
 T = TypeVar("T")
@@ -58,7 +58,7 @@ class Calls:
         self.endpoint = endpoint
         self._settings = config.settings
         self._say = say
-        self._transport = Transport(endpoint, config.environ, config.settings.stall_timeout)
+        self._transport = Transport(Route(endpoint, config.environ), config.settings.stall_timeout)
         self._has_answered = False
 
     async def aclose(self) -> None:
@@ -133,7 +133,7 @@ class Calls:
 
     @contextlib.asynccontextmanager
     async def _reply(self, request: Callable[[], Awaitable[Response]]) -> AsyncIterator[Response]:
-        with contextlib.closing(await request()) as response:
+        async with await request() as response:
             self._has_answered = True
             if not 200 <= response.status < 300:
                 raise self._failure(response, await _whole(response))

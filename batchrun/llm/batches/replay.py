@@ -22,7 +22,7 @@ from batchrun.llm.bargaining import Agreed, Bargain
 from batchrun.llm.batches.costs import batch_price
 from batchrun.llm.batches.queue import Collected, Spooled
 from batchrun.llm.batches.vendor import NOT_RUN
-from batchrun.llm.blame import Case
+from batchrun.llm.breaker import Tries
 from batchrun.llm.exchange import Exchange
 from batchrun.llm.intake import Intake
 from batchrun.llm.job_model import JobModel
@@ -40,14 +40,13 @@ class Replay(JobModel):
         servers: Servers,
         budget: Budget,
         record: Recorder,
-        has_failed_before: bool,
         *,
         spool: Callable[[Spooled], None],
         replies: list[Collected],
         most_bytes: int | None,
     ) -> None:
         """With no *most_bytes* for a request to spool, what the ledger lacks is asked live."""
-        super().__init__(job, servers, budget, record, has_failed_before)
+        super().__init__(job, servers, budget, record)
         self._spool, self._replies, self._most_bytes = spool, replies, most_bytes
         # What other jobs have conceded since would change the path that this one took.
         self._bargain = Bargain(Agreed(), record)
@@ -66,7 +65,7 @@ class Replay(JobModel):
         self, clock: Clock, request: Request, has_fallback: Callable[[Refused], bool]
     ) -> Reply:
         connection = self._server.replicas.all[0].connection
-        exchange = Exchange(replace(request, stream=False), clock, Case("", False), connection)
+        exchange = Exchange(replace(request, stream=False), clock, Tries(), connection)
         step, cap, tries = _step_of(exchange), _cap_of(exchange), 0
         while found := next((each for each in self._replies if each.step == step), None):
             self._replies.remove(found)
@@ -103,7 +102,7 @@ class Replay(JobModel):
         raise JobFailed(Reason.BAD_REQUEST, "The request waits for its batch.")
 
     def _note_failure(self, error: TransientModelError, tries: int, text: str) -> None:
-        if tries > self._server.rules.retries:
+        if tries > self._server.retries:
             message = f"{error} Gave up after {tries} tries. Run it again with --resume."
             raise JobFailed(Reason.SERVER_ERROR, message, text) from error
         self._failures += 1

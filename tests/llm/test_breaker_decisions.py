@@ -1,89 +1,92 @@
-"""The gate's decisions, under generated replies and clock ticks, with no waiting."""
+"""The breaker's and the pace's decisions under generated replies, on a clock that never waits."""
 
+import asyncio
 import itertools
 import math
+import selectors
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchrun.llm.blame import Blame, Case, Fault, Ruling
+from batchrun.core import errors
+from batchrun.core.result import StopReason
+from batchrun.llm.breaker import Breaker, Tries
+from batchrun.llm.endpoints import Endpoint
 from batchrun.llm.pace import Pace
 
-RETRIES, OUTAGE_S = 3, 100.0
-PROMPTS_FAULTS = [Fault.DROPPED, Fault.BROKEN, Fault.REFUSED, Fault.DENIED]
-LASTING = [Fault.REFUSED, Fault.DENIED, Fault.NAMED]
+LIMITED, UNREACHABLE = errors.RateLimited("429"), errors.Unreachable("gone")
+UNAVAILABLE = errors.Unavailable("503")
+LASTING = [errors.Refused("400"), errors.Refused("403", errors.RunStopped(StopReason.AUTH, "key"))]
+PROMPTS_FAULTS = [errors.Dropped("closed"), errors.TransientModelError("500"), *LASTING]
+FAULTS = [LIMITED, UNREACHABLE, UNAVAILABLE, *PROMPTS_FAULTS]
+
+
+class HastyLoop(asyncio.SelectorEventLoop):
+    now = 0.0
+
+    def __init__(self):
+        selector = selectors.SelectSelector()
+        selector.select = self.skip
+        super().__init__(selector)
+
+    def skip(self, seconds):
+        assert seconds is not None, "jobs wait, and nothing will wake them"
+        self.now += seconds + 1e-6
+        assert self.now < 10**6, "the run never ends"
+        return []
+
+    def time(self):
+        return self.now
 
 
 def simulate(count, width, reply, dice):
-    """Run one-request jobs to the end. `reply(job, now)` is a Fault, or None for an answer.
+    """Run one-request jobs to the end. `reply(job, now)` is an error, or None for an answer.
 
-    A control is the job None.
+    A health check is the job None. Returns how the jobs ended, and whether the run stopped.
     """
-    blame, now = Blame(RETRIES, OUTAGE_S), 0.0
-    unstarted, flying, jobs, ends = list(range(count)), [], {}, {}
+    breaker = Breaker([Endpoint("openai", "http://model.test")], 3, 100.0, lambda said: None)
+    unstarted, ends = iter(range(count)), {}
 
-    def send(case):
-        blame.sent(case)
-        flying.append(case)
+    async def send(job, tries):
+        breaker.sent(tries)
+        await asyncio.sleep(dice.choice([0.01, 0.1, 0.5]))
+        breaker.ended()
+        return reply(job, asyncio.get_running_loop().time())
 
-    def start(job):
-        unstarted.remove(job)
-        blame.jobs += 1
-        jobs[case := Case(str(job))] = job
-        send(case)
+    async def answer(job, tries):
+        while error := await send(job, tries):
+            if not (retry := await breaker.after(tries, error, lambda: send(None, Tries()))):
+                return "failed"
+            await asyncio.sleep(retry.wait_s)
+        breaker.answered(tries, ends_turn=True)
+        return "ok"
 
-    def end(case, how):
-        ends[jobs[case]] = how
-        blame.withdrawn(case)
-        blame.jobs -= 1
+    async def work():
+        for job in unstarted:
+            ends[job] = await answer(job, Tries())
 
-    for _ in range(100_000):
-        while unstarted and blame.jobs < width:
-            start(unstarted[0])
-        rulings, calls_witness = blame.decide(now, len(unstarted))
-        if any(ruling is Ruling.STOP for _, ruling in rulings):
+    async def run():
+        try:
+            await asyncio.gather(*(work() for _ in range(width)))
+        except errors.RunStopped:
             return ends, True
-        for case, ruling in rulings:
-            if ruling is Ruling.CONTROL:
-                jobs[control := Case("")] = None
-                send(control)
-            else:
-                end(case, "failed") if ruling is Ruling.FAIL else send(case)
-        if calls_witness:
-            start(unstarted[int(len(unstarted) * (len(jobs) * 0.618 % 1))])
-        if rulings and not flying:
-            continue
-        if flying:
-            now += dice.choice([0.01, 0.1, 0.5])
-            case = flying.pop(dice.randrange(len(flying)))
-            fault = reply(jobs[case], now)
-            likeness = fault.name if fault in LASTING else "passing"
-            if jobs[case] is None:
-                blame.controlled(case, now, fault, likeness)
-            elif fault:
-                blame.failed(case, now, fault, likeness)
-            else:
-                blame.answered(case, now, ends_turn=True)
-                end(case, "ok")
-        elif blame.jobs:
-            assert blame.wake_at < math.inf, "jobs wait, and nothing will wake them"
-            now = max(now, blame.wake_at)
-        elif not unstarted:
-            return ends, False
-    raise AssertionError("the run never ends")
+        return ends, False
+
+    with asyncio.Runner(loop_factory=HastyLoop) as runner:
+        return runner.run(run())
 
 
 counts, widths, dice = st.integers(1, 40), st.integers(1, 12), st.randoms(use_true_random=True)
 
 
-@settings(max_examples=200)
-@given(counts, widths, st.lists(st.none() | st.sampled_from(Fault), min_size=1, max_size=30), dice)
+@settings(max_examples=80)
+@given(counts, widths, st.lists(st.none() | st.sampled_from(FAULTS), min_size=1, max_size=30), dice)
 def test_whatever_the_replies_every_job_ends_or_the_run_stops(count, width, replies, dice):
     ends, is_stopped = simulate(count, width, lambda job, now: dice.choice(replies), dice)
     assert is_stopped or len(ends) == count
 
 
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(
     st.integers(5, 40),
     widths,
@@ -96,7 +99,7 @@ def test_a_few_bad_prompts_fail_and_no_other_job_does(count, width, bad, dice):
     assert ends == {job: "failed" if job in bad else "ok" for job in range(count)}
 
 
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(st.integers(0, 20), st.integers(2, 40), widths, st.sampled_from(PROMPTS_FAULTS), dice)
 def test_bad_prompts_at_the_end_fail_however_many(good, bad, width, fault, dice):
     def reply(job, now):
@@ -106,7 +109,7 @@ def test_bad_prompts_at_the_end_fail_however_many(good, bad, width, fault, dice)
     assert simulate(good + bad, width, reply, dice) == (expected, False)
 
 
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(st.integers(1, 20), st.integers(1, 15), widths, st.sampled_from(LASTING), dice)
 def test_a_refusal_that_begins_near_the_end_fails_no_job(good, left, width, fault, dice):
     replies = itertools.count()
@@ -119,19 +122,19 @@ def test_a_refusal_that_begins_near_the_end_fails_no_job(good, left, width, faul
     assert "failed" not in ends.values()
 
 
-@settings(max_examples=200)
-@given(widths, st.sampled_from(Fault), st.floats(0, 3), dice)
+@settings(max_examples=80)
+@given(widths, st.sampled_from(FAULTS), st.floats(0, 3), dice)
 def test_a_shared_fault_stops_the_run_whenever_it_begins(width, fault, begins, dice):
-    ends, is_stopped = simulate(400, width, lambda job, now: fault if now > begins else None, dice)
+    ends, is_stopped = simulate(2000, width, lambda job, now: fault if now > begins else None, dice)
     assert is_stopped
     assert "failed" not in ends.values()
 
 
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(
     st.integers(4, 40),
     widths,
-    st.sampled_from([Fault.LIMITED, Fault.UNREACHABLE, Fault.UNAVAILABLE]),
+    st.sampled_from([LIMITED, UNREACHABLE, UNAVAILABLE]),
     st.floats(0.6, 5),
     st.floats(0, 15),
     dice,

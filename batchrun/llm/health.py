@@ -1,24 +1,24 @@
-"""The control: a request with a harmless prompt, which shows whether a server works at all."""
+"""The health check: a request with a harmless prompt, which shows whether a server works at all."""
+
+from collections import Counter
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from batchrun.core import modelname
+from batchrun.core import jsontext, modelname
+from batchrun.core.job import Query
 from batchrun.core.messages import Conversation, Json, Reply
 from batchrun.llm.request import Request
-from batchrun.settings.declarations import Settings
 
 PROMPT = "Reply with the word OK."
 _CALL_ID = "control01"  # Mistral takes nine letters and digits
 
 
-class Controls:
-    """Of one server. A control is as like a request that is known to work as can be."""
+class HealthChecks:
+    """Of one server. Each is like a request that has worked, or else like most of the jobs."""
 
-    def __init__(self, settings: Settings, params: Json, model: str | None) -> None:
-        """*params* are the endpoint's, and *model* is the run's if it is served here."""
-        self._settings = settings
-        self._params = params | (settings.params or {})
-        self._model = model
+    def __init__(self) -> None:
+        self.sample: Sequence[Query] = ()  # of the run's jobs for this server
         self._worked: dict[str, Request] = {}
 
     def note_worked(self, request: Request) -> None:
@@ -26,10 +26,9 @@ class Controls:
             bare = Conversation(None, [], request.conversation.tools)
             self._worked[request.query.model] = replace(request, conversation=bare)
 
-    def beside(self, failed: Request, has_served: bool) -> Request:
-        """Where nothing has worked yet, only the messages differ from those of *failed*."""
+    def after(self, failed: Request) -> Request:
         like = self._worked.get(failed.query.model) or next(iter(self._worked.values()), None)
-        like = like or (self._as_the_run_has_it(failed) if has_served else failed)
+        like = like or self._like_most(failed)
         history: list[Json] = [{"role": "user", "content": PROMPT}]
         conversation = replace(like.conversation, history=history)
         # A server may take every first request, and refuse every tool result.
@@ -47,20 +46,20 @@ class Controls:
             endpoint=replace(like.endpoint, speaks=like.endpoint.protocol(like.query)),
         )
 
-    def _as_the_run_has_it(self, failed: Request) -> Request:
-        """Without what the job's own line may have got wrong."""
-        run, model = self._settings, self._model or failed.query.model
-        query = replace(
-            failed.query,
-            model=model,
-            params=self._params,
-            temperature=run.temperature,
-            seed=run.seed,
-            think=run.think,
-            max_tokens=run.max_tokens,
-        )
-        name = modelname.split(model)[1]
+    def _like_most(self, failed: Request) -> Request:
+        """Without what the failed job's own line may have got wrong."""
+        own, counts = _settings_of(failed.query), Counter(map(_settings_of, self.sample))
+        if all(count < counts[own] for settings, count in counts.items() if settings != own):
+            return failed
+        others = (query for query in self.sample if _settings_of(query) != own)
+        query = max(others, key=lambda query: counts[_settings_of(query)])
+        name = modelname.split(query.model)[1]
         return replace(failed, query=query, model=name, conversation=Conversation(None, [], []))
+
+
+def _settings_of(query: Query) -> bytes:
+    said = replace(query, messages=[], attach=(), attached=(), follow_ups=(), batch_line=None)
+    return jsontext.encode(replace(said, seed=None, shares_system=False))
 
 
 def _has_called(request: Request) -> bool:

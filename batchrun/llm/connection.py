@@ -2,30 +2,40 @@
 
 import contextlib
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from batchrun.core.errors import BatchrunError, JobFailed, Refused
+from batchrun.core.errors import BatchrunError, Cut, JobFailed, Refused
 from batchrun.core.messages import Reply
 from batchrun.llm import failures, listing
-from batchrun.llm.endpoints import Endpoint
-from batchrun.llm.http.response import Cut, Response
-from batchrun.llm.http.transport import Transport
 from batchrun.llm.intake import MAX_REPLY_BYTES, Intake
 from batchrun.llm.reading import Reader, ServerSaidError
+from batchrun.llm.route import Route
+
+if TYPE_CHECKING:
+    from batchrun.llm.transport import Response, Transport
 
 _MAX_ERROR_BYTES = 2**16
 
 
 class HttpConnection:
-    def __init__(self, endpoint: Endpoint, transport: Transport) -> None:
-        self._endpoint = endpoint
-        self._transport = transport
+    def __init__(self, route: Route, stall_timeout_s: float) -> None:
+        self._route, self._endpoint, self._stall_timeout_s = route, route.endpoint, stall_timeout_s
+        self._opened: Transport | None = None
+
+    @property
+    def _transport(self) -> "Transport":
+        if self._opened is None:
+            from batchrun.llm.transport import Transport
+
+            self._opened = Transport(self._route, self._stall_timeout_s)
+        return self._opened
 
     async def open(self) -> None:
-        """Connections are made as requests need them."""
+        self._opened = self._transport
 
     async def aclose(self) -> None:
-        await self._transport.aclose()
+        if self._opened:
+            await self._opened.aclose()
 
     async def send(self, path: str, body: bytes, reader: Reader) -> Reply:
         response = await self._transport.request("POST", path, body)
@@ -35,13 +45,12 @@ class HttpConnection:
         try:
             with Intake(reader, response.headers.get("content-type", "")) as intake:
                 try:
-                    await intake.read(response)
+                    async with response:
+                        await intake.read(aiter(response))
                 except Cut:
                     # A break after the end marker can lose only the token counts.
                     if not reader.is_ending:
                         raise
-                finally:
-                    response.close()
                 return await intake.reply()
         except ServerSaidError as exc:
             raise failures.classify(200, exc.body, {}, self._endpoint, body) from exc
@@ -71,12 +80,13 @@ class HttpConnection:
         return None
 
 
-async def _read_json(response: Response, limit: int) -> Any:
+async def _read_json(response: "Response", limit: int) -> Any:
     """The start of a body, parsed if it is JSON and as text otherwise."""
     body = bytearray()
     # After a break, the status still says what happened.
-    with contextlib.closing(response), contextlib.suppress(Cut):
-        await response.read_into(body, limit)
+    with contextlib.suppress(Cut):
+        async with response:
+            await response.read_into(body, limit)
     text = body.decode(errors="replace")
     try:
         return json.loads(text)
