@@ -75,12 +75,7 @@ def of_order(schema: Json) -> str:
 
 
 def set_fields(job: Job, names: tuple[str, ...]) -> Json:
-    return {
-        name: value
-        for name in names
-        if (value := job.setting(name)) is not None
-        and (value or name == "schema" or isinstance(value, int | float))
-    }
+    return {name: value for name, value in job.settings(names).items() if value != ""}
 
 
 def of_value(value: object) -> str:

@@ -1,7 +1,8 @@
 """A job, with every setting resolved: what is asked, where, how it is scored, and its limits."""
 
+import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -180,9 +181,17 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
     limits: Limits
 
     def setting(self, name: str) -> Any:
-        """A field of it or of any part, as in the jobs file, where a single rule is no list."""
-        value = getattr(getattr(self, _PART_OF[name]) if name in _PART_OF else self, name)
-        return value[0] if name in RULE_FIELDS and len(value) == 1 else value
+        """A field of it or of any part."""
+        return getattr(getattr(self, _PART_OF[name]) if name in _PART_OF else self, name)
+
+    def settings(self, names: tuple[str, ...]) -> dict[str, Any]:
+        """Those that are set, as in the jobs file, where a single rule is no list."""
+        return {
+            name: value[0] if name in RULE_FIELDS and len(value) == 1 else value
+            for name, value in zip(names, _getter(names)(self), strict=True)
+            if value is not None
+            and (value or name == "schema" or not isinstance(value, tuple | dict))
+        }
 
     @property
     def is_scored(self) -> bool:
@@ -223,6 +232,11 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
 
 _PARTS = {"query": Query, "environment": Environment, "rules": Rules, "limits": Limits}
 _PART_OF = {name: part for part, kind in _PARTS.items() for name in kind.__struct_fields__}
+
+
+@functools.cache
+def _getter(names: tuple[str, ...]) -> Callable[[Job], tuple[Any, ...]]:
+    return operator.attrgetter(*(f"{_PART_OF[n]}.{n}" if n in _PART_OF else n for n in names))
 
 
 def parts_of(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -39,7 +39,9 @@ class Response:
     """Iterating gives the body as it comes, and raises Cut. Use it in `async with`."""
 
     def __init__(self, response: httpx.Response) -> None:
-        self.status, self.headers, self._response = response.status_code, response.headers, response
+        self.status, self._response = response.status_code, response
+        pairs = response.headers.raw
+        self.headers = {name.lower().decode("latin-1"): v.decode("latin-1") for name, v in pairs}
 
     async def __aenter__(self) -> "Response":
         return self

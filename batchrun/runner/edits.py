@@ -14,15 +14,13 @@ from batchrun.store.reader import StoredRun
 _SHOWN = ("model", "system", "messages", "tools")
 _SETTINGS = (*job_fields(shapes=Shapes.REQUEST), *job_fields(shapes=Shapes.SCORE))
 _SUMMED = (*(name for name in _SETTINGS if name not in _SHOWN), "batch_line")
-_UNSET: tuple[object, ...] = (None, (), {})
 _LABELS = {"messages": "prompt or messages", "batch_line": "the request's body"}
 _canonical = partial(jsontext.encode, encoder=jsontext.SORTED)
 
 
 def describe(job: Job) -> Json:
     """The job's fields for its trace. Of those that jobs.jsonl or a request holds, a checksum."""
-    pairs = ((name, job.setting(name)) for name in _SUMMED)
-    sums = {name: zlib.crc32(_canonical(value)) for name, value in pairs if value not in _UNSET}
+    sums = {name: zlib.crc32(_canonical(value)) for name, value in job.settings(_SUMMED).items()}
     more: Json = {"follow_ups": job.query.follow_ups} if job.query.follow_ups else {}
     if job.query.attached:
         more["attached"] = [each.described for each in job.query.attached]
