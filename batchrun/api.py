@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Protocol
 
-from batchrun.core.controls import escape
-from batchrun.core.errors import UsageError
-from batchrun.core.exhaustion import shortage
+from batchrun.core.errors import UsageError, shortage
+from batchrun.core.escaping import escape
 from batchrun.core.result import Spent, Tally
 from batchrun.inputs.readers.frames import Frame, index_of
 from batchrun.runner.observer import Observer, describe_progress
@@ -227,7 +226,7 @@ def _invocation(
 @contextlib.contextmanager
 def _observing(progress: Progress | bool | None) -> Iterator[Observer]:
     if progress is True:
-        from batchrun.runner.bar import Bar
+        from batchrun.runner.observer import Bar
 
         with contextlib.closing(Bar()) as bar:
             yield bar

@@ -11,12 +11,11 @@ from batchrun.core.clock import Clock
 from batchrun.core.errors import CheckCutOff, JobFailed
 from batchrun.core.job import Job
 from batchrun.core.messages import Model, Recorder
-from batchrun.core.outcome import Outcome
-from batchrun.core.result import LIMITS, Reason, Verdict
+from batchrun.core.result import LIMITS, Outcome, Reason, Verdict
+from batchrun.environment.allocator import DiskFull
+from batchrun.environment.artifacts import ArtifactCollector
 from batchrun.environment.changes import Baseline
 from batchrun.environment.context import Answered, AttemptContext
-from batchrun.environment.harvest import Harvest
-from batchrun.environment.room import NoRoom
 from batchrun.environment.staging import Transfer
 from batchrun.environment.starting.start import Start
 from batchrun.environment.starting.states import States
@@ -47,8 +46,8 @@ async def run_attempt(
         with _failing(outcome):
             await run_turn(job, model, toolbox, clock, record, outcome)
         return
-    async with _lent(states, job, transfer, record, outcome) as (context, start):
-        harvest = Harvest(start, context.workspace, outcome)
+    async with _allocated(states, job, transfer, record, outcome) as (context, start):
+        collector = ArtifactCollector(start, context.workspace, outcome)
         baseline, outputs, has_ended = None, job.environment.outputs, False
         try:
             with _failing(outcome):
@@ -65,7 +64,7 @@ async def run_attempt(
                     toolbox = Toolbox(context, record)
                     await run_turn(job, model, toolbox, context.clock, record, outcome)
             has_ended = True
-        except NoRoom:
+        except DiskFull:
             outputs = ()  # they may be cut short
             raise
         finally:
@@ -74,12 +73,12 @@ async def run_attempt(
                 await _end_processes(context)
             # Before the check, whose hidden files are not the job's.
             if not is_answered and (outputs or job.environment.from_repo):
-                event = await states.host.disk.run(harvest.keep_artifacts, outputs, baseline)
+                event = await states.host.disk.run(collector.keep_artifacts, outputs, baseline)
                 if event:
                     record("patch", event)
         when = "never" if is_answered else states.host.settings.keep_workspace
         if when != "never" and baseline:
-            await states.host.disk.run(harvest.note_turns_end, baseline)
+            await states.host.disk.run(collector.note_turns_end, baseline)
         is_cut_off = True  # then the files let a resume repeat the check, and not the turn
         try:
             if baseline and _is_checked(job, outcome):
@@ -93,20 +92,20 @@ async def run_attempt(
                         "With check_live, its services stay up."
                     )
             is_cut_off = False
-        except NoRoom:
+        except DiskFull:
             when = "never"
             raise
         finally:
             await _end_processes(context)
             is_wanted = when == "always" or is_cut_off or _may_not_pass(job, outcome)
             is_kept = when != "never" and is_wanted
-            if is_kept and (event := await states.host.disk.run(harvest.keep_workspace)):
+            if is_kept and (event := await states.host.disk.run(collector.keep_workspace)):
                 record("workspace", event)
 
 
 async def run_shell(states: States, job: Job, transfer: Transfer, term: str) -> int:
     """A shell on the terminal, in the workspace that *job* restores. Raises JobFailed."""
-    async with _lent(states, job, transfer, lambda *_: None, Outcome()) as (context, start):
+    async with _allocated(states, job, transfer, lambda *_: None, Outcome()) as (context, start):
         await start.lay_out(context.workspace)
         await start.restore(context.workspace)
         return await states.host.commands.interact(context.workspace, term)
@@ -114,11 +113,11 @@ async def run_shell(states: States, job: Job, transfer: Transfer, term: str) -> 
 
 
 @contextlib.asynccontextmanager
-async def _lent(
+async def _allocated(
     states: States, job: Job, transfer: Transfer, record: Recorder, outcome: Outcome
 ) -> AsyncIterator[tuple[AttemptContext, Start]]:
     with contextlib.closing(Start(states, job, transfer, record)) as start:
-        async with states.host.room.lend(job, outcome) as workspace:
+        async with states.host.allocator.allocate(job, outcome) as workspace:
             yield AttemptContext(job, states.host, workspace, Clock(job.limits.timeout)), start
 
 
@@ -167,5 +166,5 @@ def _failing(outcome: Outcome) -> Iterator[None]:
         outcome.output = exc.text or outcome.output
     except OSError as exc:
         if exc.errno in NO_ROOM:
-            raise NoRoom(*exc.args) from exc
+            raise DiskFull(*exc.args) from exc
         raise

@@ -7,8 +7,7 @@ from batchrun.core import answer_json, jsontext
 from batchrun.core.job import Query
 from batchrun.core.matcher import Matcher
 from batchrun.core.messages import Json, Reply
-from batchrun.core.outcome import Outcome
-from batchrun.core.result import Reason
+from batchrun.core.result import Outcome, Reason
 from batchrun.core.threads import LONG_CHARS
 
 _CALL_AS_TEXT = re.compile(r'"(?:name|tool|function)"\s{0,20}:\s{0,20}"([\w-]{1,64})"')

@@ -12,8 +12,7 @@ from batchrun.core.clock import Clock
 from batchrun.core.errors import JobFailed
 from batchrun.core.job import Query
 from batchrun.core.messages import Conversation, Json, Model, Recorder, Reply, has_pictures, text_of
-from batchrun.core.outcome import Outcome
-from batchrun.core.result import Reason
+from batchrun.core.result import Outcome, Reason
 
 Item = Json | Reply
 Step = list[Item]  # a reply, and what was said in return

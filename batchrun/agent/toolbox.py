@@ -1,9 +1,10 @@
 """Running a model's calls. Whatever is wrong with one goes back to the model as text."""
 
 import inspect
+import re
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,11 @@ import msgspec
 from batchrun.agent.builtin import builtin_tool, clip
 from batchrun.agent.mcp.tools import McpCalls, McpTool
 from batchrun.core import jsontext, own_code
-from batchrun.core.errors import ToolError, ToolUnavailable
+from batchrun.core.errors import ToolError, ToolUnavailable, UsageError
+from batchrun.core.job import BUILTIN_TOOLS
 from batchrun.core.messages import Json, Recorder, ToolCall
 from batchrun.core.pictures import Picture
-from batchrun.core.tool import Tool
+from batchrun.core.tool import Function, Tool
 from batchrun.environment.context import AttemptContext
 from batchrun_sandbox.errors import SandboxError
 
@@ -108,3 +110,26 @@ class Toolbox:
                 raise ToolError(f"{type(exc).__name__}: {exc}") from exc
             return clip(value or "", self._context)
         raise ToolError(f"{tool.name} timed out after {timeout_s:g} s.")
+
+
+def own_tools(files: Iterable[str], functions: Iterable[Function]) -> dict[str, Tool]:
+    """The user's tools by name: the marked functions of *files*, and *functions*."""
+    tools: dict[str, Tool] = {}
+    loaded = [function for file in files for function in own_code.load(Path(file), "tool")]
+    for function in dict.fromkeys([*loaded, *functions]):
+        name = getattr(function, "__name__", repr(function))
+        if name in tools or name in (*BUILTIN_TOOLS, "all", "none"):
+            raise UsageError(f"The tool name {name} is taken. Rename the function.")
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+            raise UsageError(f"Rename the tool {name}: servers take 64 ASCII letters or digits.")
+        try:
+            tools[name] = made = Tool(function)
+            if made.given_schema is not None:
+                from batchrun.inputs.schemas import check_schema
+
+                check_schema(made.given_schema)
+        except (TypeError, NameError, RecursionError, AttributeError) as exc:
+            raise UsageError(f"Cannot make a tool of {name}: {exc}. Use JSON-like types.") from exc
+        except ValueError as exc:
+            raise UsageError(f"Cannot make a tool of {name}: {exc}") from exc
+    return tools

@@ -6,8 +6,7 @@ from batchrun.agent.toolbox import Toolbox
 from batchrun.core.clock import Clock
 from batchrun.core.job import CAP_FIELDS, Job, Query
 from batchrun.core.messages import Conversation, Finish, Json, Model, Recorder, Reply
-from batchrun.core.outcome import Outcome
-from batchrun.core.result import Reason
+from batchrun.core.result import Outcome, Reason
 
 MAX_CORRECTIONS = 2
 _CROWDED_SHARE = 0.8

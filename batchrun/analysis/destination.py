@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from batchrun.core.controls import escape_json
 from batchrun.core.errors import UsageError
-from batchrun.core.sink import Sink
+from batchrun.core.escaping import Sink, escape_json
 from batchrun.core.slots import state_folder
 from batchrun.store import folder as layout
 from batchrun.store.reader import StoredRun

@@ -19,8 +19,7 @@ from batchrun.analysis.junit import write_junit
 from batchrun.analysis.training import is_whole, training_example
 from batchrun.analysis.workbook import write_xlsx
 from batchrun.core import jsontext
-from batchrun.core.errors import JobFailed
-from batchrun.core.extras import needing
+from batchrun.core.errors import JobFailed, needing
 from batchrun.core.messages import Json
 from batchrun.core.result import Result, Status, Verdict
 from batchrun.store.reader import StoredRun, decode_row, read_lines

@@ -8,7 +8,7 @@ import msgspec
 
 from batchrun.analysis.joined import joined
 from batchrun.core import jsontext
-from batchrun.core.extras import needing
+from batchrun.core.errors import needing
 from batchrun.core.result import Result, Verdict
 from batchrun.store.reader import StoredRun
 

@@ -16,7 +16,7 @@ from batchrun.analysis.destination import writing
 from batchrun.analysis.page.index import Index
 from batchrun.analysis.page.jobs import Jobs
 from batchrun.analysis.page.parts import Parts, element
-from batchrun.core import controls, jsontext
+from batchrun.core import escaping, jsontext
 from batchrun.store.reader import StoredRun, decode_object
 
 _ASSETS = Path(__file__).with_name("page")
@@ -52,7 +52,7 @@ def _frame(index: Index) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_ASSETS), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters["plain"] = controls.escape
+    environment.filters["plain"] = escaping.escape
     return environment.get_template("report.html").render(
         **index.heading(),
         script=script,

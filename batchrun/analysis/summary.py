@@ -8,11 +8,10 @@ import msgspec
 
 from batchrun.analysis.causes import Causes
 from batchrun.analysis.confusion import Confusion
-from batchrun.analysis.idle_tools import IdleTools
 from batchrun.analysis.statistics import Group, pass_at_k, standard_error
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
-from batchrun.core.messages import Json
+from batchrun.core.messages import BYTES_PER_TOKEN, Json
 from batchrun.core.result import Result, Status
 from batchrun.store.folder import RunFolder
 from batchrun.store.reader import StoredRun
@@ -166,3 +165,42 @@ def _tool_use(run: StoredRun, traces: list[str | None]) -> Json:
                 tools[event["name"][:64]].update(calls=1, errors=int(event["is_error"]))
     ranked = sorted(tools.items(), key=lambda item: -item[1]["calls"])
     return {name: dict(counts) for name, counts in ranked[:20]}
+
+
+_LEAST_JOBS = 100
+
+
+class IdleTools:
+    def __init__(self) -> None:
+        self._asked = self._steps = self._calls = self._input_tokens = 0
+        self._traces: list[str | None] = []
+
+    def add(self, row: Result) -> None:
+        self._calls += row.tool_calls
+        if row.steps and not row.reused_from:
+            self._asked += 1
+            self._steps += row.steps
+            self._input_tokens += row.input_tokens or 0
+            if self._asked.bit_count() == 1:  # a few, from early and late
+                self._traces.append(row.trace)
+
+    def figures(self, run: StoredRun) -> Json | None:
+        """By the definitions' size, so it is an estimate."""
+        if self._calls or self._asked < _LEAST_JOBS or run.manifest.settings.get("tools"):
+            return None
+        sizes = [_size_of_tools(run, trace) for trace in self._traces]
+        if not (tokens := sum(sizes) * self._steps // len(sizes) // BYTES_PER_TOKEN):
+            return None
+        if not self._input_tokens:
+            return {"tokens": tokens, "share_of_input": None}
+        tokens = min(tokens, self._input_tokens)
+        return {"tokens": tokens, "share_of_input": tokens / self._input_tokens}
+
+
+def _size_of_tools(run: StoredRun, trace: str | None) -> int:
+    events = run.last_attempt(trace)
+    if events and events[0].get("tools"):  # a vendor's request line has none of ours
+        for event in events:
+            if event["kind"] == "request" and (tools := event.get("body", {}).get("tools")):
+                return len(jsontext.encode(tools))
+    return 0

@@ -10,10 +10,9 @@ from typing import Annotated
 import typer
 
 from batchrun.cli import terminal
-from batchrun.cli.exits import Exit, exit_for
 from batchrun.cli.help import Command
-from batchrun.core.errors import BatchrunError
-from batchrun.core.exhaustion import shortage
+from batchrun.cli.terminal import Exit, exit_for
+from batchrun.core.errors import BatchrunError, shortage
 from batchrun.version import __version__
 
 COMMANDS = (

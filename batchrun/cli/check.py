@@ -81,7 +81,7 @@ def command(
 
 
 def _in_words(input_tokens: int, min_usd: float | None, max_usd: float | None) -> str:
-    from batchrun.llm.caps import ASSUMED_TOKENS
+    from batchrun.llm.tokens import ASSUMED_TOKENS
 
     cost = "no price is known (--price gives one)"
     if min_usd is not None:

@@ -12,10 +12,10 @@ from batchrun import api
 from batchrun.analysis import wording
 from batchrun.cli import terminal
 from batchrun.cli.display import SilentDisplay
-from batchrun.cli.exits import Exit, exit_for
 from batchrun.cli.invoke import carry_out
 from batchrun.cli.resuming import program
 from batchrun.cli.streams import OutputError
+from batchrun.cli.terminal import Exit, exit_for
 from batchrun.core import jsontext
 from batchrun.core.result import Tally
 from batchrun.runner.invocation import Invocation
@@ -24,7 +24,7 @@ from batchrun.store.folder import RESULTS
 from batchrun.store.reader import StoredRun
 
 if TYPE_CHECKING:
-    from batchrun.runner.ending import Ending
+    from batchrun.runner.invocation import Ending
 
 
 def conclude(

@@ -7,9 +7,9 @@ import typer
 
 from batchrun.analysis import wording
 from batchrun.cli import terminal
-from batchrun.cli.exits import Exit
 from batchrun.cli.options import JsonFlag
 from batchrun.cli.runs import open_run
+from batchrun.cli.terminal import Exit
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json

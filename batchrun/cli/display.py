@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from batchrun.cli import streams, terminal
-from batchrun.core.controls import escape
+from batchrun.core.escaping import escape
 from batchrun.core.result import Spent, Tally
 from batchrun.runner.observer import Observer, describe_progress
 

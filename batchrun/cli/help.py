@@ -1,5 +1,6 @@
 """Help in plain text. `run -h` is the short way in, and `--help` has every flag, in groups."""
 
+import operator
 import sys
 from collections import defaultdict
 from typing import Any
@@ -16,7 +17,7 @@ Examples:
   # Prompts, one on each line: {{"prompt": "..."}}
   batchrun {command} jobs.jsonl -m ollama:qwen3:0.6b
   # Label a table
-  batchrun {command} tickets.xlsx -m openai:gpt-4o-mini --tools none \\
+  batchrun {command} tickets.xlsx -m openai:gpt-4o-mini \\
     --template 'Label this: {{{{ text }}}}' --schema label.json
   # Evaluate two models
   batchrun {command} sums.jsonl --template '{{{{ question }}}}' \\
@@ -28,7 +29,7 @@ _COMMON = {
     "template": "the prompt, filled from each row of a table",
     "system": "system prompt",
     "schema": "JSON Schema that the answer must meet",
-    "tools": "names, all or none (default: the file tools)",
+    "tools": "names, all or none (default: file tools; none for a table)",
     "expect_exact": "pass if the answer is this text",
     "expect_number": "pass if the answer's final number is this one",
     "check": "pass if this command exits 0",
@@ -55,12 +56,14 @@ class Command(TyperCommand):
         formatter.write_usage(ctx.command_path, " ".join(self.collect_usage_pieces(ctx)))
         formatter.write_paragraph()
         formatter.write_text(self.help or "")
-        groups: dict[str, list[tuple[str, str]]] = defaultdict(list)
-        for each in self.get_params(ctx):
+        groups: dict[str, list[tuple[str, str]]] = defaultdict(list, Arguments=[])
+        has_many = self.name in ("run", "check", "resume")
+        for each in sorted(self.get_params(ctx), key=lambda each: each.name not in _COMMON):
             usual = "Arguments" if each.param_type_name == "argument" else "Flags"
             title = getattr(each, "rich_help_panel", None) or usual
+            title = "Common flags" if has_many and each.name in _COMMON else title
             groups[title].append((_spelling(each), getattr(each, "help", None) or ""))
-        for title, rows in groups.items():
+        for title, rows in filter(operator.itemgetter(1), groups.items()):
             with formatter.section(title):
                 formatter.write_dl(rows)
 

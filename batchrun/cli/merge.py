@@ -42,7 +42,7 @@ def command(
         totals = merge(sources, out.absolute(), os.environ)
     except OSError as exc:
         raise UsageError(
-            f"Cannot merge into {out}: {exc.strerror}. Mend that, and try again."
+            f"Cannot merge into {out}: {exc.strerror}. Fix that, and try again."
         ) from exc
     if totals.pending:
         if len(counts) == 1 and len({number for number, _ in shards}) < min(counts):

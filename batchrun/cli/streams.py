@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from batchrun.core.errors import UsageError
-from batchrun.core.sink import Sink
+from batchrun.core.escaping import Sink
 
 _FULL_PIPE_WAIT_S = 0.2
 _LAST_WAIT_S = 1.0

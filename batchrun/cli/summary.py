@@ -128,7 +128,7 @@ def _sections(s: Json) -> Iterator[tuple[str, str]]:
     )
     yield "Slowest", terminal.table((job["id"], seconds(job["duration_s"])) for job in s["slowest"])
     dearest = [(j["id"], f"{j['tokens']:,} tokens", dollars(j["cost_usd"])) for j in s["dearest"]]
-    yield "Dearest", terminal.table(dearest)
+    yield "Most expensive", terminal.table(dearest)
 
 
 def _commonest(entry: Json, field: str) -> str:

@@ -4,10 +4,12 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from enum import IntEnum
 
 from batchrun.cli import streams
 from batchrun.core import jsontext
-from batchrun.core.controls import escape, escape_json
+from batchrun.core.errors import BatchrunError, LockedError, RunStopped, UsageError
+from batchrun.core.escaping import escape, escape_json
 
 _STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "blue": "34"}
 _STYLE_CODE = re.compile("(\x1b\\[[0-9;]*m)")
@@ -62,3 +64,20 @@ def table(rows: Iterable[Sequence[object]], left: int = 1, widest: int = 60) -> 
         ).rstrip()
         for row in cells
     )
+
+
+class Exit(IntEnum):
+    OK = 0
+    OUTSIDE_LIMITS = 1
+    BAD_USAGE = 2
+    STOPPED = 3
+    LOCKED = 4
+    BUG = 70
+
+
+def exit_for(error: BatchrunError) -> int:
+    if isinstance(error, RunStopped):
+        return 128 + error.signal if error.signal else Exit.STOPPED
+    if isinstance(error, LockedError):
+        return Exit.LOCKED
+    return Exit.BAD_USAGE if isinstance(error, UsageError) else Exit.BUG

@@ -22,8 +22,8 @@ from batchrun.core.entries import Entry
 from batchrun.core.errors import JobFailed, RunStopped, UsageError
 from batchrun.core.job import Job
 from batchrun.core.messages import Json, Model, Recorder
-from batchrun.core.outcome import Outcome
 from batchrun.core.own_code import MODULE_PREFIX
+from batchrun.core.result import Outcome
 from batchrun.core.tool import Tool
 from batchrun.environment.context import Answered
 from batchrun.environment.staging import Part, Transfer

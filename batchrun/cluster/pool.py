@@ -15,8 +15,7 @@ from batchrun.core import jsontext
 from batchrun.core.errors import RunStopped, UsageError, WorkerLost
 from batchrun.core.job import Job
 from batchrun.core.messages import Json
-from batchrun.core.outcome import Outcome
-from batchrun.core.result import StopReason
+from batchrun.core.result import Outcome, StopReason
 from batchrun.core.threads import run_abandonable
 from batchrun.settings.declarations import Settings
 

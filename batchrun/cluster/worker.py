@@ -21,8 +21,7 @@ from batchrun.core.entries import Entry
 from batchrun.core.errors import JobFailed
 from batchrun.core.job import Job
 from batchrun.core.messages import Conversation, Json, Reply
-from batchrun.core.outcome import Outcome
-from batchrun.core.result import timestamp
+from batchrun.core.result import Outcome, timestamp
 from batchrun.core.tool import Tool
 from batchrun.environment.host import Host, HostSettings
 from batchrun.environment.staging import Part

@@ -1,5 +1,9 @@
 """The exception tree. Each subclass exists because someone handles it differently."""
 
+import contextlib
+import errno
+from collections.abc import Iterator
+
 from batchrun.core.result import Reason, StopReason
 
 
@@ -65,10 +69,14 @@ class Refused(JobFailed):
     """
 
     def __init__(
-        self, message: str, if_shared: RunStopped | None = None, reason: Reason = Reason.BAD_REQUEST
+        self,
+        said: str,
+        fix: str,
+        if_shared: RunStopped | None = None,
+        reason: Reason = Reason.BAD_REQUEST,
     ) -> None:
-        super().__init__(reason, message)
-        self.if_shared = if_shared
+        super().__init__(reason, f"{said} {fix}")
+        self.said, self.if_shared = said, if_shared
 
 
 class WorkerLost(BatchrunError):
@@ -101,3 +109,44 @@ class Cut(TransientModelError):
 
 class Dropped(TransientModelError):
     """No reply began: the connection closed, or a gateway gave up waiting."""
+
+
+def shortage(error: BaseException) -> str | None:
+    """What to tell the user, if *error* or one in its group comes from such a want."""
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(shortage, error.exceptions)), None)
+    if isinstance(error, RuntimeError) and "can't start new thread" in str(error):
+        return (
+            "This machine has no memory for another thread, or allows no more. "
+            "Raise the limit on memory or on processes, or lower --concurrency."
+        )
+    if (
+        isinstance(error, MemoryError)
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or (isinstance(error, ImportError) and "failed to map segment" in str(error))
+    ):
+        return "This machine ran out of memory. Allow it more, or lower --concurrency."
+    return None
+
+
+_PACKAGES = {
+    "math": "math-verify",
+    "mcp": "mcp",
+    "parquet": "pyarrow",
+    "xlsx": "openpyxl xlsxwriter",
+}
+
+
+@contextlib.contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Around the imports of an extra, or of a package of that name."""
+    try:
+        yield
+    except ImportError as exc:
+        advice = f"This needs {extra}: pip install {extra}"
+        if extra in _PACKAGES:
+            advice = (
+                f"This needs the `{extra}` extra: pip install '.[{extra}]' in batchrun's folder, "
+                f"or pip install {_PACKAGES[extra]}"
+            )
+        raise UsageError(advice) from exc

@@ -4,13 +4,14 @@ import functools
 import inspect
 import re
 import typing
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 import msgspec
 
-from batchrun.core.class_schema import schema_of
 from batchrun.core.errors import ToolError
+from batchrun.core.schemas import schema_of, without_references
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -112,8 +113,8 @@ class Tool:
             kw_only=True,
             forbid_unknown_fields=True,
         )
-        _, definitions = msgspec.json.schema_components([self._arguments], ref_template="{name}")
-        schema = _inline(definitions[self.name], definitions)
+        _, definitions = msgspec.json.schema_components([self._arguments])
+        schema = without_references(definitions[self.name] | {"$defs": definitions}, is_exact=True)
         for name, entry in schema["properties"].items():
             if name in notes:
                 entry["description"] = notes[name]
@@ -151,15 +152,7 @@ def _from_schema(given: Any, parameters: list[inspect.Parameter], context: str) 
         inspect.Signature(parameters).bind(**schema["properties"])
     except TypeError as exc:
         raise TypeError(f"the function does not fit its schema ({exc})") from exc
-    definitions = {
-        f"#/{place}/{name}": definition
-        for place in ("$defs", "definitions")
-        for name, definition in schema.pop(place, {}).items()
-    }
-    try:
-        return dict(_inline(schema, definitions))
-    except (KeyError, RecursionError) as exc:
-        raise TypeError("each $ref must name an entry of $defs, and not lead to itself") from exc
+    return without_references(schema, is_exact=True)
 
 
 def _field(parameter: inspect.Parameter, hints: dict[str, Any]) -> Any:
@@ -178,14 +171,32 @@ def _read_docstring(doc: str) -> tuple[str, dict[str, str]]:
     return description.strip(), {name: " ".join(note.split()) for name, note in entries}
 
 
-def _inline(node: Any, definitions: dict[str, Any]) -> Any:
-    """Replace references by their targets, since Ollama drops them from a tool's schema."""
-    if isinstance(node, list):
-        return [_inline(item, definitions) for item in node]
-    if not isinstance(node, dict):
-        return node
-    if isinstance(node.get("$ref"), str):
-        node = node | definitions[node["$ref"]]
-    if node.get("type") == "array" and not node.get("items"):  # OpenAI and Gemini insist on them
-        node = node | {"items": {"anyOf": node["prefixItems"]} if node.get("prefixItems") else {}}
-    return {key: _inline(value, definitions) for key, value in node.items() if key != "$ref"}
+SEPARATOR = "__"
+_MAX_CHARS, _MAX_SERVER_CHARS = 64, 30
+
+
+def prefix_of(server: str) -> str:
+    plain = re.sub(r"[^A-Za-z0-9-]+", "_", server).strip("_")
+    if not plain[:1].isalpha():  # Gemini refuses a leading digit
+        plain = f"mcp{plain}"
+    if len(plain) > _MAX_SERVER_CHARS:
+        plain = _marked(plain, server, _MAX_SERVER_CHARS)
+    return plain + SEPARATOR
+
+
+def names_of(server: str, tools: list[str]) -> dict[str, str]:
+    """The name of each of a server's *tools*, whatever order they are listed in."""
+    prefix = prefix_of(server)
+    names: dict[str, str] = {}
+    taken = {prefix + tool for tool in tools}
+    for tool in sorted(set(tools)):
+        name = prefix + re.sub(r"[^A-Za-z0-9_-]", "_", tool)
+        if len(name) > _MAX_CHARS or (name != prefix + tool and name in taken):
+            name = _marked(name, tool, _MAX_CHARS)
+        names[tool] = name
+        taken.add(name)
+    return names
+
+
+def _marked(name: str, original: str, most: int) -> str:
+    return f"{name[: most - 9]}-{zlib.crc32(original.encode(errors='replace')):08x}"

@@ -1,1 +1,1 @@
-"""What a machine lends to an attempt: a folder, files in and out, and confined commands."""
+"""What a machine provides for an attempt: a folder, files in and out, and confined commands."""

@@ -10,9 +10,9 @@ from batchrun.core import jsontext
 from batchrun.core.clock import Clock
 from batchrun.core.errors import JobFailed, RunStopped, UsageError
 from batchrun.core.result import Reason, StopReason
+from batchrun_sandbox.agent import ExternalAgent
 from batchrun_sandbox.command import Completed, Session
 from batchrun_sandbox.errors import NotStarted
-from batchrun_sandbox.guest import Guest
 from batchrun_sandbox.policy import Policy
 from batchrun_sandbox.process import Backend
 from batchrun_sandbox.workspace import Workspace, Workspaces
@@ -60,16 +60,16 @@ class Commands:
         clock: Clock,
         stdin: bytes = b"",
         home_files: Mapping[str, str] | None = None,
-        guest: Guest | None = None,
+        agent: ExternalAgent | None = None,
     ) -> Completed:
         """If the sandbox fails, raises JobFailed, or RunStopped when it fails for any job."""
         session = self.session(workspace)
         for _ in range(2):
             try:
                 # An agent mostly waits for its model, and would keep every check waiting too.
-                async with contextlib.nullcontext() if guest else self._slots:
+                async with contextlib.nullcontext() if agent else self._slots:
                     with clock.running():
-                        done = await session.run(command, timeout_s, stdin, home_files, guest)
+                        done = await session.run(command, timeout_s, stdin, home_files, agent)
                 problem = "did not start in time"
                 if done.has_started:
                     if done.is_lost or done.was_killed:
@@ -95,5 +95,5 @@ class Commands:
                 continue
             finally:
                 workspace.remove()
-        message = f"The sandbox {problem}. Mend it; `batchrun check` tries it."
+        message = f"The sandbox {problem}. Fix it; `batchrun check` tries it."
         raise RunStopped(StopReason.SANDBOX_DOWN, message)

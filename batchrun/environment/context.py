@@ -5,7 +5,7 @@ import msgspec
 from batchrun.core.clock import Clock
 from batchrun.core.job import Job
 from batchrun.core.messages import Model, Recorder
-from batchrun.core.outcome import Outcome
+from batchrun.core.result import Outcome
 from batchrun.environment.host import Host
 from batchrun.environment.staging import Transfer
 from batchrun_sandbox.workspace import Workspace

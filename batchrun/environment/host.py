@@ -1,4 +1,4 @@
-"""What one machine lends to attempts: workspaces, a sandbox, and the user's own tools."""
+"""What one machine provides for attempts: workspaces, a sandbox, and the user's own tools."""
 
 import contextlib
 import hashlib
@@ -14,7 +14,7 @@ from batchrun.core.matcher import Matcher
 from batchrun.core.messages import Json
 from batchrun.core.threads import Disk
 from batchrun.core.tool import Tool
-from batchrun.environment.room import Room
+from batchrun.environment.allocator import Allocator
 from batchrun.settings.declarations import Settings
 from batchrun_sandbox.errors import SandboxError
 from batchrun_sandbox.policy import Policy
@@ -51,7 +51,7 @@ class Host:
         self.own_tools = own_tools
         self.workspaces = Workspaces(tmpdir, settings.max_file_size)
         self.disk = Disk(threads=32)
-        self.room = Room(self.workspaces, self.disk)
+        self.allocator = Allocator(self.workspaces, self.disk)
         self.matcher = Matcher()
         self._commands: Commands | None = None
         self._lacks_overlays = False

@@ -15,7 +15,7 @@ from typing import BinaryIO, Literal, Protocol
 
 from batchrun.core import jsontext
 from batchrun.core.entries import EXECUTABLE, FILE, FOLDER, LINK, Entry, mode_of, stays_inside
-from batchrun.core.outcome import Outcome
+from batchrun.core.result import Outcome
 from batchrun.environment.changes import Changes, Folder
 from batchrun_sandbox import tree
 from batchrun_sandbox.errors import SandboxError

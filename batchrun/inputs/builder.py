@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from batchrun import keys
-from batchrun.core import modelname, toolnames
+from batchrun.core import modelname, tool
 from batchrun.core.errors import UsageError
 from batchrun.core.job import BUILTIN_TOOLS, FILE_TOOLS, RULE_FIELDS, Job, Limits, parts_of
 from batchrun.core.messages import Json
@@ -299,7 +299,7 @@ class JobBuilder:
         for spelling in (name, name.lower()):
             if spelling in self._all_tools:
                 return [spelling]
-        prefix = toolnames.prefix_of(name).lower()
+        prefix = tool.prefix_of(name).lower()
         return [tool for tool in self._all_tools if tool.lower().startswith(prefix)] or [name]
 
 

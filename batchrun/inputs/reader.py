@@ -18,12 +18,11 @@ from batchrun import keys
 from batchrun.core import jsontext
 from batchrun.core.errors import JobFileError, UsageError
 from batchrun.core.job import Job
-from batchrun.core.messages import Json
+from batchrun.core.messages import Json, text_of
 from batchrun.inputs import lines
 from batchrun.inputs.builder import JobBuilder
 from batchrun.inputs.readers import formats
 from batchrun.inputs.readers.rows import Reading, Row, Unreadable
-from batchrun.inputs.sharing import SharedSystems
 from batchrun.settings.declarations import Settings
 
 MAX_PROBLEMS = 20
@@ -237,3 +236,29 @@ class JobFile:
 
 def _key(job_id: str) -> bytes:
     return hashlib.blake2s(job_id.encode(), digest_size=15).digest()
+
+
+_LEAST_CHARS = 2000  # below what any vendor caches
+_MAX_PROMPTS = 100_000
+
+
+class SharedSystems:
+    def __init__(self) -> None:
+        self._once: set[int] = set()
+        self.shared: set[int] = set()
+
+    def add(self, job: Job) -> None:
+        if (key := _system_key(job)) in self._once:
+            self.shared.add(key)
+        elif key and len(self._once) < _MAX_PROMPTS:
+            self._once.add(key)
+
+    def has(self, job: Job) -> bool:
+        return _system_key(job) in self.shared
+
+
+def _system_key(job: Job) -> int:
+    text, first = job.query.system or "", job.query.messages[0]
+    if first["role"] in ("system", "developer"):
+        text += text_of(first["content"])
+    return hash((job.query.model, text)) if len(text) >= _LEAST_CHARS else 0

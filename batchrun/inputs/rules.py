@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from batchrun.core import extras, final_answer, jsontext, modelname
+from batchrun.core import errors, final_answer, jsontext, modelname
 from batchrun.core.errors import UsageError
 from batchrun.core.job import RULE_FIELDS
 from batchrun.core.messages import Json
@@ -105,7 +105,7 @@ def _math(value: str) -> str:
 @functools.cache
 def _find_math_verify() -> None:
     """Only the process that matches imports it, which takes a second."""
-    with extras.needing("math"):
+    with errors.needing("math"):
         if not importlib.util.find_spec("math_verify"):
             raise ImportError
 

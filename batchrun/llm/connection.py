@@ -6,10 +6,28 @@ from typing import TYPE_CHECKING, Any
 
 from batchrun.core.errors import BatchrunError, Cut, JobFailed, Refused
 from batchrun.core.messages import Reply
-from batchrun.llm import failures, listing
-from batchrun.llm.intake import MAX_REPLY_BYTES, Intake
+from batchrun.llm import failures
+from batchrun.llm.endpoints import Endpoint
 from batchrun.llm.reading import Reader, ServerSaidError
+from batchrun.llm.response_reader import MAX_REPLY_BYTES, ResponseReader
 from batchrun.llm.route import Route
+
+ANY_NAME = "*"
+_PATHS = {"ollama": "/api/tags", "openai": "/models", "anthropic": "/v1/models?limit=1000"}
+
+
+def path_for(endpoint: Endpoint) -> str:
+    return _PATHS[endpoint.family]
+
+
+def names_in(listing: Any) -> list[str] | None:
+    match listing:
+        case {"data": [{"owned_by": "llamacpp"}]}:
+            return [ANY_NAME]  # it has one model loaded
+        case {"data": list(models)} | {"models": list(models)}:
+            return [str(m.get("id") or m.get("name")) for m in models if isinstance(m, dict)]
+    return None
+
 
 if TYPE_CHECKING:
     from batchrun.llm.transport import Response, Transport
@@ -43,23 +61,23 @@ class HttpConnection:
             reader.salvage_usage(said := await _read_json(response, _MAX_ERROR_BYTES))
             raise failures.classify(response.status, said, response.headers, self._endpoint, body)
         try:
-            with Intake(reader, response.headers.get("content-type", "")) as intake:
+            with ResponseReader(reader, response.headers.get("content-type", "")) as receiving:
                 try:
                     async with response:
-                        await intake.read(aiter(response))
+                        await receiving.read(aiter(response))
                 except Cut:
                     # A break after the end marker can lose only the token counts.
                     if not reader.is_ending:
                         raise
-                return await intake.reply()
+                return await receiving.reply()
         except ServerSaidError as exc:
             raise failures.classify(200, exc.body, {}, self._endpoint, body) from exc
 
     async def list_models(self) -> list[str] | None:
-        path, _, query = listing.path_for(self._endpoint).partition("?")
+        path, _, query = path_for(self._endpoint).partition("?")
         response = await self._transport.request("GET", path, query=query)
         if response.status == 200:
-            return listing.names_in(await _read_json(response, MAX_REPLY_BYTES))
+            return names_in(await _read_json(response, MAX_REPLY_BYTES))
         said = await _read_json(response, _MAX_ERROR_BYTES)
         if response.status in (403, 404, 405, 501):
             return None

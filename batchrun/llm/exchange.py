@@ -13,11 +13,10 @@ from batchrun.core.clock import Clock
 from batchrun.core.errors import Refused
 from batchrun.core.messages import Json, Reply
 from batchrun.llm.breaker import Tries
-from batchrun.llm.caps import ASSUMED_TOKENS
 from batchrun.llm.gate import Ticket
 from batchrun.llm.protocols.registry import PROTOCOLS, build_body
 from batchrun.llm.request import Connection, Request
-from batchrun.llm.sizes import guess_tokens
+from batchrun.llm.tokens import ASSUMED_TOKENS, guess_tokens
 
 
 class Exchange:

@@ -3,7 +3,11 @@
 The words are read before the status, since servers disagree on which status a cause gets.
 """
 
-from collections.abc import Mapping
+import email.utils
+import math
+import re
+import time
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from batchrun.core import jsontext
@@ -18,8 +22,82 @@ from batchrun.core.errors import (
     Unavailable,
 )
 from batchrun.core.result import Reason, StopReason
-from batchrun.llm.complaint import THINKING, Complaint, retry_after_s
 from batchrun.llm.endpoints import Endpoint
+
+_MAX_CHARS = 20_000
+_QUOTING = frozenset(
+    {"body", "content", "failed_generation", "flagged_input", "input", "messages", "prompt"}
+    | {"echo", "received", "request", "request_body"}
+)
+_CODING = frozenset({"code", "error_code", "error_type", "reason", "status", "type"})
+_UNWANTED = (
+    r"unsupported|not (currently )?(support|permit|allow|recogni[sz]ed)|n't support|unknown"
+    r"|unrecogni[sz]ed|unexpected|extra_forbidden|extra (inputs|fields)|additional properties"
+    r"|deprecated|unavailable|only (be set|1 is)|cannot both|does not match any"
+)
+# What comes after these words is what the server would take.
+_NEAR = r"(?:(?!\bexpected\b|\buse\b|one of|(?:values|parameters|fields) are)[\s\S]){0,80}?"
+THINKING = r"reasoning.?effort|\breasoning\b|\bthink(ing)?\b|\beffort\b"
+
+
+class ErrorBody:
+    def __init__(self, body: Any, asked: bytes = b"") -> None:
+        error = body[0] if isinstance(body, list) and body else body
+        if isinstance(error, dict):
+            error = error.get("error") or error
+        fields = error if isinstance(error, dict) else {}
+        code = fields.get("code")
+        self.status = code if isinstance(code, int) and 400 <= code < 600 else None
+        self.message = str(fields.get("message") or fields.get("detail") or error or "no reason")
+        if isinstance(about := fields.get("metadata"), dict) and about.get("raw"):
+            self.message += f": {about['raw']}"  # a gateway's upstream, in its own words
+        own = list(_own_fields("", body, depth=8))
+        self.words = "\n".join(f"{name}: {text}" for name, text in own)[:_MAX_CHARS].lower()
+        self._codes = "\n".join(text for name, text in own if name in _CODING).lower()
+        self._asked = asked
+
+    def says(self, pattern: str) -> bool:
+        """Whether a code matches, or words that are not also the request's."""
+        if re.search(pattern, self._codes[:_MAX_CHARS]):
+            return True
+        found = {match[0] for match in re.finditer(pattern, self.words)}
+        asked = self._asked.lower() if found else b""
+        return any(text.encode(errors="replace") not in asked for text in found)
+
+    def rejects(self, field: str) -> bool:
+        """Whether it says that a field, given as a pattern, is not taken at all."""
+        name = rf"\b({field})\b"
+        return self.says(f"({_UNWANTED}){_NEAR}{name}|{name}{_NEAR}({_UNWANTED})")
+
+
+def _own_fields(name: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
+    if not isinstance(value, dict | list):
+        yield name, "" if value is None else str(value)
+    elif depth:
+        pairs = value.items() if isinstance(value, dict) else ((name, item) for item in value)
+        for _, (key, item) in zip(range(50), pairs, strict=False):
+            if key not in _QUOTING:
+                yield from _own_fields(key, item, depth - 1)
+
+
+def retry_after_s(headers: Mapping[str, str], words: str = "") -> float | None:
+    after = headers.get("retry-after", "")
+    in_body = re.search(r"retrydelay\W+([\d.]+)s", words)
+    for text, scale in (
+        (headers.get("retry-after-ms", ""), 0.001),
+        (after, 1),
+        (in_body[1] if in_body else "", 1),
+    ):
+        try:
+            if 0 <= float(text) < math.inf:
+                return float(text) * scale
+        except ValueError:
+            continue
+    try:
+        return max(0.0, email.utils.parsedate_to_datetime(after).timestamp() - time.time())
+    except (ValueError, OverflowError):
+        return None
+
 
 _OVERFLOW = (
     r"(exceed|longer than|greater than|too large for).{0,60}context[ _](length|window|size|limit)"
@@ -77,19 +155,19 @@ class BadRequest(Refused):
     """A refusal whose words may say what the server would take instead."""
 
     def __init__(
-        self, said: str, complaint: Complaint, if_shared: RunStopped | None = None
+        self, said: str, error_body: ErrorBody, if_shared: RunStopped | None = None
     ) -> None:
-        fixes = (fix for words, fix in _ADVICE.items() if complaint.says(words))
-        super().__init__(f"{said} {next(fixes, 'Correct the job or its params.')}", if_shared)
-        self.complaint = complaint
+        fixes = (fix for words, fix in _ADVICE.items() if error_body.says(words))
+        super().__init__(said, next(fixes, "Correct the job or its params."), if_shared)
+        self.error_body = error_body
 
 
 class Overflow(JobFailed):
     """The request does not fit in the context, perhaps only with the reply that it allows."""
 
-    def __init__(self, message: str, complaint: Complaint) -> None:
+    def __init__(self, message: str, error_body: ErrorBody) -> None:
         super().__init__(Reason.CONTEXT_OVERFLOW, message)
-        self.complaint = complaint
+        self.error_body = error_body
 
 
 def overflow_advice(family: str) -> str:
@@ -102,7 +180,7 @@ def classify(
     status: int, body: Any, headers: Mapping[str, str], endpoint: Endpoint, asked: bytes = b""
 ) -> BatchrunError:
     """The error for a reply of *status* to the request *asked*. *body* is parsed JSON or text."""
-    error = Complaint(body, asked)
+    error = ErrorBody(body, asked)
     said = in_its_words(status, error, endpoint)
     if status == 200:
         status = error.status or next((v for k, v in _STATUS_BY_TYPE.items() if error.says(k)), 500)
@@ -136,10 +214,10 @@ def classify(
         return lasting
     if status in (400, 422) and headers.get("x-should-retry") != "true":
         return BadRequest(said, error)
-    return _passing(status, said, wait_s, headers)
+    return _transient(status, said, wait_s, headers)
 
 
-def in_its_words(status: int, error: Complaint, endpoint: Endpoint) -> str:
+def in_its_words(status: int, error: ErrorBody, endpoint: Endpoint) -> str:
     said = jsontext.shorten(endpoint.redact(jsontext.repair_text(error.message))).rstrip(".")
     return f"HTTP {status}: {said}." if status != 200 else f"The reply held an error: {said}."
 
@@ -150,18 +228,17 @@ def _bad_key(said: str, endpoint: Endpoint) -> RunStopped:
 
 
 def _refusal(said: str, fix: str, if_shared: StopReason) -> Refused:
-    message = f"{said} {fix}"
-    return Refused(message, RunStopped(if_shared, message))
+    return Refused(said, fix, RunStopped(if_shared, f"{said} {fix}"))
 
 
-def _lasting(status: int, said: str, error: Complaint, endpoint: Endpoint) -> Refused | None:
+def _lasting(status: int, said: str, error: ErrorBody, endpoint: Endpoint) -> Refused | None:
     """Refusals that would be the run's, if other jobs met them too."""
     if error.says(_NO_TOOLS):
         fix = "Pass --tools none, or use a model and server that support tools."
         return _refusal(said, fix, StopReason.UNSUPPORTED)
     if status == 403:
-        message = f"{said} If other jobs pass, a firewall may dislike this one's text."
-        return Refused(message, _bad_key(said, endpoint))
+        fix = "If other jobs pass, a firewall may dislike this one's text."
+        return Refused(said, fix, _bad_key(said, endpoint))
     if status == 404 or (status == 400 and error.says(_NO_MODEL)):
         fix = f"Check the model's name, and the address {endpoint.address}"
         fix += ", or run `ollama pull` with the name." if endpoint.family == "ollama" else "."
@@ -172,18 +249,18 @@ def _lasting(status: int, said: str, error: Complaint, endpoint: Endpoint) -> Re
     return None
 
 
-def _passing(
+def _transient(
     status: int, said: str, wait_s: float | None, headers: Mapping[str, str]
 ) -> BatchrunError:
     hint = headers.get("x-should-retry")
     if status == 429:
         return RateLimited(said, wait_s)
     if status >= 500 and hint == "false":
-        return Refused(f"{said} Run it again with --resume.", reason=Reason.SERVER_ERROR)
+        return Refused(said, "Run it again with --resume.", reason=Reason.SERVER_ERROR)
     if status in (504, 524):  # a gateway tired of waiting, as it may for one slow prompt
         return Dropped(said, wait_s)
     if status in (498, 502, 503, 529):
         return Unavailable(said, wait_s)
     if status >= 500 or status in (408, 409) or hint == "true":
         return TransientModelError(said, wait_s)
-    return Refused(f"{said} Correct the job or its params.")
+    return Refused(said, "Correct the job or its params.")

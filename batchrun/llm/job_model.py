@@ -8,22 +8,21 @@ from msgspec.structs import replace
 from batchrun.core import modelname
 from batchrun.core.clock import Clock
 from batchrun.core.errors import JobFailed, Refused, TransientModelError
-from batchrun.core.job import Job
+from batchrun.core.job import CAP_FIELDS, Job
 from batchrun.core.messages import Conversation, Recorder, Reply, Usage, text_of
 from batchrun.core.pictures import without_pictures
 from batchrun.core.result import Reason
 from batchrun.core.threads import run_abandonable
-from batchrun.llm.bargaining import Bargain
 from batchrun.llm.breaker import Failure, Tries
 from batchrun.llm.exchange import Exchange, Sender
+from batchrun.llm.fallbacks import Fallbacks
 from batchrun.llm.metering import Budget, Metered
-from batchrun.llm.outside import as_the_agent_asks
+from batchrun.llm.profiles import PROFILES
 from batchrun.llm.protocols.registry import under_its_line
 from batchrun.llm.replicas import Routed
 from batchrun.llm.request import Request
-from batchrun.llm.sending import Direct, Paced, Retried, Timed
+from batchrun.llm.sending import Direct, Paced, Retried, Timed, Traced
 from batchrun.llm.servers import Servers
-from batchrun.llm.tracing import Traced
 from batchrun.llm.vision import UNSURE
 
 _HEALTH_CHECK_S = 60.0
@@ -37,7 +36,7 @@ class JobModel:
         self._is_blind = modelname.endpoint_of(job.query.model) == "local"  # to tools' pictures
         self._server = server = servers.by_model[job.query.model]
         self.address = server.endpoint.address or None  # where it was last answered
-        self._bargain = Bargain(server.agreed, record)
+        self._fallbacks = Fallbacks(server.known_fallbacks, record)
         self._budget, self._record, self._price = budget, record, servers.prices[job.query.model]
         sender = self._one_try(Traced(Direct(), record), record)
         self._retried = Retried(sender, server.gate, budget.stop, record, job.index)
@@ -67,7 +66,7 @@ class JobModel:
         request = Request(query, conversation, name, server.endpoint, server.stream)
         if conversation.outside:
             request = as_the_agent_asks(request)
-        return await self._bargain.reply(request, partial(self._send, clock))
+        return await self._fallbacks.reply(request, partial(self._send, clock))
 
     async def _send(
         self, clock: Clock, request: Request, has_fallback: Callable[[Refused], bool]
@@ -133,3 +132,33 @@ def _require_whole_prompt(exchange: Exchange, reply: Reply) -> None:
             Reason.CONTEXT_OVERFLOW,
             f"Ollama cut the prompt to {read} tokens. Use ollama:NAME, and raise --num-ctx.",
         )
+
+
+_NAMES = {"chat": "chat completions", "responses": "Responses", "anthropic": "Anthropic Messages"}
+
+
+def as_the_agent_asks(request: Request) -> Request:
+    """Raises JobFailed if the job's endpoint speaks another protocol."""
+    query, line = request.query, request.conversation.outside
+    assert line
+    cap = next(filter(None, map(line.body.get, CAP_FIELDS)), query.max_tokens)
+    sampling = {k: line.body[k] for k in ("temperature", "seed") if line.body.get(k) is not None}
+    messages = [each for each in request.conversation.history if isinstance(each, dict)]
+    asking = replace(query, batch_line=line, messages=messages, max_tokens=cap, **sampling)
+    # Of the user's own endpoints, we know only the protocol that they are declared with.
+    is_built_in = modelname.endpoint_of(query.model) in PROFILES
+    spoken = request.endpoint.protocol(asking if is_built_in else query)
+    if spoken == line.protocol:
+        return replace(request, query=under_its_line(asking), stream=bool(line.body.get("stream")))
+    if spoken in _NAMES or line.protocol != "chat":
+        raise JobFailed(
+            Reason.BAD_REQUEST,
+            f"The agent speaks {_NAMES[line.protocol]}, and {query.model} is asked over "
+            f"{_NAMES.get(spoken, _NAMES['chat'])}. Set the agent to that, or change the model.",
+        )
+    if not messages:
+        message = (
+            f"The agent's messages cannot be translated for {query.model}. Use an openai: model."
+        )
+        raise JobFailed(Reason.BAD_REQUEST, message)
+    return replace(request, query=asking)

@@ -7,9 +7,9 @@ from batchrun.core.errors import RunStopped
 from batchrun.core.messages import BYTES_PER_TOKEN, Reply, Usage
 from batchrun.core.result import Spent, StopReason
 from batchrun.core.stopping import Stop
-from batchrun.llm.caps import ASSUMED_TOKENS
 from batchrun.llm.exchange import Exchange, Sender
 from batchrun.llm.prices import Price
+from batchrun.llm.tokens import ASSUMED_TOKENS
 
 
 class Budget:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Terms(msgspec.Struct, frozen=True, gc=False):
-    """What has been conceded to a server that refused the usual request."""
+    """The fallbacks in use, for a server that refused the usual request."""
 
     without: frozenset[str] = frozenset()  # batchrun's own fields
     cap_field: str | None = None

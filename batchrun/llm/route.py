@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from batchrun.core.errors import UsageError
 from batchrun.llm.endpoints import Endpoint
-from batchrun.llm.protocols import anthropic_request
+from batchrun.llm.protocols import anthropic
 from batchrun.version import __version__
 
 SOCKS = ("socks4", "socks4a", "socks5", "socks5h")
@@ -40,7 +40,7 @@ class Route:
             "user-agent": f"batchrun/{__version__}",
         }
         if endpoint.family == "anthropic":
-            self.headers["anthropic-version"] = anthropic_request.VERSION
+            self.headers["anthropic-version"] = anthropic.VERSION
         if endpoint.key and endpoint.family == "anthropic":
             self.headers["x-api-key"] = endpoint.key
         elif endpoint.key:

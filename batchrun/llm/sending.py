@@ -1,4 +1,6 @@
-"""The senders that wait: for a turn at the gate, for the server, and before another try."""
+"""The senders that a request passes in turn: retried, paced, timed, traced and sent."""
+
+import time
 
 import anyio
 import msgspec
@@ -10,7 +12,8 @@ from batchrun.core.errors import (
     RunStopped,
     TransientModelError,
 )
-from batchrun.core.messages import Recorder, Reply
+from batchrun.core.messages import Json, Recorder, Reply
+from batchrun.core.request_log import RequestLog
 from batchrun.core.result import Reason, StopReason
 from batchrun.core.stopping import Stop
 from batchrun.llm.breaker import Failure, HealthCheck
@@ -18,6 +21,40 @@ from batchrun.llm.exchange import Exchange, Sender
 from batchrun.llm.gate import Gate
 from batchrun.llm.metering import Budget
 from batchrun.llm.prices import Price
+
+
+class Traced:
+    def __init__(self, inner: Sender, record: Recorder) -> None:
+        self._inner = inner
+        self._record = record
+        self._log: RequestLog | None = None
+
+    async def send(self, exchange: Exchange) -> Reply:
+        request, started = exchange.request, time.monotonic()
+        if self._log is None or self._log.protocol != exchange.protocol:
+            field = exchange.wire.HISTORY_FIELD
+            self._log = RequestLog(exchange.protocol, field, request.query.system)
+        self._record("request", self._log.describe(exchange.body, request.conversation.system))
+        reply = await self._inner.send(exchange)
+        beyond: Json = {"original": msgspec.Raw(reply.original)} if reply.original else {}
+        if request.conversation.outside:
+            beyond = {}  # the answer is what the agent prints
+        elif line := request.query.batch_line:
+            beyond["batch_line"] = line.protocol  # the shape that an export gives the reply
+        self._record(
+            "response",
+            {
+                "text": reply.text,
+                "thinking": reply.thinking,
+                "tool_calls": reply.tool_calls,
+                "finish_reason": reply.finish_reason,
+                "usage": reply.usage,
+                "context_tokens": reply.context_tokens,
+                "duration_s": round(time.monotonic() - started, 4),
+                **beyond,
+            },
+        )
+        return reply
 
 
 class Direct:

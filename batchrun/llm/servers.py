@@ -6,13 +6,12 @@ import anyio
 
 from batchrun.core import modelname
 from batchrun.core.errors import UsageError
-from batchrun.llm.bargaining import Agreed
 from batchrun.llm.breaker import Breaker
 from batchrun.llm.connection import HttpConnection
-from batchrun.llm.endpoints import Endpoint
+from batchrun.llm.endpoints import Endpoint, locate
+from batchrun.llm.fallbacks import KnownFallbacks
 from batchrun.llm.gate import Gate
 from batchrun.llm.health import HealthChecks
-from batchrun.llm.locating import locate
 from batchrun.llm.pace import Pace
 from batchrun.llm.prices import Price, find_price
 from batchrun.llm.profiles import PROFILES
@@ -46,7 +45,7 @@ class Server:
         self.gate = Gate(pace, breaker, settings.outage_timeout, say)
         replicas = [Replica(each, _connection(model, each, config, say)) for each in endpoints]
         self.replicas = Replicas(replicas, say)
-        self.agreed = Agreed()
+        self.known_fallbacks = KnownFallbacks()
         self.vision = Vision()
         self.health = HealthChecks()
 

@@ -16,8 +16,8 @@ from batchrun.core.errors import (
 )
 from batchrun.core.result import StopReason
 from batchrun.llm.breaker import FIRST_CONTACT_S
+from batchrun.llm.connection import ANY_NAME
 from batchrun.llm.endpoints import Endpoint
-from batchrun.llm.listing import ANY_NAME
 from batchrun.llm.replicas import Replica
 from batchrun.llm.servers import Servers
 
@@ -65,7 +65,7 @@ async def _listing(replica: Replica) -> _Listing:
     except JobFailed as exc:
         if isinstance(exc, Refused) and exc.if_shared:
             return exc.if_shared
-        said = str(exc).removesuffix(" Correct the job or its params.")
+        said = exc.said if isinstance(exc, Refused) else exc
         return f"{endpoint.address} answers, but refused to list its models. {said}"
     except (TransientModelError, TimeoutError) as exc:
         cause = exc if isinstance(exc, Unreachable) else f"{endpoint.address} is not serving. {exc}"

@@ -11,7 +11,7 @@ from batchrun.core.errors import UsageError
 from batchrun.core.job import RULE_FIELDS
 from batchrun.runner.invocation import Source
 from batchrun.runner.same_input import runs_of_file
-from batchrun.settings import remembered, sources
+from batchrun.settings import parsers, remembered, sources
 from batchrun.settings.declarations import OPTIONS
 from batchrun.settings.remembered import Given, Remembered
 from batchrun.settings.sources import Config
@@ -138,6 +138,11 @@ def _over(
     }
     if gives_rules := remembered.gives_rules(given):
         flags, variables = map(remembered.without_rules, (flags, variables))
+    varied = dict(parsers.pairs(flags["vary"].value)) if "vary" in flags else {}
+    if "model" in own and "model" in varied and asked.model != earlier.model:
+        raise UsageError(
+            f"{run} was given --vary model, which would overrule -m. Add --forget vary."
+        )
     # Which model it is now decides which addresses still apply.
     has_old_model = "model" in flags or "model" in variables or "config" in flags
     model = earlier.model if has_old_model and "model" not in own else asked.model

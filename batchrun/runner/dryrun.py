@@ -2,14 +2,20 @@
 
 import operator
 from collections import Counter
+from collections.abc import Iterable
 from itertools import compress
 from pathlib import Path
 
 import anyio
+import anyio.lowlevel
 import anyio.to_thread
 import msgspec
+from msgspec.structs import replace
 
+from batchrun import keys
+from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
+from batchrun.core.job import Environment, Job, Rules
 from batchrun.core.messages import Json
 from batchrun.llm.batches.queue import open_batches
 from batchrun.llm.batches.vendor import Batch
@@ -17,18 +23,22 @@ from batchrun.llm.trial import look_for_models
 from batchrun.runner import ledgers
 from batchrun.runner.estimate import estimate, request_of
 from batchrun.runner.invocation import Invocation
+from batchrun.runner.job_files import JobFiles
+from batchrun.runner.observer import Observer
 from batchrun.runner.opening import claim_for, make_plan
-from batchrun.runner.plan import ASKING, Plan, Why
-from batchrun.runner.preflight import prepare
-from batchrun.runner.rehearsal import rehearse
+from batchrun.runner.plan import ASKING, Plan, RunReason
+from batchrun.runner.preflight import Prepared, prepare
+from batchrun.runner.recheck import without_a_turn
 from batchrun.runner.reuse import Reuse
+from batchrun.scoring.missing import probe_for
+from batchrun.store.folder import RunFolder
 from batchrun.store.reader import StoredRun
 
 
 class Forecast(msgspec.Struct, frozen=True):
     jobs: int
     selected: int
-    to_run: Counter[Why]
+    to_run: Counter[RunReason]
     path: Path
     resumes: bool
     models: dict[str, str]
@@ -61,16 +71,18 @@ async def check_jobs(invocation: Invocation) -> Forecast:
         models, cost = {}, {}
         asking = bytes(map(operator.gt, plan.having(*ASKING), plan.is_submitted))
         submitted = Counter(
-            Why(why) for why in compress(plan.why, plan.is_submitted) if why in ASKING
+            RunReason(why) for why in compress(plan.why, plan.is_submitted) if why in ASKING
         )
         jobs = plan.checked(prepared.jobs.where(asking))
         pairs = zip(plan.why, reuse.to_score, strict=True)
-        scoring = bytes(why == Why.SCORING or is_unscored for why, is_unscored in pairs)
+        scoring = bytes(why == RunReason.SCORING or is_unscored for why, is_unscored in pairs)
         answered = plan.checked(prepared.jobs.where(scoring))
         with invocation.stop.cancelling():
             models = await look_for_models(prepared.servers, invocation.observer.warn)
-            working = plan.having(*ASKING, Why.SCORING)
-            await rehearse(prepared.jobs.where(working), prepared, folder, invocation.observer)
+            working = plan.having(*ASKING, RunReason.SCORING)
+            await try_environments(
+                prepared.jobs.where(working), prepared, folder, invocation.observer
+            )
             cost = await anyio.to_thread.run_sync(
                 estimate, jobs, answered, prepared, invocation.config.settings
             )
@@ -97,3 +109,60 @@ async def show_request(job_id: str, invocation: Invocation) -> Json:
     async with prepare(invocation) as prepared:
         is_batch = invocation.config.settings.batch
         return await anyio.to_thread.run_sync(request_of, job_id, prepared, is_batch)
+
+
+_MAX_PROBLEMS = 20
+
+
+async def try_environments(
+    jobs: Iterable[Job], prepared: Prepared, folder: RunFolder, observer: Observer
+) -> None:
+    """Raises UsageError with what would fail."""
+    seen, warned, problems = set[str](), set[str](), dict[str, str]()
+    for job in jobs:
+        if not (job.rules.check or job.environment.is_built):
+            continue
+        await anyio.lowlevel.checkpoint()
+        trial = _trial_of(job)
+        parts = msgspec.to_builtins([trial.environment, trial.rules])
+        if (
+            not (trial.rules.check or trial.environment.is_built)
+            or (key := keys.of_value(parts)) in seen
+        ):
+            continue
+        seen.add(key)
+        name = jsontext.shorten(job.id, 60)
+        if job.environment.setup_command:
+            observer.status(f"Setting up job {name}")
+        files = JobFiles(trial, "", prepared.jobs.inputs, folder)
+        outcome = await without_a_turn(prepared.engine, trial, files, lambda *_: None)
+        for warning in sorted({*outcome.warnings, *outcome.check_warnings} - warned):
+            warned.add(warning)
+            observer.warn(f"Job {name}: {warning}")
+        if outcome.error:
+            problems.setdefault(outcome.error, name)
+        elif outcome.check and outcome.check.note:
+            lacks = f"Its check needs {', '.join(outcome.check.note.split())}"
+            fix = (
+                "Install that, or provide it with setup_command, --venv, or --allow-read and --env."
+            )
+            problems.setdefault(f"{lacks}, which the sandbox does not have. {fix}", name)
+        if len(problems) == _MAX_PROBLEMS:
+            break
+    if problems:
+        raise UsageError("\n".join(f"Job {name}: {problem}" for problem, name in problems.items()))
+
+
+def _trial_of(job: Job) -> Job:
+    """*job* with no turn, and with a search for its check's programs in place of that."""
+    where = job.environment
+    bare = Environment(from_image=where.from_image, from_repo=where.from_repo)
+    probe = "\n".join(filter(None, map(probe_for, job.rules.check)))
+    return Job(
+        id=job.id,
+        index=job.index,
+        source_id=job.source_id,
+        limits=job.limits,
+        environment=replace(where, outputs=()) if where.setup_command else bare,
+        rules=Rules(check=(probe,) if probe else ()),
+    )

@@ -7,7 +7,7 @@ from functools import partial
 from batchrun.core import jsontext
 from batchrun.core.job import Job
 from batchrun.core.messages import Json
-from batchrun.runner.plan import Plan, Why
+from batchrun.runner.plan import Plan, RunReason
 from batchrun.settings.declarations import Shapes, job_fields
 from batchrun.store.reader import StoredRun
 
@@ -56,14 +56,14 @@ def notices(plan: Plan, changed: list[str]) -> Iterator[str]:
     if plan.again:
         fields = ", ".join(_LABELS.get(name, name) for name in changed) or "a field of the line"
         causes = {
-            Why.EDITED: f"changed ({fields})",
-            Why.FAILED: "had failed",
-            Why.RERUN: "by --rerun",
-            Why.LIMIT_RAISED: "had met a limit that is now higher",
+            RunReason.EDITED: f"changed ({fields})",
+            RunReason.FAILED: "had failed",
+            RunReason.RERUN: "by --rerun",
+            RunReason.LIMIT_RAISED: "had met a limit that is now higher",
         }
         parts = ", ".join(f"{count:,} {causes[why]}" for why, count in sorted(plan.again.items()))
         yield f"{plan.again.total():,} finished job(s) will run again: {parts}."
-    if count := plan.why.count(Why.SCORING):
+    if count := plan.why.count(RunReason.SCORING):
         yield f"{count:,} answer(s) will be scored again, with no request to their model."
     if plan.gone:
         yield f"{plan.gone:,} finished job(s) are no longer in the file. Their rows are set aside."

@@ -13,10 +13,9 @@ from batchrun.core.errors import JobFailed, UsageError
 from batchrun.core.job import CAP_FIELDS, Job
 from batchrun.core.messages import BYTES_PER_TOKEN, Conversation, Json, Usage, text_of
 from batchrun.llm.batches.costs import BATCH_SHARE
-from batchrun.llm.caps import ASSUMED_TOKENS
 from batchrun.llm.protocols.registry import build_body, under_its_line
 from batchrun.llm.request import Request
-from batchrun.llm.sizes import guess_tokens
+from batchrun.llm.tokens import ASSUMED_TOKENS, guess_tokens
 from batchrun.runner.preflight import Prepared
 from batchrun.scoring import judge
 from batchrun.settings.declarations import Settings
@@ -101,7 +100,7 @@ def _cap(job: Job, body: Json) -> int:
 
 
 def _largest_requests(job: Job, read: int, cap: int, settings: Settings) -> Iterable[int]:
-    """The input of each request of the dearest attempt that the limits allow."""
+    """The input of each request of the most expensive attempt that the limits allow."""
     limits, steps, growth = job.limits, 1, cap
     if job.query.tools or job.query.agent_command:
         steps, growth = limits.max_steps, cap + settings.max_tool_output // BYTES_PER_TOKEN

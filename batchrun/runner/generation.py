@@ -10,8 +10,7 @@ from batchrun import keys
 from batchrun.core.errors import WorkerLost
 from batchrun.core.job import Job
 from batchrun.core.messages import Json, Recorder, Usage
-from batchrun.core.outcome import Outcome
-from batchrun.core.result import Reason, timestamp
+from batchrun.core.result import Outcome, Reason, timestamp
 from batchrun.environment.context import Answered, Engine
 from batchrun.llm.job_model import JobModel
 from batchrun.llm.metering import Budget

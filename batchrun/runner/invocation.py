@@ -1,11 +1,15 @@
-"""One call of `run` or `check`: what the caller asks for."""
+"""One call of a command: what the caller asks for, and how it ended."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO
 
 import msgspec
 
+from batchrun.core.errors import RunStopped
+from batchrun.core.messages import Usage
+from batchrun.core.result import Result, Status, Tally
 from batchrun.core.stopping import Stop
 from batchrun.core.tool import Function
 from batchrun.inputs.readers.formats import unpacked_name
@@ -35,3 +39,34 @@ class Invocation(msgspec.Struct, frozen=True):
     stop: Stop
     functions: Sequence[Function] = ()
     scorers: Sequence[Function] = ()
+
+
+class Ending(msgspec.Struct, frozen=True):
+    """How an invocation ended. The counts are of selected jobs, kept rows included."""
+
+    path: Path
+    tally: Tally
+    stopped_by: RunStopped | None
+    commonest_failure: tuple[Result, int] | None
+    duration_s: float
+    judged: Usage  # by the judge, which is in no row
+    is_idle: bool = False  # every row was there before
+
+
+class Counts:
+    def __init__(self) -> None:
+        self.tally = Tally()
+        self._first_failures: dict[str | None, Result] = {}
+        self._failures: Counter[str | None] = Counter()
+
+    def add(self, row: Result) -> None:
+        self.tally.add(row)
+        if row.status is Status.FAILED:
+            self._failures[row.reason] += 1
+            self._first_failures.setdefault(row.reason, row)
+
+    @property
+    def commonest_failure(self) -> tuple[Result, int] | None:
+        for reason, count in self._failures.most_common(1):
+            return self._first_failures[reason], count
+        return None

@@ -9,8 +9,7 @@ import anyio.to_thread
 import msgspec
 
 from batchrun.core import jsontext
-from batchrun.core.errors import RunStopped
-from batchrun.core.exhaustion import shortage
+from batchrun.core.errors import RunStopped, shortage
 from batchrun.core.job import Job
 from batchrun.core.messages import Json, Recorder
 from batchrun.core.result import Reason, StopReason, Verdict
@@ -18,7 +17,7 @@ from batchrun.core.stopping import Stop, cannot_write, interruption, is_disk_ful
 from batchrun.inputs.files import Inputs
 from batchrun.runner.generation import Generation
 from batchrun.runner.job_files import JobFiles
-from batchrun.runner.recheck import Past
+from batchrun.runner.recheck import PreviousAttempt
 from batchrun.runner.scoring import Scoring, needs_trace
 from batchrun.store.folder import RunFolder
 from batchrun.store.reader import StoredRun
@@ -52,13 +51,13 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
         trace = partial(self.writer.add_event, files.name)
         try:
             if record.answer and record.answer.has_ended:
-                past = (
-                    await anyio.to_thread.run_sync(Past, self.stored, record)
+                previous = (
+                    await anyio.to_thread.run_sync(PreviousAttempt, self.stored, record)
                     if needs_trace(job)
                     else None
                 )
                 record.score = await self.scoring.score_again(
-                    job, record.answer, past, files, trace
+                    job, record.answer, previous, files, trace
                 )
             else:
                 await self._answer_and_score(files, record, trace)

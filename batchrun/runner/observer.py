@@ -1,5 +1,10 @@
 """How a run tells its caller of its progress."""
 
+import sys
+import warnings
+from typing import Any
+
+from batchrun.core.escaping import escape
 from batchrun.core.result import Spent, Tally
 
 
@@ -19,3 +24,32 @@ class Observer:
 def describe_progress(tally: Tally, spent: Spent) -> str:
     cost = f", ${spent.usd:,.4f}" if spent.usd else ""
     return f"{tally.ok:,} ok, {tally.failed:,} failed, {spent.tokens:,} tokens{cost}"
+
+
+class Bar(Observer):
+    """Make and close it in the caller's thread, by which a notebook knows the cell."""
+
+    def __init__(self) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "IProgress not found")
+            from tqdm.auto import tqdm
+        self._bar: Any = tqdm(unit="job")
+
+    def warn(self, message: str) -> None:
+        self._bar.write(f"warning: {escape(message)}", file=sys.stderr)
+
+    def status(self, message: str) -> None:
+        self._bar.set_postfix_str(escape(message))
+
+    def progress(self, tally: Tally, jobs: int, spent: Spent) -> None:
+        if self._bar.total != jobs:
+            self._bar.reset(jobs)
+            self._bar.initial = tally.jobs  # those of a resume, which took no time
+        if self._bar.n != tally.jobs:
+            self._bar.n = tally.jobs
+            self._bar.set_postfix_str(describe_progress(tally, spent), refresh=False)
+        self._bar.refresh()
+
+    def close(self) -> None:
+        self._bar.leave = self._bar.total is not None  # or the run never began
+        self._bar.close()

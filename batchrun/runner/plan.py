@@ -22,7 +22,7 @@ MAX_EDITS_SHOWN = 200
 _TRANSIENT = (Reason.TIMEOUT, Reason.SERVER_ERROR, Reason.INTERNAL_ERROR, Reason.SETUP_ERROR)
 
 
-class Why(IntEnum):
+class RunReason(IntEnum):
     """Why a job runs."""
 
     NOT = 0
@@ -36,7 +36,7 @@ class Why(IntEnum):
     REUSED = 8  # another run has its answer
 
 
-ASKING = range(Why.NEW, Why.SCORING)
+ASKING = range(RunReason.NEW, RunReason.SCORING)
 
 
 class Plan:
@@ -58,13 +58,13 @@ class Plan:
         self.is_submitted = bytearray(jobs.count)  # a batch has its request, or its reply
         self.keeps_scores = False  # those that `score` made
         # For the user:
-        self.again = Counter[Why]()  # finished jobs that run again
+        self.again = Counter[RunReason]()  # finished jobs that run again
         self.edits: list[tuple[Job, str]] = []  # the first of them, with the old trace
         self.gone = self.restored = 0
         self.moved: dict[str, str] = {}  # the old address of each model that has a new one
 
-    def counts(self) -> Counter[Why]:
-        return Counter({why: self.why.count(why) for why in Why if why and why in self.why})
+    def counts(self) -> Counter[RunReason]:
+        return Counter({why: self.why.count(why) for why in RunReason if why and why in self.why})
 
     def having(self, *whys: int) -> bytearray:
         """Which jobs run for one of these reasons."""
@@ -95,72 +95,76 @@ class Plan:
 
     def reuse(self, position: int) -> None:
         if self.again:
-            self.again -= Counter([Why(self.why[position])])
-        self.why[position] = Why.REUSED
+            self.again -= Counter([RunReason(self.why[position])])
+        self.why[position] = RunReason.REUSED
         if self.actions[position] == Action.KEEP:  # a turn that was cut off
             self.actions[position] = Action.REPLACE
 
-    def why_score(self, job: Job, record: Record, run: StoredRun) -> Why:
+    def why_score(self, job: Job, record: Record, run: StoredRun) -> RunReason:
         """What it takes for an answer that stands to have its score under the job's rules."""
         score, provenance = record.score, self.provenance
         if not (record.answer and is_scorable(job, record.answer)):
-            return Why.NOT
+            return RunReason.NOT
         if score is None or provenance.is_void(job, score):
             if can_score(run, job, record, provenance):
-                return Why.SCORING
+                return RunReason.SCORING
             if score and provenance.has_raised_limits(job, score):
-                return Why.LIMIT_RAISED
+                return RunReason.LIMIT_RAISED
             is_cut_off = score is None and record.score_key == job.score_key
-            return Why.PENDING if is_cut_off else Why.EDITED
+            return RunReason.PENDING if is_cut_off else RunReason.EDITED
         if score.undecided:
             if can_score(run, job, record, provenance):
-                return Why.SCORING
-            return Why.FAILED if score.was_cut_off or self.settings.retry_failed else Why.NOT
+                return RunReason.SCORING
+            return (
+                RunReason.FAILED
+                if score.was_cut_off or self.settings.retry_failed
+                else RunReason.NOT
+            )
         is_outdated = score.made_with != provenance.of_score(job)
         is_due = is_outdated and can_score_for_free(run, job, record, provenance)
-        return Why.SCORING if is_due else Why.NOT
+        return RunReason.SCORING if is_due else RunReason.NOT
 
     def _decide(self, job: Job, record: Record, run: StoredRun, is_submitted: bool) -> Action:
         answer, is_same = record.answer, record.request_key == job.request_key
         self.is_submitted[job.index] = is_submitted and is_same
         if not (answer and answer.has_ended):
-            self.why[job.index] = Why.PENDING
+            self.why[job.index] = RunReason.PENDING
             return Action.KEEP if is_same else Action.SUPERSEDE
         is_as_scored = self.keeps_scores and (record.score or not record.score_key)
-        why = self._why_ask(job, record, answer) if is_same else Why.EDITED
-        is_replaced = why in (Why.FAILED, Why.LIMIT_RAISED, Why.RERUN)
+        why = self._why_ask(job, record, answer) if is_same else RunReason.EDITED
+        is_replaced = why in (RunReason.FAILED, RunReason.LIMIT_RAISED, RunReason.RERUN)
         if not (why or is_as_scored):
             why = self.why_score(job, record, run)
         self.why[job.index] = why
         if why in ASKING:
-            if why is not Why.PENDING:
+            if why is not RunReason.PENDING:
                 self.again[why] += 1
-            if why is Why.EDITED and len(self.edits) < MAX_EDITS_SHOWN:
+            if why is RunReason.EDITED and len(self.edits) < MAX_EDITS_SHOWN:
                 self.edits.append((job, record.place.trace))
             return Action.REPLACE if is_replaced else Action.SUPERSEDE
         if answer.address and not self.provenance.is_same_server(job, answer):
             self.moved[job.query.model] = answer.address
-        if why is Why.SCORING:
+        if why is RunReason.SCORING:
             return Action.RESCORE
         if is_as_scored:
             return Action.KEEP_AS_IS
         return Action.KEEP_UNCHECKED if job.score_key and not record.score else Action.KEEP
 
-    def _why_ask(self, job: Job, record: Record, answer: Answer) -> Why:
+    def _why_ask(self, job: Job, record: Record, answer: Answer) -> RunReason:
         if self.settings.rerun:
-            return Why.RERUN
+            return RunReason.RERUN
         if record.variant != (job.variant or "") and not is_within_limits(job, answer):
-            return Why.EDITED  # variants may differ in their limits alone
+            return RunReason.EDITED  # variants may differ in their limits alone
         if answer.is_whole or (record.score and record.score.passed):
-            return Why.NOT
+            return RunReason.NOT
         if self.settings.retry_failed or answer.reason in _TRANSIENT:
-            return Why.FAILED
+            return RunReason.FAILED
         if name := LIMIT_BEHIND.get(answer.reason):
             before, now = answer.limit, job.setting(name)
             # With no max_tokens, it was the server's own cap that cut the reply.
             if now != before and (now is None or before is None or now > before):
-                return Why.LIMIT_RAISED
-        return Why.NOT
+                return RunReason.LIMIT_RAISED
+        return RunReason.NOT
 
 
 def is_within_limits(job: Job, answer: Answer) -> bool:

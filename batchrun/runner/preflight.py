@@ -10,7 +10,7 @@ import anyio
 import msgspec
 
 from batchrun.agent.mcp.tools import close_all, servers_of, start_servers
-from batchrun.agent.own_tools import own_tools
+from batchrun.agent.toolbox import own_tools
 from batchrun.attempt import run_attempt
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
@@ -102,9 +102,9 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
     stack.callback(host.close)
     servers.connect(jobs.models, config, invocation.observer.status)
     if settings.batch:
-        from batchrun.llm.batches.fitness import check_fit
+        from batchrun.llm.batches.client import require_batchable
 
-        await run_abandonable(partial(check_fit, jobs.where(jobs.selected), servers))
+        await run_abandonable(partial(require_batchable, jobs.where(jobs.selected), servers))
     warnings = [*config.warnings, *jobs.warnings, *builder.warnings]
     states = States(host, settings, variables, config.environ)
     stack.callback(states.close)

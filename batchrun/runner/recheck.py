@@ -18,8 +18,7 @@ from batchrun.core.entries import EXECUTABLE, FILE, FOLDER, GONE, LINK, Entry
 from batchrun.core.errors import CheckCutOff, WorkerLost
 from batchrun.core.job import Job
 from batchrun.core.messages import Conversation, Json, Recorder, Reply
-from batchrun.core.outcome import Outcome
-from batchrun.core.result import LIMITS, Verdict
+from batchrun.core.result import LIMITS, Outcome, Verdict
 from batchrun.environment.context import Engine
 from batchrun.environment.staging import Part, Transfer, listed
 from batchrun.environment.starting.patch import NAME as PATCH
@@ -83,7 +82,7 @@ class _NoModel:
         raise AssertionError("a job that is answered takes no turn")
 
 
-class Past:
+class PreviousAttempt:
     """What a row's trace and files allow. Making one blocks."""
 
     def __init__(self, run: StoredRun, record: Record) -> None:
@@ -231,19 +230,19 @@ def can_score(run: StoredRun, job: Job, record: Record, provenance: Provenance) 
     needs_work = job.rules.check and has_worked
     if not (turns or needs_work):
         return True
-    past = Past(run, record)
-    if len(past.earlier_answers) < turns:
+    previous = PreviousAttempt(run, record)
+    if len(previous.earlier_answers) < turns:
         return False
-    if not needs_work or past.earlier_check(provenance.check_keys(job)):
+    if not needs_work or previous.earlier_check(provenance.check_keys(job)):
         return True
-    again = past.rebuilding(job)
-    return again is not None and not (past.would_mislead(again) or past.lost(again))
+    again = previous.rebuilding(job)
+    return again is not None and not (previous.would_mislead(again) or previous.lost(again))
 
 
 def can_score_for_free(run: StoredRun, job: Job, record: Record, provenance: Provenance) -> bool:
     """For an answer that was scored by these very rules. The judge's verdicts must still apply."""
     if job.rules.judge_model:
-        saved = {verdict.name for verdict in Past(run, record).known.values()}
+        saved = {verdict.name for verdict in PreviousAttempt(run, record).known.values()}
         rubrics = {rule.name for rule in job.rules.all if rule.field == "expect_rubric"}
         if job.rules.answer_from == "code" or not rubrics <= saved:
             return False

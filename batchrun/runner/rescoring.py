@@ -19,8 +19,7 @@ from batchrun.attempt import run_attempt
 from batchrun.core import jsontext
 from batchrun.core.errors import CheckCutOff, RunStopped, UsageError
 from batchrun.core.job import TEXT_RULES, Job, Query
-from batchrun.core.outcome import Outcome
-from batchrun.core.result import LIMITS, Result, StopReason, Tally
+from batchrun.core.result import LIMITS, Outcome, Result, StopReason, Tally
 from batchrun.core.stopping import cannot_write, is_disk_full
 from batchrun.core.threads import run_abandonable
 from batchrun.environment.host import Host, HostSettings, command_variables
@@ -30,15 +29,14 @@ from batchrun.inputs.reader import JobFile
 from batchrun.llm.metering import Budget
 from batchrun.llm.servers import Servers
 from batchrun.runner import configuring, ledgers
-from batchrun.runner.ending import Counts, Ending
 from batchrun.runner.history import as_it_was, recalled, started_as, why_no_start
-from batchrun.runner.invocation import Invocation
+from batchrun.runner.invocation import Counts, Ending, Invocation
 from batchrun.runner.job_files import JobFiles
 from batchrun.runner.job_runner import pending_because
 from batchrun.runner.opening import to_remember
 from batchrun.runner.preflight import UNCONFINED, in_time
 from batchrun.runner.provenance import Provenance
-from batchrun.runner.recheck import Past, is_scorable
+from batchrun.runner.recheck import PreviousAttempt, is_scorable
 from batchrun.runner.scoring import Scoring
 from batchrun.scoring.scorers import own_scorers
 from batchrun.scoring.stage import undecided
@@ -264,24 +262,24 @@ class _Rescoring:
         self._done.failed += bool(score.undecided)
 
     async def _score(self, record: Record, answer: Answer, job: Job, writer: RunWriter) -> Score:
-        past = await anyio.to_thread.run_sync(Past, self._run, record)
+        previous = await anyio.to_thread.run_sync(PreviousAttempt, self._run, record)
         asked, old = (
-            past.events[0] if past.events else {},
-            as_it_was(record, past.events, self._jobs),
+            previous.events[0] if previous.events else {},
+            as_it_was(record, previous.events, self._jobs),
         )
         said = {"messages": asked.get("messages", []), "follow_ups": asked.get("follow_ups", ())}
         query = replace(msgspec.convert(said, Query), attached=old.query.attached if old else ())
-        started, inputs = started_as(job, old, past.events), self._rules.inputs
+        started, inputs = started_as(job, old, previous.events), self._rules.inputs
         job = replace(started or job, query=query)
         files = JobFiles(job, "", self._jobs.inputs if self._jobs else inputs, self._folder, inputs)
         no_start = None
         if job.rules.check and started is None:
-            why = why_no_start(record, past.events, self._jobs)
+            why = why_no_start(record, previous.events, self._jobs)
             no_start = undecided(
                 "check", CheckCutOff(f"The job's workspace cannot be rebuilt: {why}")
             )
         trace = partial(writer.add_event, record.place.name)
-        return await self._scoring.score_again(job, answer, past, files, trace, no_start)
+        return await self._scoring.score_again(job, answer, previous, files, trace, no_start)
 
     def _commit(self, last_score: int) -> Counts:
         manifest, ledger, counts, totals = (

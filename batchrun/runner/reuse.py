@@ -11,7 +11,7 @@ from batchrun.core.errors import UsageError
 from batchrun.core.job import Job
 from batchrun.core.result import timestamp
 from batchrun.runner import ledgers
-from batchrun.runner.plan import ASKING, Plan, Why, has_its_artifacts, is_within_limits
+from batchrun.runner.plan import ASKING, Plan, RunReason, has_its_artifacts, is_within_limits
 from batchrun.settings.sources import Config
 from batchrun.store import format1
 from batchrun.store.finding import run_folders
@@ -68,8 +68,8 @@ class Reuse:
                     served.append(position)
                 elif (why := self._why_score(plan.jobs.at(position), record, run)) is not None:
                     served.append(position)
-                    self.to_score[position] = why is Why.SCORING
-                    score = record.score if why is Why.NOT else None
+                    self.to_score[position] = why is RunReason.SCORING
+                    score = record.score if why is RunReason.NOT else None
                     bodies = jsontext.encode(record.answer), score and jsontext.encode(score)
                     yield position, number, record.place.trace, record.uid, *bodies
 
@@ -79,7 +79,7 @@ class Reuse:
         for position in filter(plan.jobs.selected.__getitem__, served):
             plan.reuse(position)
 
-    def _why_score(self, job: Job, record: Record, run: StoredRun) -> Why | None:
+    def _why_score(self, job: Job, record: Record, run: StoredRun) -> RunReason | None:
         """Whether the answer must be scored. None if it does not serve the job."""
         answer, provenance = record.answer, self._plan.provenance
         if not (
@@ -93,20 +93,23 @@ class Reuse:
         ):
             return None
         why = self._plan.why_score(job, record, run)
-        is_undecided = why is Why.NOT and record.score and record.score.undecided
+        is_undecided = why is RunReason.NOT and record.score and record.score.undecided
         return None if why in ASKING or is_undecided else why
 
     async def bring(self, folder: RunFolder, writer: RunWriter) -> None:
         """Give each reused job its answer. One whose answer has gone meanwhile is asked."""
         plan = self._plan
-        for start in range(0, plan.why.count(Why.REUSED), _AT_ONCE):
+        for start in range(0, plan.why.count(RunReason.REUSED), _AT_ONCE):
             for record in await writer.between_writes(self._bring_files, folder, start):
                 writer.add_answer(record)
                 writer.add_score(record)
                 if record.is_finished:
                     writer.add_row(record)
                 else:
-                    plan.why[record.index], plan.actions[record.index] = Why.SCORING, Action.KEEP
+                    plan.why[record.index], plan.actions[record.index] = (
+                        RunReason.SCORING,
+                        Action.KEEP,
+                    )
             await writer.written()
 
     def _bring_files(self, folder: RunFolder, start: int) -> list[Record]:
@@ -128,12 +131,12 @@ class Reuse:
                 folder.bring(run.path, Place.of(trace), record.place, has_kept[number])
                 by_run.setdefault(number, []).append(record)
             except FileNotFoundError:
-                plan.why[position] = Why.NEW
+                plan.why[position] = RunReason.NEW
         for number in list(by_run):
             if _was_resumed(self._runs[number]):  # so its files may be other rows' by now
                 for record in by_run.pop(number):
                     folder.clear(record.place)
-                    plan.why[record.index] = Why.NEW
+                    plan.why[record.index] = RunReason.NEW
         return [record for records in by_run.values() for record in records]
 
 

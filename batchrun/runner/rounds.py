@@ -16,7 +16,7 @@ from batchrun.core.errors import RunStopped
 from batchrun.core.job import Job
 from batchrun.core.messages import Json
 from batchrun.core.result import StopReason
-from batchrun.llm.batches.desk import Desk, describe, endpoint_of
+from batchrun.llm.batches.client import BatchClient, describe, endpoint_of
 from batchrun.llm.batches.queue import Queue, Spooled
 from batchrun.llm.batches.replay import Replay
 from batchrun.llm.metering import Budget
@@ -56,14 +56,16 @@ class Rounds:
         """*work* is given each round's jobs, and passes them to `run`."""
         observer, servers = self._invocation.observer, self._prepared.servers
         config, stop = self._invocation.config, self._invocation.stop
-        self._desk = Desk(self.queue, servers, config, budget, observer.status, observer.warn)
+        self._client = BatchClient(
+            self.queue, servers, config, budget, observer.status, observer.warn
+        )
         try:
             await self._rounds(work, wanted)
         except RunStopped as exc:
             stop.request(exc)
         finally:
             with anyio.CancelScope(shield=True):
-                await self._desk.aclose()
+                await self._client.aclose()
 
     async def run(
         self,
@@ -83,7 +85,7 @@ class Rounds:
             Replay,
             spool=partial(draft.defer, self.queue, record),
             replies=replies,
-            most_bytes=self._desk.most_bytes(job.query.model) if settings.batch else None,
+            most_bytes=self._client.most_bytes(job.query.model) if settings.batch else None,
         )
         if not settings.batch:  # so it cannot be put off
             draft.release()
@@ -108,7 +110,7 @@ class Rounds:
     async def _rounds(
         self, work: Callable[[bytearray], Awaitable[None]], wanted: bytearray
     ) -> None:
-        queue, desk, settings = self.queue, self._desk, self._settings
+        queue, client, settings = self.queue, self._client, self._settings
         if unwanted := sum(at is None or not wanted[at] for at in queue.positions()):
             self._invocation.observer.warn(
                 f"{unwanted:,} submitted request(s) are of jobs that were since edited, removed or "
@@ -124,31 +126,31 @@ class Rounds:
             await work(ready)
             self._invocation.stop.check()
             if not settings.cancel:
-                await desk.submit(self._prepared.concurrency)
-            ready = await self._wait_for_news(wanted)
-        if queue.batches and not desk.trouble:
+                await client.submit(self._prepared.concurrency)
+            ready = await self._wait_for_an_end(wanted)
+        if queue.batches and not client.trouble:
             raise RunStopped(StopReason.BATCH_OPEN, "The batch has not ended yet.")
         if settings.cancel:
             raise RunStopped(StopReason.INTERRUPTED, "The batch was given up (--cancel).")
-        if desk.trouble:
-            raise desk.trouble
+        if client.trouble:
+            raise client.trouble
 
-    async def _wait_for_news(self, wanted: bytearray) -> bytearray | None:
+    async def _wait_for_an_end(self, wanted: bytearray) -> bytearray | None:
         """The jobs of the next batches to end, or None if there is nothing to wait for."""
-        queue, desk, wait_s = self.queue, self._desk, FIRST_POLL_S
+        queue, client, wait_s = self.queue, self._client, FIRST_POLL_S
         while queue.batches:
             ready = None
             for batch in list(queue.batches):
-                if (positions := await desk.follow(batch, self._settings.cancel)) is not None:
+                if (positions := await client.follow(batch, self._settings.cancel)) is not None:
                     ready = ready or bytearray(len(wanted))
                     for position in positions:
                         ready[position] = wanted[position]
-                    await desk.close(batch)
+                    await client.close(batch)
             if ready is not None:
                 return ready
             self._tell_counts()
             is_looking = any(not b.id and b.suspects is None for b in queue.batches)
-            if not is_looking and (desk.trouble or not self._settings.wait):
+            if not is_looking and (client.trouble or not self._settings.wait):
                 break
             await anyio.sleep(min(wait_s, _LOOKING_POLL_S) if is_looking else wait_s)
             wait_s = min(wait_s * _POLL_GROWTH, _LONGEST_POLL_S)
@@ -156,7 +158,7 @@ class Rounds:
 
     def _tell_counts(self) -> None:
         batches = self.queue.batches
-        states = [state for batch in batches if (state := self._desk.states.get(batch.name))]
+        states = [state for batch in batches if (state := self._client.states.get(batch.name))]
         phases = ", ".join(sorted({state.phase[:20] for state in states})) or "not yet found"
         told = (
             f"Batch {phases}: {sum(state.succeeded for state in states):,} of "

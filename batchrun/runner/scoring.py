@@ -14,15 +14,14 @@ from batchrun.core.clock import Clock
 from batchrun.core.job import Job, Limits, Query
 from batchrun.core.matcher import Matcher
 from batchrun.core.messages import Json, Model, Recorder, Usage
-from batchrun.core.outcome import Outcome
-from batchrun.core.result import CutOff, Verdict
+from batchrun.core.result import CutOff, Outcome, Verdict
 from batchrun.environment.context import Engine
 from batchrun.environment.staging import Transfer
 from batchrun.llm.job_model import JobModel
 from batchrun.llm.metering import Budget
 from batchrun.llm.servers import Servers
 from batchrun.runner.provenance import Provenance
-from batchrun.runner.recheck import Past, is_scorable
+from batchrun.runner.recheck import PreviousAttempt, is_scorable
 from batchrun.scoring import stage
 from batchrun.scoring.judge import Judge
 from batchrun.scoring.scorers import Scorer
@@ -82,24 +81,24 @@ class Scoring(msgspec.Struct, frozen=True, kw_only=True):
         self,
         job: Job,
         answer: Answer,
-        past: Past | None,
+        previous: PreviousAttempt | None,
         start: Transfer,
         record: Recorder,
         no_start: Verdict | None = None,
     ) -> Score:
-        """*past* may be None unless the job `needs_trace`.
+        """*previous* may be None unless the job `needs_trace`.
 
         *no_start* says why the job's starting state is lost, if it is.
         """
         turn = None
-        if past and job.rules.check and is_scorable(job, answer):
-            earlier = past.earlier_check(self.provenance.check_keys(job))
-            turn = await past.check(job, earlier, self.engine, start, record, no_start is None)
+        if previous and job.rules.check and is_scorable(job, answer):
+            earlier = previous.earlier_check(self.provenance.check_keys(job))
+            turn = await previous.check(job, earlier, self.engine, start, record, no_start is None)
             if turn and turn is not earlier:
                 self.save_check(job, turn, record)
         turn = turn or Outcome(check=no_start)
-        turn.earlier_answers = past.earlier_answers if past else ()
-        return await self.score(job, answer, turn, record, past.known if past else None)
+        turn.earlier_answers = previous.earlier_answers if previous else ()
+        return await self.score(job, answer, turn, record, previous.known if previous else None)
 
     def save_check(self, job: Job, turn: Outcome, record: Recorder) -> None:
         if turn.check:

@@ -15,12 +15,11 @@ from batchrun.core.stopping import cannot_write, interruption, is_disk_full
 from batchrun.core.threads import run_abandonable
 from batchrun.llm.metering import Budget
 from batchrun.runner import ledgers
-from batchrun.runner.ending import Counts, Ending
 from batchrun.runner.generation import Generation
-from batchrun.runner.invocation import Invocation
+from batchrun.runner.invocation import Counts, Ending, Invocation
 from batchrun.runner.job_runner import JobRunner, pending_because
 from batchrun.runner.opening import claim_for, make_plan, open_folder
-from batchrun.runner.plan import ASKING, Why
+from batchrun.runner.plan import ASKING, RunReason
 from batchrun.runner.preflight import Prepared, prepare
 from batchrun.runner.scoring import Scoring
 from batchrun.runner.workers import Workers, describe_jobs
@@ -158,7 +157,7 @@ class _Session:
             await self._reuse.bring(self._folder, self._writer)
         except OSError as exc:
             return self._cannot_write(exc)
-        wanted = self.plan.having(*ASKING, Why.SCORING)
+        wanted = self.plan.having(*ASKING, RunReason.SCORING)
         if self._rounds:
             return await self._rounds.work_through(once, wanted, runner.scoring.budget)
         return await once(wanted)

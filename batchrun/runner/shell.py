@@ -14,7 +14,7 @@ from batchrun.runner.history import as_it_was, recalled, started_as
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.job_files import JobFiles
 from batchrun.runner.preflight import UNCONFINED, in_time
-from batchrun.runner.recheck import Past
+from batchrun.runner.recheck import PreviousAttempt
 from batchrun.store.folder import RunFolder
 from batchrun.store.reader import StoredRun
 from batchrun.store.records import Record
@@ -37,7 +37,7 @@ async def open_shell(job_id: str, invocation: Invocation) -> int:
     async with in_time(invocation) as stack:
         jobs = await run_abandonable(lambda: stack.enter_context(recalled(run, config)))
         row = await anyio.to_thread.run_sync(look_up, found.index)
-        past = await anyio.to_thread.run_sync(Past, run, row)
+        previous = await anyio.to_thread.run_sync(PreviousAttempt, run, row)
         limits = Limits(*(getattr(settings, name) for name in Limits.__struct_fields__))
         bare = Job(
             id=row.id,
@@ -46,13 +46,13 @@ async def open_shell(job_id: str, invocation: Invocation) -> int:
             limits=limits,
             query=Query(tools=("bash",)),
         )
-        started = started_as(bare, as_it_was(row, past.events, jobs), past.events)
-        if not (job := past.rebuilding(started or bare, has_start=started is not None)):
+        started = started_as(bare, as_it_was(row, previous.events, jobs), previous.events)
+        if not (job := previous.rebuilding(started or bare, has_start=started is not None)):
             raise UsageError(
                 f"The workspace of job {job_id!r} cannot be rebuilt. That takes its repository and "
                 "inputs as they were, or a run with --keep-workspace."
             )
-        if names := past.lacking(job):
+        if names := previous.lacking(job):
             warn(f"The workspace is made from the patch, which lacks the job's changes to {names}.")
         for name in ("venv", "allow_read", "allow_network", "allow_host", "env"):
             if run.manifest.settings.get(name) and not getattr(settings, name):
@@ -67,7 +67,7 @@ async def open_shell(job_id: str, invocation: Invocation) -> int:
         if settings.sandbox == "none":
             warn(UNCONFINED)
         inputs = jobs.inputs if jobs else Inputs(config)
-        files = past.files(job, JobFiles(job, "", inputs, RunFolder(run.path)))
+        files = previous.files(job, JobFiles(job, "", inputs, RunFolder(run.path)))
         with invocation.stop.cancelling():
             try:
                 return await run_shell(states, job, files, config.environ.get("TERM", "xterm"))

@@ -13,8 +13,7 @@ from batchrun.core.errors import CheckCutOff, JobFailed
 from batchrun.core.git import GitError
 from batchrun.core.job import Job
 from batchrun.core.messages import Recorder
-from batchrun.core.outcome import Outcome
-from batchrun.core.result import Verdict
+from batchrun.core.result import Outcome, Verdict
 from batchrun.environment.changes import Baseline, Changes, Folder
 from batchrun.environment.context import AttemptContext
 from batchrun.environment.staging import listed, matches

@@ -126,8 +126,8 @@ class Protection:
             elif (restore := _restorer(path.rpartition("/")[2])) and (was_there or had_tests()):
                 try:
                     old, new = _text(before, path), _text(after, path)
-                    if (mended := restore(old, new)) != new:
-                        undone[path] = mended.encode() if mode else None
+                    if (restored := restore(old, new)) != new:
+                        undone[path] = restored.encode() if mode else None
                 except (ValueError, TypeError, AttributeError, RecursionError):
                     undone[path] = None  # there is no telling what a runner would make of it
         if undone and had_tests():  # a new test may need what has just been taken back
@@ -238,19 +238,19 @@ def _text(view: Folder, path: str) -> str:
 
 def _package_json(old_text: str, new_text: str) -> str:
     old, new = (json.loads(text or "{}") for text in (old_text, new_text))
-    mended = json.loads(new_text or "{}")
+    restored = json.loads(new_text or "{}")
     for key in ("jest", "mocha", "ava", "tap", "c8", "nyc"):
-        mended.pop(key, None)
-        mended |= {key: old[key]} if key in old else {}
+        restored.pop(key, None)
+        restored |= {key: old[key]} if key in old else {}
     scripts = old.get("scripts", {})
     names = [name for name in scripts if re.search(rf"(?<![a-z]){_TARGET}\b", name)]
     for name in names:  # it grows by the scripts that these run
         called = re.findall(r"\b(?:run(?:-[sp])?|yarn|pnpm) (\S+)", scripts[name])
         names += [each for each in called if each in scripts and each not in (*names, "build")]
     for name in (f"{hook}{name}" for name in names for hook in ("", "pre", "post")):
-        mended.setdefault("scripts", {}).pop(name, None)
-        mended["scripts"] |= {name: scripts[name]} if name in scripts else {}
-    return new_text if mended == new else json.dumps(mended, indent=2)
+        restored.setdefault("scripts", {}).pop(name, None)
+        restored["scripts"] |= {name: scripts[name]} if name in scripts else {}
+    return new_text if restored == new else json.dumps(restored, indent=2)
 
 
 def _sections(text: str) -> list[str]:
@@ -270,11 +270,11 @@ def _setup_cfg(old: str, new: str) -> str:
 
 def _pyproject(old: str, new: str) -> str:
     tools = ("pytest", "tox", "coverage")
-    mended = _with_old_sections(old, new, rf"tool\.({'|'.join(tools)})\b|.*\bpytest11\b")
-    was, now = (tomllib.loads(text).get("tool", {}) for text in (old, mended))
+    restored = _with_old_sections(old, new, rf"tool\.({'|'.join(tools)})\b|.*\bpytest11\b")
+    was, now = (tomllib.loads(text).get("tool", {}) for text in (old, restored))
     if any(was.get(tool) != now.get(tool) for tool in tools):  # as by a dotted key
         raise ValueError(new)
-    return mended
+    return restored
 
 
 def _cargo_toml(old: str, new: str) -> str:

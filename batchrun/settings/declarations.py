@@ -10,7 +10,7 @@ from batchrun.settings import parsers as p
 from batchrun.settings import servers
 
 
-class Group(StrEnum):
+class Section(StrEnum):
     JOB = "Job defaults"
     INPUT = "Reading jobs"
     SERVER = "Server"
@@ -35,7 +35,7 @@ class Untrusted(Enum):
 
 
 class Option(msgspec.Struct, frozen=True):
-    group: Group
+    group: Section
     parse: p.Parser
     metavar: str
     help: str
@@ -49,7 +49,7 @@ class Option(msgspec.Struct, frozen=True):
     is_command: bool = False  # --fill quotes each value in it for the shell
 
 
-JOB, INPUT, SERVER, RUN, SANDBOX = Group
+JOB, INPUT, SERVER, RUN, SANDBOX = Section
 REQUEST, SCORE = Shapes.REQUEST, Shapes.SCORE
 REFUSED, CAPPED = Untrusted.REFUSED, Untrusted.CAPPED
 COUNT, FROM_ZERO = p.whole(1), p.whole(0)
@@ -81,8 +81,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         repeats=True, shapes=REQUEST)] = ()
     tools: Annotated[tuple[str, ...] | None, Option(
         JOB, p.tools, "NAMES",
-        "Tool names, all or none. By default, the file tools and your own.", repeats=True,
-        shapes=REQUEST, untrusted=CAPPED)] = None
+        "Tool names, all or none. By default your own, and the file tools except on plain data.",
+        repeats=True, shapes=REQUEST, untrusted=CAPPED)] = None
     files: Annotated[dict[str, str] | None, Option(
         JOB, p.files, "JSON", "Names and texts of files to write into the workspace.",
         shapes=REQUEST, merges=True)] = None
@@ -257,8 +257,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         "Run folder; {date} and {time} are filled in.", short="-o", is_path=True)] = None
     resume: Annotated[bool, Option(
         RUN, p.boolean, "",
-        "Continue a run: new, edited and pending jobs run, and those that failed for a passing "
-        "cause, such as timeout or server_error.")] = False
+        "Continue a run: new, edited and pending jobs run, and those that failed with a transient "
+        "error, such as timeout or server_error.")] = False
     forget: Annotated[tuple[str, ...], Option(
         RUN, lambda value: _setting_names(value), "NAME",
         "Drop a flag that the run remembers.", repeats=True)] = ()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from batchrun.core import jsontext, modelname
-from batchrun.core.class_schema import schema_of
+from batchrun.core.schemas import schema_of
 
 Parser = Callable[[Any], Any]
 

@@ -14,7 +14,7 @@ from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.job import RULE_FIELDS
 from batchrun.settings import assignments
-from batchrun.settings.declarations import OPTIONS, Group, Settings, flag, variable
+from batchrun.settings.declarations import OPTIONS, Section, Settings, flag, variable
 from batchrun.settings.remembered import Given, Remembered
 
 CONFIG_NAME = "batchrun.toml"
@@ -168,7 +168,7 @@ def _parse(name: str, value: Any, where: str, folder: Path = Path(), found: bool
         return tuple(str(folder / os.path.expanduser(item)) for item in parsed)
     if option.is_path:
         return str(folder / os.path.expanduser(parsed))
-    if isinstance(parsed, str) and (option.group is Group.JOB or name == "template"):
+    if isinstance(parsed, str) and (option.group is Section.JOB or name == "template"):
         return jsontext.repair_text(parsed)
     if name in RULE_FIELDS and isinstance(parsed, tuple):
         return tuple(jsontext.repair(list(parsed))[0])

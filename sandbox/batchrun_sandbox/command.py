@@ -14,9 +14,9 @@ from dataclasses import dataclass
 import anyio
 
 from batchrun_sandbox import census, tree
+from batchrun_sandbox.agent import ExternalAgent
 from batchrun_sandbox.errors import NotStarted, SandboxError
 from batchrun_sandbox.gauge import Gauge
-from batchrun_sandbox.guest import Guest
 from batchrun_sandbox.listening import listen_beside
 from batchrun_sandbox.output import Output, Pipe
 from batchrun_sandbox.policy import Policy
@@ -63,9 +63,9 @@ class Session:
         self._shell: Shell | None = None
         self._watcher: asyncio.Task[None] | None = None
         self._times_full: int | None = None  # since when some process has been running
-        self._news = ""  # what befell background processes, for the next command's output
+        self._new_messages = ""  # what befell background processes, for the next command's output
         self._pipes_left = 0
-        self._guest: Guest | None = None  # of the latest command
+        self._agent: ExternalAgent | None = None  # of the latest command
         self._proxy = Proxy(policy.allow_hosts) if policy.allow_hosts else None
 
     async def run(
@@ -74,7 +74,7 @@ class Session:
         timeout_s: float,
         stdin: bytes = b"",
         home_files: Mapping[str, str] | None = None,  # variables, each naming a file in HOME
-        guest: Guest | None = None,
+        agent: ExternalAgent | None = None,
     ) -> Completed:
         """Run *command* to its end or its limits. Cancellation ends the sandbox.
 
@@ -88,7 +88,7 @@ class Session:
         if self._times_full is None:
             self._times_full = self._workspace.parent.times_full
         self._gauge.forgive()
-        self._guest = guest
+        self._agent = agent
         try:
             return await self._run(command, timeout_s, stdin, home_files or {})
         except BaseException:
@@ -110,7 +110,7 @@ class Session:
         """End every process, and wait until they are gone."""
         self._stop_watching()
         await self._end_shell()
-        self._news = ""
+        self._new_messages = ""
         if self._times_full == self._workspace.parent.times_full:
             self._times_full = None
 
@@ -133,19 +133,19 @@ class Session:
             tree.keep_usable(folder)
         shell = self._shell or await self._start(max(timeout_s, _START_WAIT_S))
         output = Output(self._policy.max_output_bytes)
-        output.add(self._news.encode())
-        self._news = ""
+        output.add(self._new_messages.encode())
+        self._new_messages = ""
         # A process that an earlier command left behind keeps that command's pipe.
         folder, name = self._workspace.add_folder("io"), str(self._pipes_left)
         order = [
-            shlex.quote(_APART + command if self._guest else command),
+            shlex.quote(_APART + command if self._agent else command),
             '"$pipes"/input' if stdin else "/dev/null",
             f'"$pipes"/{name}',
         ]
         order += [f'{key}="$home"/{shlex.quote(path)}' for key, path in home_files.items()]
         variables = dict(self._proxy.variables if self._proxy else {})
-        if self._guest:
-            variables |= self._guest.receive(await self._listen(shell))
+        if self._agent:
+            variables |= self._agent.receive(await self._listen(shell))
             order.append('_ANSWER="$pipes"/answer')
         order += [shlex.quote(f"{name}={value}") for name, value in variables.items()]
         with contextlib.ExitStack() as stack:
@@ -156,8 +156,8 @@ class Session:
             pipe = Pipe(f"{folder}/{name}", output, STARTED)
             stack.callback(self._put_away, pipe, shell)
             pipes = [pipe]
-            if self._guest:
-                pipes.append(Pipe(f"{folder}/answer", self._guest.answer, STARTED))
+            if self._agent:
+                pipes.append(Pipe(f"{folder}/answer", self._agent.answer, STARTED))
                 stack.callback(self._put_away, pipes[-1], shell)
             with contextlib.ExitStack() as listening:
                 for each in pipes:
@@ -252,7 +252,7 @@ class Session:
             while shell is self._shell:
                 await anyio.sleep(_WATCH_INTERVAL_S)
                 if shell is self._shell and (passed := await self._check(shell)):
-                    self._news = f"[background processes were killed: {passed}]\n"
+                    self._new_messages = f"[background processes were killed: {passed}]\n"
                     break
                 if not shell.is_inhabited:
                     self._times_full = None
@@ -267,8 +267,8 @@ class Session:
 
     async def _check(self, shell: Shell) -> str | None:
         """The limit that the sandbox has passed. Root ignores RLIMIT_NPROC, so this is its cap."""
-        if self._guest and self._guest.stopped:
-            return self._guest.stopped
+        if self._agent and self._agent.stopped:
+            return self._agent.stopped
         policy, workspaces = self._policy, self._workspace.parent
         found = shell.look()
         if sum(map(len, found.values())) > policy.max_processes:

@@ -62,7 +62,7 @@ def _listen(pid: int, addresses: Iterable[Address]) -> list[socket.socket]:
     return made
 
 
-class Server:
+class Acceptor:
     """Answers a bounded number of connections at once. The others wait their turn."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from batchrun_sandbox.hosts import Grant, is_local
-from batchrun_sandbox.listening import Server, listen_beside, with_streams
+from batchrun_sandbox.listening import Acceptor, listen_beside, with_streams
 
 _FIRST_PORT = 61080  # above those that the kernel hands out
 _CONNECT_WAIT_S = 15.0
@@ -38,7 +38,7 @@ class Proxy:
         taken = {port for _, port in self._relayed}
         self._port = next(port for port in range(_FIRST_PORT, 2**16) if port not in taken)
         self._refusals: dict[str, None] = {}
-        self._server: Server | None = None
+        self._server: Acceptor | None = None
         own = ",".join(
             dict.fromkeys(["localhost", "127.0.0.1", "::1", *dict(self._relayed.keys())])
         )
@@ -49,7 +49,7 @@ class Proxy:
     async def open(self, pid: int) -> None:
         """Serve the sandbox that holds the process *pid*."""
         listeners = await listen_beside(pid, [("127.0.0.1", self._port), *self._relayed])
-        self._server = Server()
+        self._server = Acceptor()
         for listener in listeners:
             grant = self._relayed.get(listener.getsockname()[:2])
             handler = partial(self._relay, grant) if grant else self._answer

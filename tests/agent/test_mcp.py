@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mcp.server import MCPServer
 
-from batchrun.core import toolnames
+from batchrun.core import tool
 from tests.support import mcp_server
 from tests.support.helpers import (
     cli,
@@ -91,16 +91,16 @@ def test_every_page_of_tools_is_offered_under_names_that_vendors_take(run, serve
 
 @given(ODD, st.lists(ODD))
 def test_any_names_become_plain_and_distinct(server_name, tools):
-    names = toolnames.names_of(server_name, tools)
-    assert names == toolnames.names_of(server_name, tools[::-1])
+    names = tool.names_of(server_name, tools)
+    assert names == tool.names_of(server_name, tools[::-1])
     assert len(set(names.values())) == len(set(tools))
     for name in names.values():
         assert re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", name)
-        assert name.split("__")[0] + "__" == toolnames.prefix_of(server_name)
+        assert name.split("__")[0] + "__" == tool.prefix_of(server_name)
 
 
 def test_a_renamed_tool_is_called_by_its_own_name(results):
-    names = toolnames.names_of("lab", mcp_server.NAMES)
+    names = tool.names_of("lab", mcp_server.NAMES)
     odd = ["a.b", "a_b", "long" * 20]
     assert results(lab(), *(call(names[name]) for name in odd)) == odd
 

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from batchrun.llm.batches import desk
+from batchrun.llm.batches import client
 from batchrun.runner import rounds
 from tests.support.batch_server import MODELS, BatchServer
 
@@ -15,7 +15,7 @@ def server(monkeypatch):
     monkeypatch.setenv("BATCHRUN_TOOLS", "none")
     monkeypatch.setenv("OPENAI_BASE_URL", scripted.url)
     monkeypatch.setenv("ANTHROPIC_BASE_URL", scripted.url.removesuffix("/v1"))
-    monkeypatch.setattr(desk, "SETTLE_S", 0.3)
+    monkeypatch.setattr(client, "SETTLE_S", 0.3)
     monkeypatch.setattr(rounds, "FIRST_POLL_S", 0.02)
     yield scripted
     scripted.stop()

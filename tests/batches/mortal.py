@@ -15,7 +15,7 @@ import jsonschema  # noqa: F401
 import uvloop  # noqa: F401
 
 from batchrun import cli
-from batchrun.llm.batches import calls, desk
+from batchrun.llm.batches import calls, client
 from batchrun.runner import rounds, session  # noqa: F401
 from batchrun.store import ledger
 
@@ -51,7 +51,7 @@ def die_at(last):
 
 if __name__ == "__main__":
     # The server has dealt with a call before its reply is lost, and before the next run starts.
-    desk.SETTLE_S, rounds.FIRST_POLL_S, calls.backoff_s = 0, 0.001, lambda *_: 0
+    client.SETTLE_S, rounds.FIRST_POLL_S, calls.backoff_s = 0, 0.001, lambda *_: 0
     # What was written outlives a killed process without them, so syncs would only take time.
     os.fsync = lambda descriptor: None
     for line in sys.stdin:

@@ -38,7 +38,7 @@ def test_a_submission_in_doubt_is_made_once(server, vendor, batch, when, fault):
 
 
 def test_a_batch_that_is_listed_late_is_waited_for(server, vendor, batch, monkeypatch):
-    monkeypatch.setattr("batchrun.llm.batches.desk.SETTLE_S", 60)
+    monkeypatch.setattr("batchrun.llm.batches.client.SETTLE_S", 60)
     hidden = {}
 
     def hide(route, reply):

@@ -27,7 +27,7 @@ JOBS = [
     {"prompt": "twin"},
     {"prompt": "twin"},
     {"prompt": "late"},
-    {"prompt": "mended", "schema": {"type": "object"}},
+    {"prompt": "restored", "schema": {"type": "object"}},
 ]
 STEPS = 340  # a few more than a whole run has
 SURE_STEPS = 80  # far fewer, since their number varies with how writes fall together
@@ -70,7 +70,7 @@ def survive(mortal, vendor, kills, lost_calls=(), grows=False):
     def script(request):
         if request.prompt == "late" and request.tries == 1:
             return EXPIRE
-        if request.prompt == "mended" and len(request.messages) < 3:
+        if request.prompt == "restored" and len(request.messages) < 3:
             return Say("not JSON")
         written.append(json.dumps({request.prompt: next(serials)}))
         return Say(written[-1])
@@ -95,7 +95,7 @@ def survive(mortal, vendor, kills, lost_calls=(), grows=False):
 
     prompts, rows = [job["prompt"] for job in jobs], rows_of(folder / "out")
     submitted = sum(server.sizes)
-    assert Counter(server.paid) == Counter([*prompts, "late", "mended"])
+    assert Counter(server.paid) == Counter([*prompts, "late", "restored"])
     assert submitted == len(jobs) + 2
     assert [next(iter(json.loads(row["output"]))) for row in rows] == prompts
     assert sorted(row["output"] for row in rows) == sorted(written)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from batchrun.llm.batches import desk
+from batchrun.llm.batches import client
 from batchrun.llm.job_model import JobModel
 from tests.support.batch_server import EXPIRE, VANISH, error
 from tests.support.helpers import (
@@ -35,7 +35,7 @@ def steady(record):
 def varied(request):
     is_first = len(request.messages) <= 1 + (request.messages[0]["role"] == "system")
     return {
-        "mended": Say("no" if is_first else '{"n": 1}'),
+        "restored": Say("no" if is_first else '{"n": 1}'),
         "hopeless": Say("no"),
         "cut": Say("a sta", is_cut=True),
         "long": error(400, "The prompt is too long."),
@@ -47,7 +47,7 @@ def varied(request):
 def test_rows_and_traces_are_those_of_a_live_run_at_half_the_price(server, run, model):
     server.script = varied
     jobs = [
-        *({"id": id, "prompt": id, "schema": SCHEMA} for id in ("mended", "hopeless")),
+        *({"id": id, "prompt": id, "schema": SCHEMA} for id in ("restored", "hopeless")),
         {"id": "right", "prompt": "right", "expect": "echo"},
         {"id": "wrong", "prompt": "wrong", "expect": "other"},
         {"id": "bad", "prompt": "bad", "max_steps": 0},
@@ -165,8 +165,8 @@ def test_an_attachment_is_submitted_whole_and_traced_by_reference(server, vendor
 
 
 def test_batches_are_split_by_count_and_by_size(server, vendor, batch, monkeypatch):
-    monkeypatch.setattr(desk.VENDORS[vendor], "most_requests", 4)
-    monkeypatch.setattr(desk.VENDORS[vendor], "most_bytes", 700_000)
+    monkeypatch.setattr(client.VENDORS[vendor], "most_requests", 4)
+    monkeypatch.setattr(client.VENDORS[vendor], "most_bytes", 700_000)
     jobs = [
         *numbered(5),
         *({"prompt": letter * 300_000} for letter in "abc"),

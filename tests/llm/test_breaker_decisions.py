@@ -16,7 +16,10 @@ from batchrun.llm.pace import Pace
 
 LIMITED, UNREACHABLE = errors.RateLimited("429"), errors.Unreachable("gone")
 UNAVAILABLE = errors.Unavailable("503")
-LASTING = [errors.Refused("400"), errors.Refused("403", errors.RunStopped(StopReason.AUTH, "key"))]
+LASTING = [
+    errors.Refused("400", ""),
+    errors.Refused("403", "", errors.RunStopped(StopReason.AUTH, "key")),
+]
 PROMPTS_FAULTS = [errors.Dropped("closed"), errors.TransientModelError("500"), *LASTING]
 FAULTS = [LIMITED, UNREACHABLE, UNAVAILABLE, *PROMPTS_FAULTS]
 

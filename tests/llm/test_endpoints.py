@@ -12,7 +12,7 @@ import pytest
 from batchrun.core import modelname
 from batchrun.core.job import Query
 from batchrun.core.messages import Conversation
-from batchrun.llm.locating import locate
+from batchrun.llm.endpoints import locate
 from batchrun.llm.profiles import PROFILES
 from batchrun.llm.protocols.registry import build_body
 from batchrun.llm.request import Request

@@ -19,7 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchrun.llm.endpoints import Endpoint
-from batchrun.llm.intake import MAX_REPLY_BYTES
+from batchrun.llm.response_reader import MAX_REPLY_BYTES
 from batchrun.llm.route import proxy_for
 from tests.support.helpers import cli, column, numbered, write_jobs
 from tests.support.server import RESET, STALL, Raw, Server, Unfinished, steps, tries

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from batchrun.llm.complaint import retry_after_s
+from batchrun.llm.failures import retry_after_s
 from tests.support.server import Raw, steps, tries
 from tests.support.wire import Say, call
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchrun.llm import strict
+from batchrun.llm import schema_forms
 from tests.support.server import steps
 from tests.support.wire import Say
 
@@ -92,8 +92,8 @@ LEAVES = [(COUNT, 2), ({"enum": ["x"]}, "x"), ({"type": ["string", "null"], "min
 @given(st.recursive(st.sampled_from(LEAVES), with_parts, max_leaves=5))
 def test_a_strict_schema_keeps_every_named_key_and_takes_no_other(part):
     schema, answer = SHAPE | {"properties": {"n": part[0]}}, {"n": part[1]}
-    for subset in (strict.OPENAI, strict.ANTHROPIC):
-        validator = jsonschema.Draft202012Validator(strict.fit(schema, subset))
+    for subset in (schema_forms.OPENAI, schema_forms.ANTHROPIC):
+        validator = jsonschema.Draft202012Validator(schema_forms.fit(schema, subset))
         assert validator.is_valid(answer)
         assert not validator.is_valid(answer | {"more": 1})
 

@@ -1,49 +1,66 @@
-"""Whatever is done to a run folder, each job ends with one row and nothing is paid for twice."""
+"""Whatever is done to a run folder: one row a job; no answer lost, shared, stale or paid twice."""
 
 import contextlib
+import errno
 import itertools
 import os
 import shutil
 import stat
 import threading
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from batchrun.core.errors import UsageError
+import batchrun
+from batchrun.core.errors import RunStopped, UsageError
+from batchrun.runner import rounds
 from batchrun.runner.merge import merge
+from batchrun.store.ledger import Ledger
 from batchrun.store.reader import StoredRun
-from tests.support.helpers import column, manifest_of, read_lines, rows_of
+from tests.support.batch_server import BatchServer
+from tests.support.helpers import column, manifest_of, read_lines, rows_of, write_jobs
 from tests.support.wire import Say
 
-NAMES = "abcde"
+# A job is an id or none, and a prompt that it may share with others.
 FILES = st.lists(
-    st.tuples(st.sampled_from(NAMES), st.sampled_from("12")),
+    st.tuples(st.sampled_from([None, None, "a", "b", "c"]), st.sampled_from("xyz")),
     min_size=1,
-    unique_by=lambda job: job[0],
+    max_size=5,
+    unique_by=lambda job: job[0] or object(),
 )
-SELECTIONS = st.one_of(
-    st.just({}),
-    st.fixed_dictionaries({"shard": st.sampled_from(["0/2", "1/2", "1/3"])}),
-    st.fixed_dictionaries({"limit": st.integers(1, 3)}),
-    st.fixed_dictionaries({"only": st.integers(0, 4)}),
-    st.just({"budget_tokens": 0}),
+SELECTIONS = st.sampled_from(
+    [{}, {}, {"shard": "0/2"}, {"shard": "1/3"}, {"limit": 1}, {"limit": 2}, {"budget_tokens": 0}]
 )
+WORDS = st.sampled_from("mnxy")
 STEPS = st.one_of(
-    st.tuples(st.just("edit"), FILES),
-    st.tuples(st.just("flag"), st.sampled_from(["m", "n"])),
-    st.tuples(st.just("resume"), SELECTIONS),
-    st.tuples(st.just("kill"), st.integers(0, 24)),
+    st.tuples(st.just("resume"), FILES, SELECTIONS),
+    st.tuples(st.just("set_model"), st.sampled_from("mn"), SELECTIONS),
+    st.tuples(st.just("set_rule"), WORDS),
+    st.tuples(st.just("score"), WORDS),
+    st.tuples(st.just("submit"), FILES),
+    st.tuples(st.just("next_night"), FILES, st.integers(0, 40)),
     st.tuples(st.just("merge"), st.sampled_from(["0/2", "1/2", "2/3"])),
+    st.tuples(st.just("kill"), FILES, st.integers(0, 40)),
+    st.tuples(st.just("fill_disk"), FILES, st.integers(0, 30)),
 )
+
+
+@pytest.fixture
+def server(monkeypatch):
+    scripted = BatchServer()
+    monkeypatch.setenv("OPENAI_BASE_URL", scripted.url)
+    monkeypatch.setattr(rounds, "FIRST_POLL_S", 0.001)
+    yield scripted
+    scripted.stop()
 
 
 @contextlib.contextmanager
-def killed_at(moment):
-    """Leave `out` as a kill would have, just before the run's rename or write of that number."""
-    calls, others_wait = itertools.count(), threading.Lock()
+def before_each_write(act):
+    """Call *act* with the number of each change to a file or the ledger, which it may keep from."""
+    calls, others_wait = itertools.count(), threading.RLock()
 
     def watched(real):
         def call(target, *arguments, **options):
@@ -51,120 +68,183 @@ def killed_at(moment):
             if options or not is_file:  # only a workspace is reached through `options`
                 return real(target, *arguments, **options)
             with others_wait:
-                if next(calls) == moment:
-                    shutil.copytree("out", "killed")
+                act(next(calls))
                 return real(target, *arguments)
 
         return call
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("rename", "write"):
+        for name in ("rename", "write", "link"):
             patch.setattr(os, name, watched(getattr(os, name)))
+        patch.setattr(Ledger, "change", watched(Ledger.change))
         yield
-    if Path("killed").exists():
-        shutil.rmtree("out")
-        os.rename("killed", "out")
 
 
 class History:
-    def __init__(self, run, server, jobs):
-        self.run, self.server, self.jobs, self.model = run, server, jobs, "m"
-        self.recorded = set()  # answers that results.jsonl has held
-        self.is_settled = False
+    """What must hold of the folder `out`."""
+
+    def __init__(self, server, jobs):
+        self.server, self.jobs = server, jobs
+        self.model, self.rule, self.scored_by = "m", "x", None
+        self.paid = Counter()  # by model and prompt, of answers that the folder should have
+        self.most_wanted = Counter()
+        self.seen = set()  # the answers that it has had in a row
+        self.has_batch = False
+        self.ask("out", limit=0, **self.flags)
 
     @property
-    def answers(self):
-        return {name: f"{self.model} {name}{version}" for name, version in self.jobs}
+    def flags(self):
+        """Given only to a new folder, or as they change."""
+        return {"model": f"openai:{self.model}", "expect": self.rule, "tools": "none"}
 
-    def edit(self, jobs):
-        self.jobs = jobs
-        self.resume({"limit": 1})
+    def resume(self, jobs=None, selection=None, **flags):
+        self.jobs = jobs or self.jobs
+        self.has_batch &= bool(selection)
+        self.count(self.ask("out", **selection or {}, **flags))
+        self.check(is_complete=not selection)
 
-    def flag(self, model):
+    def set_model(self, model, selection):
         self.model = model
-        self.resume({"only": 0})
+        self.resume(None, selection, model=f"openai:{model}")
 
-    def resume(self, selection):
-        if "only" in selection:
-            selection = {"only": [self.jobs[selection["only"] % len(self.jobs)][0]]}
-        self.ask("out", forget="budget_tokens", **selection)
-        self.check()
-        if not selection:
-            assert column(rows_of(), "id") == list(self.answers)
-            assert column(rows_of(), "output") == list(self.answers.values())
-            assert manifest_of()["state"] == "finished"
+    def set_rule(self, word):
+        self.rule, self.scored_by = word, None
+        self.resume(expect=word)
 
-    def kill(self, moment):
-        self.jobs = self.jobs[::-1][: len(self.jobs) - moment % 2] or self.jobs
-        self.model = "mn"[moment % 3 == 0]
-        with killed_at(moment):
-            self.ask("out")
-        self.is_settled = False
-        self.note_rows()
+    def score(self, word):
+        self.resume(None, {"limit": 1})
+        self.scored_by = word
+        batchrun.load("out").score(expect=word)
+        self.check(is_complete=False)
+
+    def submit(self, jobs):
+        self.jobs, self.has_batch, self.server.is_holding = jobs, True, True
+        before = set(self.server.batches)
+        self.ask("out", batch=True, wait=False)
+        self.server.is_holding = False
+        new = (batch for name, batch in self.server.batches.items() if name not in before)
+        bodies = (body for batch in new for _, body in batch.entries)
+        self.count([(body["model"], body["messages"][-1]["content"]) for body in bodies])
+        self.check(is_complete=False)
+
+    def next_night(self, jobs, moment):
+        """A new folder reuses this one. It is killed, and finished before the old one goes."""
+        self.resume()
+        self.jobs, self.scored_by = jobs, None
+        os.rename("out", "old")
+        self.most_wanted |= self.paid
+        self.paid = Counter(tuple(answer.split()[:2]) for answer in self.seen)
+        self.seen = set()
+        self.kill(jobs, moment, reuse="old", **self.flags)
+        self.resume(reuse="old", **self.flags)
+        shutil.rmtree("old")
+        self.paid = Counter(tuple(answer.split()[:2]) for answer in self.seen)
+        self.most_wanted = self.paid.copy()
 
     def merge(self, shard):
         """Run a shard elsewhere, and go on in the merger of the two folders."""
-        if not self.is_settled:
-            self.resume({"limit": 1})
-        self.ask("shard", shard=shard)
-        before = {row["output"] for row in rows_of() + rows_of("shard")} - {None}
+        self.resume(None, {} if self.has_batch else {"limit": 1})
+        asked = self.ask("shard", shard=shard, reuse="out", **self.flags)
         try:
-            totals = merge([StoredRun("out"), StoredRun("shard")], Path("merged").absolute(), {})
-        except UsageError:
-            # Only rows of an earlier file or flag are a reason to refuse.
-            assert not {row["fingerprint"] for row in rows_of()} <= self.fingerprints()
+            merge([StoredRun("out"), StoredRun("shard")], Path("merged").absolute(), {})
+        except UsageError:  # only rows of an earlier file or flag are a reason to refuse
+            theirs = {row["id"]: row["request_key"] for row in rows_of("shard")}
+            ours = {row["id"]: row["request_key"] for row in rows_of() if row["output"]}
+            assert any(ours.get(name, key) != key for name, key in theirs.items())
         else:
             shutil.rmtree("out")
             os.rename("merged", "out")
-            assert before == set(column(rows_of(), "output")) - {None}
-            assert totals.pending == len(self.jobs) - totals.ok
-            self.check()
+            self.paid.update(asked)
+            self.most_wanted |= self.paid  # a shard leaves spare answers to others
+            self.check(is_complete=False)
         shutil.rmtree("shard")
 
-    def fingerprints(self):
-        self.ask("unpaid", budget_tokens=0)
-        found = set(column(rows_of("unpaid"), "fingerprint"))
-        shutil.rmtree("unpaid")
-        return found
+    def kill(self, jobs, moment, **flags):
+        """Leave the folder as a kill would have, just before the write of that number."""
+        if self.has_batch:  # the vendor cannot be put back
+            self.resume()
+        self.jobs, sent = jobs, []
+
+        def copy(number):
+            if number == moment:
+                shutil.copytree("out", "killed")
+                sent.append(len(self.server.requests))
+
+        with before_each_write(copy):
+            asked = self.ask("out", **flags)
+        if sent:
+            shutil.rmtree("out")
+            os.rename("killed", "out")
+        self.count(asked[: sent[0]] if sent else asked, in_flight=len(sent))
+        self.note_rows()
+
+    def fill_disk(self, jobs, moment):
+        if self.has_batch:
+            self.resume()
+
+        def refuse(number):
+            if number >= moment:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+        self.jobs = jobs
+        with before_each_write(refuse), contextlib.suppress(RunStopped):
+            self.ask("out")
+        self.count(self.asked(), in_flight=1)
+        self.note_rows()
 
     def ask(self, out, **options):
         self.server.requests.clear()
-        kept = {"outputs": "f"}
-        lines = [{"id": n, "prompt": n + v, "files": {"f": n + v}, **kept} for n, v in self.jobs]
-        self.run(
-            lines, out=out, resume=True, model=f"openai:{self.model}", concurrency=1, **options
+        lines = [{"id": n, "prompt": p, "files": {"f": p}, "outputs": "f"} for n, p in self.jobs]
+        forget = ["budget_tokens", "batch", "wait", "reuse"]
+        batchrun.run(
+            write_jobs(lines), out=out, resume=True, concurrency=1, forget=forget, **options
         )
-        asked = [f"{request.body['model']} {request.prompt}" for request in self.server.requests]
-        assert len(set(asked)) == len(asked)
-        assert out != "out" or not self.recorded & set(asked)
+        return self.asked()
+
+    def asked(self):
+        return [(request.body["model"], request.prompt) for request in self.server.requests]
+
+    def count(self, asked, in_flight=0):
+        self.most_wanted |= Counter((self.model, prompt) for _, prompt in self.jobs)
+        self.paid.update(asked)
+        assert self.paid <= self.most_wanted
+        self.paid.subtract(asked[len(asked) - in_flight :])
 
     def note_rows(self):
         rows = rows_of()
+        answers = [row["output"] for row in rows if row["output"]]
         assert len(set(column(rows, "id"))) == len(rows)
-        self.recorded |= {row["output"] for row in rows if row["status"] == "ok"}
+        assert len(set(answers)) == len(answers)
+        self.seen.update(answers)
 
-    def check(self):
+    def check(self, is_complete):
         self.note_rows()
-        self.is_settled = True
-        assert set(column(rows_of(), "id")) <= set(self.answers)
-        assert "failed" not in column(rows_of(), "status")
-        if manifest_of()["state"] == "finished":
-            assert "pending" not in column(rows_of(), "status")
-        done = [row for row in rows_of() + read_lines("out/superseded.jsonl") if row["output"]]
-        assert set(column(done, "output")) == self.recorded
+        rows, ids = rows_of(), [name or str(n) for n, (name, _) in enumerate(self.jobs, 1)]
+        assert set(column(rows, "id")) <= set(ids)
+        assert "failed" not in column(rows, "status")
+        assert manifest_of()["state"] != "finished" or "pending" not in column(rows, "status")
+        done = [row for row in rows + read_lines("out/superseded.jsonl") if row["output"]]
+        assert self.seen <= set(column(done, "output"))
+        self.seen.update(column(done, "output"))
         for row in done:
             texts = [e["text"] for e in read_lines(Path("out", row["trace"])) if "text" in e]
             assert texts[-1] == row["output"]
             assert Path("out", *row["artifacts"]).read_text() == row["output"].split()[1]
+        if is_complete:
+            wanted = [[self.model, prompt] for _, prompt in self.jobs]
+            assert (column(rows, "id"), manifest_of()["state"]) == (ids, "finished")
+            assert [row["output"].split()[:2] for row in rows] == wanted
+            assert column(rows, "passed") == [(self.scored_by or self.rule) in w for w in wanted]
 
 
 # Shrinking would take minutes, and a history is short as it is.
-@settings(max_examples=30, phases=[Phase.generate])
+@settings(max_examples=int(os.environ.get("TEST_HISTORIES", 30)), phases=[Phase.generate])
 @given(FILES, st.lists(STEPS, min_size=3, max_size=8))
-def test_any_history_ends_with_one_row_a_job_and_no_answer_asked_twice(run, server, jobs, steps):
-    for folder in ("out", "shard", "killed", "merged"):
+def test_any_history(server, jobs, steps):
+    for folder in ("out", "old", "shard", "killed", "merged"):
         shutil.rmtree(folder, ignore_errors=True)
-    server.script = lambda request: Say(f"{request.body['model']} {request.prompt}")
-    history = History(run, server, jobs)
-    for name, argument in [*steps, ("resume", {})]:
-        getattr(history, name)(argument)
+    serials = itertools.count()
+    server.script = lambda r: Say(f"{r.body['model']} {r.prompt} {next(serials)}")
+    history = History(server, jobs)
+    for name, *arguments in [*steps, ("resume",)]:
+        getattr(history, name)(*arguments)

@@ -1,7 +1,7 @@
 """The tables of docs/settings.md. Run this module to rewrite them."""
 
 from batchrun.cli.options import default_text
-from batchrun.settings.declarations import OPTIONS, Group, flag
+from batchrun.settings.declarations import OPTIONS, Section, flag
 from tests.support.helpers import ROOT
 
 PAGE = ROOT / "docs" / "settings.md"
@@ -16,7 +16,7 @@ def row(name, option):
 
 def current_text():
     text = PAGE.read_text(encoding="utf-8").partition("\n## ")[0]
-    for group in Group:
+    for group in Section:
         text += f"\n## {group}\n\n| Flag | Meaning | Default |\n| --- | --- | --- |\n"
         text += "".join(row(*item) for item in OPTIONS.items() if item[1].group is group)
     return text

@@ -11,9 +11,9 @@ from mcp import Client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp.types import Implementation
 
-from batchrun.agent.mcp.listing import Entry
+from batchrun.agent.mcp.listing import McpEntry
 from batchrun.agent.mcp.process import Pipes
-from batchrun.agent.mcp.transports import Remains, over_http, over_pipes
+from batchrun.agent.mcp.transports import Diagnostics, over_http, over_pipes
 from batchrun.core import jsontext
 from batchrun.core.errors import BatchrunError, ToolError, ToolUnavailable
 from batchrun.core.messages import Json
@@ -37,9 +37,9 @@ class Connection:
     """Has a task of its own, since the SDK's client must be left by the task that entered it."""
 
     def __init__(
-        self, entry: Entry, start: Callable[[], AbstractAsyncContextManager[Pipes]]
+        self, entry: McpEntry, start: Callable[[], AbstractAsyncContextManager[Pipes]]
     ) -> None:
-        self._entry, self._remains = entry, Remains()
+        self._entry, self._diagnostics = entry, Diagnostics()
         self.tools: list[Json] = []
         self.version = ""
         self._client: Client | None = None
@@ -52,12 +52,12 @@ class Connection:
 
     @property
     def is_over(self) -> bool:
-        return self._is_closed or self.task.done() or self._remains.has_hung_up.is_set()
+        return self._is_closed or self.task.done() or self._diagnostics.has_hung_up.is_set()
 
     def close(self) -> None:
         """Begin to end it. `task` is done once it has ended."""
         self._is_closed = True
-        self._remains.has_hung_up.set()
+        self._diagnostics.has_hung_up.set()
         self._scope.deadline = anyio.current_time() + (_CLOSING_S if self._client else 0)
 
     async def ready(self) -> None:
@@ -103,9 +103,9 @@ class Connection:
         return result.model_dump(mode="json", by_alias=True, exclude_unset=True)
 
     async def _live(self, start: Callable[[], AbstractAsyncContextManager[Pipes]]) -> None:
-        entry, remains = self._entry, self._remains
+        entry, diagnostics = self._entry, self._diagnostics
         client = Client(
-            over_pipes(start(), remains) if entry.command else over_http(entry, remains),
+            over_pipes(start(), diagnostics) if entry.command else over_http(entry, diagnostics),
             client_info=Implementation(name="batchrun", version=__version__),
             mode="legacy" if entry.type == "sse" else "auto",
             validate_tool_results=False,
@@ -119,9 +119,9 @@ class Connection:
                     self.version = client.server_info.version if client.server_info else ""
                     self._scope.deadline, self._client = float("inf"), client
                     self._settled.set()
-                    await remains.has_hung_up.wait()
+                    await diagnostics.has_hung_up.wait()
             if self._client is None:
-                remains.ending = f"it did not answer within {entry.start_timeout:g} s"
+                diagnostics.ending = f"it did not answer within {entry.start_timeout:g} s"
         except Exception as exc:  # noqa: BLE001
             self._failure = exc
             while isinstance(self._failure, BaseExceptionGroup):
@@ -154,9 +154,9 @@ class Connection:
         waiting.cancel()
 
     def _explain(self, what: str, error: BaseException | None) -> str:
-        cause = self._remains.ending or self._cause(error) or "it was closed"
+        cause = self._diagnostics.ending or self._cause(error) or "it was closed"
         text = f"The MCP server {self._entry.name} {what}: {self._entry.mask(cause).rstrip('.')}."
-        said = self._entry.mask(self._remains.said.decode(errors="replace"))
+        said = self._entry.mask(self._diagnostics.said.decode(errors="replace"))
         if words := " ".join(said.split())[-400:]:
             text += f" It last wrote: {words}"
         return jsontext.repair_text(text)
@@ -169,7 +169,7 @@ class Connection:
         if response := getattr(error, "response", None):  # whose message has the whole address
             return f"HTTP {response.status_code}"
         text = (str(error) or type(error).__name__) if error else ""
-        status = self._remains.status
+        status = self._diagnostics.status
         is_http = isinstance(error, MCPError) and status
         return f"{text} (HTTP {status})" if is_http else text
 

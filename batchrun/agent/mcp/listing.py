@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from batchrun.core import toolnames
+from batchrun.core import tool
 from batchrun.core.errors import UsageError
 from batchrun.settings.servers import headers as parse_headers
 
@@ -19,7 +19,7 @@ _HTTP = ("http", "streamable-http", "streamable_http", "streamableHttp")
 _MIN_SECRET_CHARS = 6
 
 
-class Entry(msgspec.Struct, kw_only=True):
+class McpEntry(msgspec.Struct, kw_only=True):
     """One server. Keys that only other programs know are ignored."""
 
     name: str = ""
@@ -55,8 +55,8 @@ class Entry(msgspec.Struct, kw_only=True):
         return text
 
 
-def read_entries(files: Iterable[str], environ: Mapping[str, str]) -> list[Entry]:
-    entries: dict[str, Entry] = {}
+def read_entries(files: Iterable[str], environ: Mapping[str, str]) -> list[McpEntry]:
+    entries: dict[str, McpEntry] = {}
     for file in dict.fromkeys(files):
         for name, fields in _servers_in(file).items():
             if isinstance(fields, dict) and fields.get("disabled") is True:
@@ -65,7 +65,7 @@ def read_entries(files: Iterable[str], environ: Mapping[str, str]) -> list[Entry
                 entry = _entry(name, fields, Path(file).absolute().parent, environ)
             except ValueError as exc:
                 raise UsageError(f"{file}, server {name!r}: {exc}. Correct it.") from exc
-            if (first := entries.setdefault(toolnames.prefix_of(name), entry)) is not entry:
+            if (first := entries.setdefault(tool.prefix_of(name), entry)) is not entry:
                 raise UsageError(
                     f"{file}: the servers {first.name!r} and {name!r} would give their tools "
                     "the same names. Rename one."
@@ -91,12 +91,12 @@ def _servers_in(file: str) -> dict[str, Any]:
     )
 
 
-def _entry(name: str, fields: Any, folder: Path, environ: Mapping[str, str]) -> Entry:
+def _entry(name: str, fields: Any, folder: Path, environ: Mapping[str, str]) -> McpEntry:
     if not isinstance(fields, dict):
         raise ValueError("it must be an object with a command or a url")
     fields = {"url": fields.get("serverUrl") or fields.get("httpUrl")} | fields | {"name": name}
-    known = {k: v for k, v in fields.items() if k in Entry.__struct_fields__ and v is not None}
-    entry = msgspec.convert(_filled(known, environ), Entry)
+    known = {k: v for k, v in fields.items() if k in McpEntry.__struct_fields__ and v is not None}
+    entry = msgspec.convert(_filled(known, environ), McpEntry)
     if bool(entry.command) == bool(entry.url):
         raise ValueError("it needs either a command or a url")
     if entry.command:

@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING
 import anyio
 
 from batchrun.agent.mcp import process
-from batchrun.agent.mcp.listing import Entry
+from batchrun.agent.mcp.listing import McpEntry
 from batchrun.agent.mcp.process import Pipes
 from batchrun.core.clock import Clock
-from batchrun.core.errors import ToolUnavailable
-from batchrun.core.extras import needing
+from batchrun.core.errors import ToolUnavailable, needing
 from batchrun.core.messages import Json
 
 if TYPE_CHECKING:
@@ -24,20 +23,20 @@ if TYPE_CHECKING:
 _MAX_SENDS = 20  # each further one follows a death that some other call caused
 
 
-class Server:
+class McpServer:
     def __init__(
-        self, entry: Entry, start: Callable[[], AbstractAsyncContextManager[Pipes]]
+        self, entry: McpEntry, start: Callable[[], AbstractAsyncContextManager[Pipes]]
     ) -> None:
         self.entry, self._start = entry, start
         self._current: Connection | None = None
 
     @classmethod
-    def unconfined(cls, entry: Entry, environ: Mapping[str, str] = os.environ) -> "Server":
+    def unconfined(cls, entry: McpEntry, environ: Mapping[str, str] = os.environ) -> "McpServer":
         return cls(entry, partial(process.started, entry, environ))
 
     def __reduce__(self) -> tuple[object, ...]:
         """A Ray worker starts its own, with its node's variables."""
-        return Server.unconfined, (self.entry,)
+        return McpServer.unconfined, (self.entry,)
 
     async def connect(self) -> "Connection":
         """Raises ToolUnavailable if it cannot start."""

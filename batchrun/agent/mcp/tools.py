@@ -2,21 +2,21 @@
 
 import contextlib
 import importlib
+import json
 from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from batchrun.agent.mcp import confined, shapes
-from batchrun.agent.mcp.listing import Entry, read_entries
-from batchrun.agent.mcp.server import Server
-from batchrun.core import jsontext, toolnames
-from batchrun.core.errors import BatchrunError, ToolError, ToolUnavailable, UsageError
-from batchrun.core.extras import needing
+from batchrun.agent.mcp import process
+from batchrun.agent.mcp.listing import McpEntry, read_entries
+from batchrun.agent.mcp.server import McpServer
+from batchrun.core import jsontext, schemas, tool
+from batchrun.core.errors import BatchrunError, ToolError, ToolUnavailable, UsageError, needing
 from batchrun.core.job import BUILTIN_TOOLS
 from batchrun.core.messages import Json
-from batchrun.core.pictures import Picture
+from batchrun.core.pictures import Picture, picture_of
 from batchrun.core.tool import Tool
 from batchrun.environment.context import AttemptContext
 from batchrun.environment.host import Host, HostSettings, command_variables
@@ -30,12 +30,12 @@ class McpTool(Tool):
     given_schema = None
     wants_context = False
 
-    def __init__(self, server: Server, version: str, name: str, listed: Json) -> None:
+    def __init__(self, server: McpServer, version: str, name: str, listed: Json) -> None:
         self.server, self.name, self.own_name = server, name, listed["name"]
         self.spec = {
             "name": name,
             "description": listed.get("description") or listed.get("title") or listed["name"],
-            "parameters": shapes.parameters_of(listed["inputSchema"]),
+            "parameters": parameters_of(listed["inputSchema"]),
         }
         # Without `env` and `headers`, so that a new token makes no other tool of it.
         self.origin = jsontext.encode([server.entry.argv, server.entry.url, version])
@@ -51,17 +51,17 @@ class McpCalls:
 
     def __init__(self, context: AttemptContext) -> None:
         self._context = context
-        self._confined: dict[Server, Server] = {}
+        self._confined: dict[McpServer, McpServer] = {}
 
     async def call(self, tool: McpTool, arguments: Json) -> tuple[str, tuple[Picture, ...]]:
         """The result's text and pictures."""
         context, server = self._context, tool.server
         if server.entry.sandbox:
-            start = partial(confined.started, server.entry, context.host, context.workspace)
-            server = self._confined.setdefault(server, Server(server.entry, start))
+            start = partial(process.started_confined, server.entry, context.host, context.workspace)
+            server = self._confined.setdefault(server, McpServer(server.entry, start))
         timeout_s = context.job.limits.tool_timeout
         result = await server.call(tool.own_name, arguments, timeout_s, context.clock)
-        text, pictures = shapes.read_result(result)
+        text, pictures = read_result(result)
         text = server.entry.mask(text, is_result=True)
         if result.get("isError"):
             raise ToolError(text or "the tool failed, and did not say why.")
@@ -72,7 +72,7 @@ class McpCalls:
             await close_all(self._confined.values())
 
 
-def servers_of(tools: Iterable[Tool]) -> set[Server]:
+def servers_of(tools: Iterable[Tool]) -> set[McpServer]:
     return {tool.server for tool in tools if isinstance(tool, McpTool)}
 
 
@@ -84,12 +84,12 @@ async def start_servers(
     with needing("mcp"):
         importlib.import_module("mcp")
     _check_names(entries, [*BUILTIN_TOOLS, "all", "none", *taken])
-    servers = [Server.unconfined(entry, config.environ) for entry in entries]
+    servers = [McpServer.unconfined(entry, config.environ) for entry in entries]
     stack.push_async_callback(close_all, servers)
-    found: dict[Server, list[McpTool]] = {server: [] for server in servers}
+    found: dict[McpServer, list[McpTool]] = {server: [] for server in servers}
     failures: list[BatchrunError] = []
 
-    async def start(server: Server) -> None:
+    async def start(server: McpServer) -> None:
         try:
             is_confined = server.entry.sandbox
             connection = await (_try_out(server.entry, config) if is_confined else server.connect())
@@ -106,14 +106,14 @@ async def start_servers(
     return {tool.name: tool for tools in found.values() for tool in tools}
 
 
-async def _try_out(entry: Entry, config: Config) -> "Connection":
+async def _try_out(entry: McpEntry, config: Config) -> "Connection":
     """Start a sandboxed server on an empty workspace, only to learn its tools."""
     settings = config.settings
     with contextlib.closing(Host(HostSettings.of(settings), {}, config.tmpdir)) as host:
         variables = command_variables(settings, config.environ)
         await host.enable_commands(variables, config.environ.get("PATH", ""))
         workspace = host.workspaces.new()
-        server = Server(entry, partial(confined.started, entry, host, workspace))
+        server = McpServer(entry, partial(process.started_confined, entry, host, workspace))
         try:
             return await server.connect()
         except ToolUnavailable as exc:
@@ -126,29 +126,85 @@ async def _try_out(entry: Entry, config: Config) -> "Connection":
                 await host.disk.run(workspace.remove)
 
 
-async def close_all(servers: Iterable[Server]) -> None:
+async def close_all(servers: Iterable[McpServer]) -> None:
     with anyio.CancelScope(shield=True):
         async with anyio.create_task_group() as tasks:
             for server in servers:
                 tasks.start_soon(server.aclose)
 
 
-def _tools_of(server: Server, connection: "Connection") -> list[McpTool]:
+def _tools_of(server: McpServer, connection: "Connection") -> list[McpTool]:
     name = server.entry.name
     if not (listed := connection.tools):
         raise UsageError(f"The MCP server {name} has no tools.")
-    names = toolnames.names_of(name, [tool["name"] for tool in listed])
+    names = tool.names_of(name, [tool["name"] for tool in listed])
     try:
         return [McpTool(server, connection.version, names[tool["name"]], tool) for tool in listed]
     except (TypeError, ValueError, RecursionError) as exc:
         raise UsageError(f"The MCP server {name} has a tool whose schema is not valid.") from exc
 
 
-def _check_names(entries: list[Entry], taken: list[str]) -> None:
+def _check_names(entries: list[McpEntry], taken: list[str]) -> None:
     for entry in entries:
-        prefix = toolnames.prefix_of(entry.name)
+        prefix = tool.prefix_of(entry.name)
         for name in taken:
-            if name == entry.name.lower() or f"{name}{toolnames.SEPARATOR}".startswith(prefix):
+            if name == entry.name.lower() or f"{name}{tool.SEPARATOR}".startswith(prefix):
                 raise UsageError(
                     f"The MCP server {entry.name} is named like the tool {name}. Rename it."
                 )
+
+
+_MAX_PICTURES = 8
+
+
+def parameters_of(schema: Json) -> Json:
+    """A schema that vendors take: a plain object at the top, and no references, as Ollama needs.
+
+    It may allow more than the original. The server has the last word.
+    """
+    root = schemas.without_references(schema)
+    properties: Json = {}
+    for key in ("anyOf", "oneOf", "allOf"):
+        for choice in root.get(key) or ():
+            properties |= choice.get("properties", {}) if isinstance(choice, dict) else {}
+    properties |= root.get("properties") or {}
+    parameters = {
+        "type": "object",
+        "properties": properties,
+        "required": root.get("required") or [],
+    }
+    return parameters | {key: root[key] for key in ("additionalProperties",) if key in root}
+
+
+def read_result(result: Json) -> tuple[str, tuple[Picture, ...]]:
+    """Its text, which notes whatever is not text, and its pictures."""
+    texts: list[str] = []
+    pictures: list[Picture] = []
+    for block in result.get("content", ()):
+        match block:
+            case {"text": str(text)} | {"resource": {"text": str(text)}}:
+                texts.append(text)
+            case {"type": "resource_link"}:
+                texts.append(f"[{block['name']}: {block['uri']}]")
+            case {"data": str(data)} | {"resource": {"blob": str(data)}}:
+                kind = block.get("resource", block).get("mimeType") or "data"
+                note = f"{jsontext.shorten(kind, 60)}, {len(data.rstrip('=')) * 3 // 4:,} bytes"
+                has_room = kind.startswith("image/") and len(pictures) < _MAX_PICTURES
+                if picture := has_room and picture_of(data):
+                    pictures.append(picture)
+                texts.append(f"[{note}]" if picture else f"[{note}, not shown]")
+    structured = result.get("structuredContent")
+    if structured is not None and not _is_told(structured, texts):
+        texts.append(jsontext.as_text(structured))
+    return "\n".join(texts), tuple(pictures)
+
+
+def _is_told(data: Any, texts: list[str]) -> bool:
+    """Most servers send structured content as text too, which the model need not read twice."""
+    if texts and isinstance(data, dict) and list(data) == ["result"]:  # a wrapped plain value
+        return True
+    for text in texts:
+        with contextlib.suppress(ValueError, RecursionError):
+            if json.loads(text) == data:
+                return True
+    return isinstance(data, dict) and list(data.values()) == texts

@@ -18,7 +18,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 
-from batchrun.agent.mcp.listing import Entry
+from batchrun.agent.mcp.listing import McpEntry
 from batchrun.agent.mcp.process import Pipes, write_all
 
 MAX_MESSAGE_BYTES = 32 * 2**20
@@ -26,7 +26,7 @@ _KEPT_BYTES = 2**14
 _CONNECT_S = 30.0
 
 
-class Remains:
+class Diagnostics:
     """What is known of a server beside its messages, to explain a failure."""
 
     def __init__(self) -> None:
@@ -40,10 +40,10 @@ class Remains:
 
 
 @contextlib.asynccontextmanager
-async def over_http(entry: Entry, remains: Remains) -> AsyncIterator[Any]:
+async def over_http(entry: McpEntry, diagnostics: Diagnostics) -> AsyncIterator[Any]:
     async def note(response: httpx2.Response) -> None:
         if response.request.method == "POST":
-            remains.status = None if response.is_success else response.status_code
+            diagnostics.status = None if response.is_success else response.status_code
 
     if entry.type == "sse":
         async with sse_client(
@@ -70,15 +70,15 @@ async def over_http(entry: Entry, remains: Remains) -> AsyncIterator[Any]:
 
 @contextlib.asynccontextmanager
 async def over_pipes(
-    process: AbstractAsyncContextManager[Pipes], remains: Remains
+    process: AbstractAsyncContextManager[Pipes], diagnostics: Diagnostics
 ) -> AsyncIterator[Any]:
     heard, incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()
     outgoing, unsent = anyio.create_memory_object_stream[SessionMessage]()
     with heard, incoming, outgoing, unsent:
         async with process as pipes, anyio.create_task_group() as tasks:
-            tasks.start_soon(_read_messages, pipes, heard, remains)
+            tasks.start_soon(_read_messages, pipes, heard, diagnostics)
             tasks.start_soon(_write_messages, pipes.stdin, unsent)
-            tasks.start_soon(_read_errors, pipes, remains)
+            tasks.start_soon(_read_errors, pipes, diagnostics)
             try:
                 yield incoming, outgoing
             finally:
@@ -100,40 +100,40 @@ async def _chunks(descriptor: int, pipes: Pipes) -> AsyncIterator[bytes]:
                 return
 
 
-async def _read_errors(pipes: Pipes, remains: Remains) -> None:
+async def _read_errors(pipes: Pipes, diagnostics: Diagnostics) -> None:
     async for chunk in _chunks(pipes.stderr, pipes):
-        remains.hear(chunk)
+        diagnostics.hear(chunk)
 
 
 async def _read_messages(
-    pipes: Pipes, heard: ObjectSendStream[SessionMessage | Exception], remains: Remains
+    pipes: Pipes, heard: ObjectSendStream[SessionMessage | Exception], diagnostics: Diagnostics
 ) -> None:
     pending = bytearray()
     with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
         async for chunk in _chunks(pipes.stdout, pipes):
             pending += chunk
             if len(pending) > MAX_MESSAGE_BYTES:
-                remains.ending = f"it sent a message of over {MAX_MESSAGE_BYTES // 2**20} MiB"
+                diagnostics.ending = f"it sent a message of over {MAX_MESSAGE_BYTES // 2**20} MiB"
                 break
             if b"\n" in chunk:
                 *lines, pending = pending.split(b"\n")
                 for line in lines:
-                    if message := _parse(line, remains):
+                    if message := _parse(line, diagnostics):
                         await heard.send(message)
         else:
             await anyio.sleep(0.05)  # for its last words and its exit code
             code = pipes.exit_code()
-            remains.ending = "it exited" + (f" with code {code}" if code else "")
-    remains.has_hung_up.set()
+            diagnostics.ending = "it exited" + (f" with code {code}" if code else "")
+    diagnostics.has_hung_up.set()
     await heard.aclose()
 
 
-def _parse(line: bytearray, remains: Remains) -> SessionMessage | None:
+def _parse(line: bytearray, diagnostics: Diagnostics) -> SessionMessage | None:
     try:
         text = line.decode(errors="replace")
         return SessionMessage(jsonrpc_message_adapter.validate_json(text, by_name=False))
     except ValueError:  # a banner, or a stray print
-        remains.hear(bytes(line) + b"\n")
+        diagnostics.hear(bytes(line) + b"\n")
         return None
 
 

@@ -12,7 +12,7 @@ from batchrun.agent.outside import replies
 from batchrun.agent.outside.requests import PATHS
 from batchrun.core import jsontext
 from batchrun.core.messages import Recorder
-from batchrun_sandbox.listening import Server
+from batchrun_sandbox.listening import Acceptor
 
 MAX_REQUEST_BYTES = 64 * 2**20
 _MAX_RECORDED = 20
@@ -43,7 +43,7 @@ class Gateway:
         self.turned_away: list[str] = []
         self._model, self._record = model, record
         self._key = f"sk-batchrun-{secrets.token_hex(16)}"
-        self._server = Server()
+        self._server = Acceptor()
         self._turn = asyncio.Lock()
 
     def open(self, listener: socket.socket) -> dict[str, str]:

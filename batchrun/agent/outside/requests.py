@@ -75,7 +75,7 @@ def _bad(fault: str) -> JobFailed:
     return JobFailed(Reason.BAD_REQUEST, f"The agent's request {fault}. Correct agent_command.")
 
 
-class News:
+class NewMessages:
     """Picks out of each request the messages that the trace does not show yet."""
 
     def __init__(self) -> None:

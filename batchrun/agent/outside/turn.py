@@ -15,11 +15,10 @@ from batchrun.core.clock import Clock
 from batchrun.core.errors import JobFailed
 from batchrun.core.job import CAP_FIELDS
 from batchrun.core.messages import Model, Recorder, Reply, Usage, text_of
-from batchrun.core.outcome import Outcome
-from batchrun.core.result import Reason
+from batchrun.core.result import Outcome, Reason
 from batchrun.environment.context import AttemptContext
+from batchrun_sandbox.agent import ExternalAgent
 from batchrun_sandbox.errors import SandboxError
-from batchrun_sandbox.guest import Guest
 
 if TYPE_CHECKING:
     from batchrun_sandbox.command import Completed
@@ -42,8 +41,8 @@ class OutsideTurn:
         self._model, self._record, self._outcome = model, record, outcome
         self._name = modelname.split(context.job.query.model)[1] or context.job.query.model
         self._gateway = Gateway(self._name, record)
-        self._guest = Guest(self._gateway.open, MAX_ANSWER_BYTES)
-        self._news = requests.News()
+        self._agent = ExternalAgent(self._gateway.open, MAX_ANSWER_BYTES)
+        self._new_messages = requests.NewMessages()
         self._tokens = self._refusals = 0
         self._flaw: JobFailed | None = None  # of the latest request or its reply
         self._done: Completed | None = None
@@ -58,11 +57,11 @@ class OutsideTurn:
                     await self._serve()
                 except Exception as exc:  # noqa: BLE001
                     self._error = self._error or exc
-                self._guest.stopped = "ended by batchrun"
+                self._agent.stopped = "ended by batchrun"
                 tasks.cancel_scope.deadline = anyio.current_time() + _STOP_WAIT_S
         finally:
             await self._gateway.aclose()
-        self._outcome.output = self._guest.answer.text() or self._outcome.output
+        self._outcome.output = self._agent.answer.text() or self._outcome.output
         if self._error:
             raise self._error
         await self._judge()
@@ -76,7 +75,7 @@ class OutsideTurn:
         prompt = "\n\n".join(filter(None, said)).encode()
         try:
             done = self._done = await context.host.commands.run(
-                context.workspace, command, math.inf, Clock(math.inf), prompt, guest=self._guest
+                context.workspace, command, math.inf, Clock(math.inf), prompt, agent=self._agent
             )
             ending = {"exit_code": done.exit_code, "stopped": done.stopped}
             self._record("agent", {"command": command, "output": done.output, **ending})
@@ -84,7 +83,7 @@ class OutsideTurn:
             self._error = JobFailed(Reason.AGENT_ERROR, f"The agent could not start: {exc}")
         except Exception as exc:  # noqa: BLE001
             self._error = self._error or exc
-        self._guest.stopped = "ended"
+        self._agent.stopped = "ended"
         self._gateway.asked.put_nowait(None)
 
     async def _serve(self) -> None:
@@ -92,7 +91,7 @@ class OutsideTurn:
         while True:
             with self._context.clock.running():
                 asked = await self._gateway.asked.get()
-            if asked is None or self._guest.stopped:
+            if asked is None or self._agent.stopped:
                 return
             asked.response.set_result(await self._step(asked))
 
@@ -106,7 +105,7 @@ class OutsideTurn:
             raise JobFailed(Reason.TOKEN_LIMIT, message)
         try:
             conversation = requests.read(asked.path, asked.data, job.query.max_tokens, outcome.warn)
-            self._record("agent_messages", self._news.of(conversation))
+            self._record("agent_messages", self._new_messages.of(conversation))
             reply = await self._model.reply(conversation, self._context.clock)
         except JobFailed as exc:
             self._flaw, self._refusals = exc, self._refusals + 1
@@ -128,7 +127,7 @@ class OutsideTurn:
         return 200, *replies.write(line, reply, self._name)
 
     async def _judge(self) -> None:
-        job, done, answer = self._job, self._done, self._guest.answer
+        job, done, answer = self._job, self._done, self._agent.answer
         assert done
         if self._flaw:  # whatever the agent made of it
             raise self._flaw

@@ -11,7 +11,7 @@ from batchrun.environment.changes import Folder
 from batchrun_sandbox import tree
 
 
-class Record(msgspec.Struct, kw_only=True):
+class CacheRecord(msgspec.Struct, kw_only=True):
     kind: str  # "image", "checkout", "setup" or "weights"
     source: str
     notes: list[str] = []  # for each job that starts from it
@@ -33,13 +33,13 @@ class Listed(msgspec.Struct):
     used_at: float
 
 
-def seal(slot: Slot, draft: str, record: Record) -> None:
+def seal(slot: Slot, draft: str, record: CacheRecord) -> None:
     record.folder = os.path.basename(draft)
     record.files, record.content_bytes, record.disk_bytes = _measure(draft)
     slot.seal(record)
 
 
-def is_intact(folder: str, record: Record) -> bool:
+def is_intact(folder: str, record: CacheRecord) -> bool:
     """A power cut or a cleaner of old files may have been at it."""
     return _measure(folder)[:2] == (record.files, record.content_bytes)
 
@@ -54,7 +54,7 @@ def entries(cache: Path) -> list[Listed]:
     found = []
     for slot in slots_in(cache):
         with contextlib.suppress(FileNotFoundError):
-            if it := slot.record(Record):
+            if it := slot.record(CacheRecord):
                 found.append(Listed(slot.key, it.kind, it.source, it.disk_bytes, slot.used_at()))
     return sorted(found, key=lambda entry: -entry.used_at)
 
@@ -62,8 +62,8 @@ def entries(cache: Path) -> list[Listed]:
 def trim(cache: Path, max_bytes: int) -> None:
     """Remove what was left half built, and the longest unused. What is in use stays."""
     for slot in slots_in(cache):
-        if not slot.record(Record) and slot.lock(is_exclusive=True):
-            slot.unlock() if slot.record(Record) else slot.remove()
+        if not slot.record(CacheRecord) and slot.lock(is_exclusive=True):
+            slot.unlock() if slot.record(CacheRecord) else slot.remove()
     whole = entries(cache)
     total = sum(entry.bytes for entry in whole)
     for entry in reversed(whole):

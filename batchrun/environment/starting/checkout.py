@@ -7,7 +7,7 @@ from batchrun.core import jsontext
 from batchrun.core.entries import Entry
 from batchrun.core.git import Git
 from batchrun.environment.staging import listed
-from batchrun.environment.starting.cache import Record
+from batchrun.environment.starting.cache import CacheRecord
 
 # A view of the checkout has other inodes, which would make git read every file again.
 _CONFIG = """\
@@ -25,7 +25,9 @@ def object_format(commit: str) -> str:
     return f"--object-format={'sha256' if len(commit) == _SHA256_DIGITS else 'sha1'}"
 
 
-def build(folder: str, pinned: str, pack: Iterable[Entry], check: Callable[[], None]) -> Record:
+def build(
+    folder: str, pinned: str, pack: Iterable[Entry], check: Callable[[], None]
+) -> CacheRecord:
     """Fill the empty *folder*. This blocks."""
     git, dot_git = Git(folder, check=check), Path(folder, ".git")
     commit = pinned.rpartition("@")[2]
@@ -43,7 +45,7 @@ def build(folder: str, pinned: str, pack: Iterable[Entry], check: Callable[[], N
     (dot_git / "refs/heads/main").write_text(f"{commit}\n")
     git("-c", "checkout.workers=0", "read-tree", "--reset", "-u", "HEAD")
 
-    record = Record(kind="checkout", source=pinned)
+    record = CacheRecord(kind="checkout", source=pinned)
     staged = [line.partition("\t") for line in git.paths("ls-files", "-z", "--stage")]
     if submodules := [path for head, _, path in staged if head.startswith(_SUBMODULE)]:
         record.notes.append(

@@ -14,7 +14,7 @@ from batchrun.core.job import Job
 from batchrun.core.result import Reason
 from batchrun.environment.changes import Folder
 from batchrun.environment.host import Host
-from batchrun.environment.starting.cache import Record
+from batchrun.environment.starting.cache import CacheRecord
 from batchrun.settings.declarations import Settings
 from batchrun_sandbox.errors import NotStarted, SandboxError
 from batchrun_sandbox.root import Root
@@ -57,7 +57,7 @@ class Images:
             await self._host.disk.run(workspace.remove)
         self._is_possible = True
 
-    def root(self, layers: Sequence[str], record: Record) -> Root:
+    def root(self, layers: Sequence[str], record: CacheRecord) -> Root:
         work = Path(record.working_dir)
         for path in self._readable:
             if path.is_relative_to(work) or work.is_relative_to(path):
@@ -68,13 +68,13 @@ class Images:
 
     async def build(
         self, job: Job, parts: Iterable[Entry], folder: str, spare: Workspace
-    ) -> Record:
+    ) -> CacheRecord:
         """Fill the empty *folder*, and see that a command starts in it. Raises JobFailed."""
         from batchrun.environment.images.unpack import unpack
 
         pinned = job.environment.from_image or ""
         if pinned not in self._faults:
-            record = Record(kind="image", source=pinned.rpartition("@")[0])
+            record = CacheRecord(kind="image", source=pinned.rpartition("@")[0])
             try:
                 record.env, record.working_dir = await anyio.to_thread.run_sync(
                     unpack, folder, parts, self._max_bytes, anyio.from_thread.check_cancelled
@@ -95,10 +95,10 @@ class Images:
             said = done.stopped or done.output
         except NotStarted as exc:
             said = str(exc)
-        raise ValueError(f"its bash does not start ({jsontext.shorten(said)}). Mend the image.")
+        raise ValueError(f"its bash does not start ({jsontext.shorten(said)}). Fix the image.")
 
 
-def own_work(image: str, record: Record) -> str | None:
+def own_work(image: str, record: CacheRecord) -> str | None:
     """The image's working folder, if it has anything in it."""
     view, work = Folder(image), record.working_dir.removeprefix("/")
     return f"{image}/{work}" if view.has_folder(work) and not view.is_empty(work) else None

@@ -24,7 +24,7 @@ from batchrun.core.result import Reason
 from batchrun.environment import staging
 from batchrun.environment.changes import Baseline, Changes, Folder
 from batchrun.environment.starting import checkout, images, patch
-from batchrun.environment.starting.cache import Record
+from batchrun.environment.starting.cache import CacheRecord
 from batchrun.environment.starting.states import Layer, States
 from batchrun_sandbox import root, tree
 from batchrun_sandbox.errors import SandboxError
@@ -158,13 +158,13 @@ class Start:
         assert self.image
         workspace.image = self._states.images.root([self.image.path, *changes], self.image.record)
 
-    async def _build_image(self, folder: str) -> Record:
+    async def _build_image(self, folder: str) -> CacheRecord:
         async with self.spare() as workspace:
             with self._states.writing():
                 parts = await self.transfer.fetch("image")
                 return await self._states.images.build(self.job, parts, folder, workspace)
 
-    async def _build_checkout(self, folder: str) -> Record:
+    async def _build_checkout(self, folder: str) -> CacheRecord:
         pack = await self.transfer.fetch("repo")
         build = partial(checkout.build, folder, self._wanted.from_repo or "", pack, _cancelled)
         with self._states.writing():
@@ -180,12 +180,12 @@ class Start:
         )
         return _key(*start, keeps_path, self._states.visible, self._wanted.image_digest)
 
-    async def _build_setup(self, key: str, folder: str) -> Record:
+    async def _build_setup(self, key: str, folder: str) -> CacheRecord:
         disk = self.host.disk
         if failure := self._states.failures.get(tried := (key, self._wanted.setup_timeout)):
             raise JobFailed(Reason.SETUP_ERROR, failure)
         source = jsontext.shorten(self._wanted.setup_command or "", 200)
-        record = Record(
+        record = CacheRecord(
             kind="setup",
             source=source + f" in {self._wanted.from_repo}" * bool(self._wanted.from_repo),
         )

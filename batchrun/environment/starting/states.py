@@ -15,7 +15,7 @@ from batchrun.core.slots import Slot, location, prepare
 from batchrun.core.stopping import cannot_write, is_disk_full
 from batchrun.environment.host import Host, venv_digest
 from batchrun.environment.starting import cache
-from batchrun.environment.starting.cache import Record
+from batchrun.environment.starting.cache import CacheRecord
 from batchrun.environment.starting.images import Images
 from batchrun.settings.declarations import Settings
 
@@ -26,7 +26,7 @@ class Layer(NamedTuple):
     """A whole tree, which stays as it is until `slot` is unlocked."""
 
     path: str
-    record: Record
+    record: CacheRecord
     slot: Slot
 
 
@@ -66,7 +66,7 @@ class States:
             with contextlib.suppress(OSError):
                 cache.trim(self._folder, self._max_bytes)
 
-    async def hold(self, key: str, build: Callable[[str], Awaitable[Record]]) -> Layer:
+    async def hold(self, key: str, build: Callable[[str], Awaitable[CacheRecord]]) -> Layer:
         """*build* fills an empty folder. Another run that is already at it is waited for."""
         turn = self._turns.setdefault(key, anyio.Lock())
         async with turn:
@@ -103,12 +103,12 @@ class States:
             self._is_open = True
         return self._folder
 
-    async def _find(self, slot: Slot) -> Record | None:
+    async def _find(self, slot: Slot) -> CacheRecord | None:
         with self.writing():
             return await self._whole(slot) if slot.lock(is_exclusive=False) else None
 
-    async def _whole(self, slot: Slot) -> Record | None:
-        if not (record := slot.record(Record)):
+    async def _whole(self, slot: Slot) -> CacheRecord | None:
+        if not (record := slot.record(CacheRecord)):
             return None
         if (path := str(slot.top / record.folder)) not in self._intact:
             if not await anyio.to_thread.run_sync(cache.is_intact, path, record):
@@ -117,7 +117,9 @@ class States:
         slot.note_use()
         return record
 
-    async def _build(self, slot: Slot, build: Callable[[str], Awaitable[Record]]) -> Record | None:
+    async def _build(
+        self, slot: Slot, build: Callable[[str], Awaitable[CacheRecord]]
+    ) -> CacheRecord | None:
         """None if it is for someone else to build, or they just have."""
         if not slot.lock(is_exclusive=True) or await self._whole(slot):
             slot.unlock()

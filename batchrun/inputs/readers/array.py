@@ -8,8 +8,7 @@ from typing import IO, TextIO
 
 from batchrun.core import jsontext
 from batchrun.inputs.lines import MAX_LINE_BYTES
-from batchrun.inputs.readers.rows import Row, Unreadable
-from batchrun.inputs.readers.text import decoded
+from batchrun.inputs.readers.rows import Row, Unreadable, decoded
 
 _CHUNK_CHARS = 2**16
 _next_sign = re.compile(r"[^ \t\n]").search

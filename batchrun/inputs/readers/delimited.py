@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple, TextIO
 
 from batchrun.inputs.lines import MAX_LINE_BYTES
-from batchrun.inputs.readers import grid, header
-from batchrun.inputs.readers.rows import Reading, Row, Unreadable
-from batchrun.inputs.readers.text import decoded
+from batchrun.inputs.readers import grid
+from batchrun.inputs.readers.rows import Reading, Row, Unreadable, decoded
 
 _DELIMITERS = ",;\t|"
 _declared = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE).fullmatch  # a first line that Excel obeys
@@ -27,7 +26,7 @@ class _Dialect(NamedTuple):
 def rows(file: IO[bytes], usual: str, reading: Reading) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
     with decoded(file) as text:
-        dialect = _choose(text, usual, header.wanted_names(reading.settings))
+        dialect = _choose(text, usual, grid.wanted_names(reading.settings))
         yield from grid.rows(grid.filled(_records(text, dialect)), reading, dialect.delimiter)
 
 
@@ -48,13 +47,13 @@ def _fit(text: TextIO, wanted: frozenset[str], dialect: _Dialect) -> tuple[float
     """How much the first rows look like a table in this dialect."""
     sample = []
     with contextlib.suppress(Unreadable):
-        for _, cells in itertools.islice(grid.filled(_records(text, dialect)), header.SAMPLE_ROWS):
+        for _, cells in itertools.islice(grid.filled(_records(text, dialect)), grid.SAMPLE_ROWS):
             sample.append(cells)
     if not sample:
         return (-1,)
-    at, matches = header.find_header(sample, wanted)
+    at, matches = grid.find_header(sample, wanted)
     titles, body = sample[at], sample[at + 1 :]
-    fitting = sum(all(map(header.is_blank, cells[len(titles) :])) for cells in body)
+    fitting = sum(all(map(grid.is_blank, cells[len(titles) :])) for cells in body)
     is_trim = not all(title.startswith(" ") for title in titles[1:] or [""])
     if dialect.is_padded and _fit(text, wanted, dialect._replace(is_padded=False))[-1:] == (True,):
         return (-1,)  # the header is not padded, so a cell's own spaces stay

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from batchrun.core import jsontext
-from batchrun.core.extras import needing
+from batchrun.core.errors import needing
 from batchrun.inputs.readers import packing
 from batchrun.inputs.readers.rows import Row, Unreadable, line_of
 

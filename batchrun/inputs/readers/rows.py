@@ -1,13 +1,15 @@
 """What every reader is given, and what it gives."""
 
+import contextlib
+import io
 import json
 import os
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO, Any, NamedTuple, TextIO
 
 import msgspec
 
-from batchrun.core.class_schema import schema_of
+from batchrun.core.schemas import schema_of
 from batchrun.settings.declarations import Settings
 
 
@@ -60,3 +62,17 @@ def line_of(value: object) -> bytes:
         )
     # A lone surrogate can only be within a string, where its backslash form is JSON's too.
     return text.encode(errors="backslashreplace")
+
+
+@contextlib.contextmanager
+def decoded(file: IO[bytes]) -> Iterator[TextIO]:
+    """Every line ending reads as LF, and a byte that is not UTF-8 as a lone surrogate."""
+    encoding = json.detect_encoding(file.peek(4)[:4])  # type: ignore[attr-defined]
+    text = io.TextIOWrapper(file, encoding, "surrogateescape")
+    try:
+        yield text
+    except UnicodeError as exc:
+        raise Unreadable(f"the file is not valid {encoding}. Save it again as UTF-8.") from exc
+    finally:
+        if not file.closed:
+            text.detach()

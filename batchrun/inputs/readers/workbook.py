@@ -11,9 +11,8 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from batchrun.core import jsontext
-from batchrun.core.errors import UsageError
-from batchrun.core.extras import needing
-from batchrun.inputs.readers import grid, header, packing
+from batchrun.core.errors import UsageError, needing
+from batchrun.inputs.readers import grid, packing
 from batchrun.inputs.readers.rows import Reading, Row, Unreadable
 
 with needing("xlsx"):
@@ -57,14 +56,14 @@ def _choose(sheets: list[Any], reading: Reading) -> Any:
 
     if name := reading.settings.sheet:
         for sheet in sheets:
-            if header.key_of(sheet.title) == header.key_of(name):
+            if grid.key_of(sheet.title) == grid.key_of(name):
                 return sheet
         raise Unreadable(f"no sheet is named {name!r}. Give --sheet one of {listed(sheets)}.")
-    wanted, matches = header.wanted_names(reading.settings), {}
+    wanted, matches = grid.wanted_names(reading.settings), {}
     for sheet in sheets:
-        first = itertools.islice(grid.filled(_values(sheet)), header.SAMPLE_ROWS)
+        first = itertools.islice(grid.filled(_values(sheet)), grid.SAMPLE_ROWS)
         if sheet.sheet_state == "visible" and (sample := [cells for _, cells in first]):
-            matches[sheet] = header.find_header(sample, wanted).matches
+            matches[sheet] = grid.find_header(sample, wanted).matches
     best = [sheet for sheet in matches if matches[sheet] == max(matches.values())] or sheets
     if len(best) != 1 and (matches or not sheets):
         raise Unreadable(f"the workbook has the sheets {listed(best)}. Choose one with --sheet.")

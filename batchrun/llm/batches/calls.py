@@ -23,11 +23,11 @@ from batchrun.core.result import StopReason
 from batchrun.llm import failures
 from batchrun.llm.batches.vendor import Upload
 from batchrun.llm.breaker import FIRST_CONTACT_S
-from batchrun.llm.complaint import Complaint
 from batchrun.llm.endpoints import Endpoint
+from batchrun.llm.failures import ErrorBody
 from batchrun.llm.framing import Lines
-from batchrun.llm.intake import MAX_REPLY_BYTES
 from batchrun.llm.pace import backoff_s
+from batchrun.llm.response_reader import MAX_REPLY_BYTES
 from batchrun.llm.route import Route
 from batchrun.llm.transport import PIECE_BYTES, Response, Transport
 from batchrun.settings.sources import Config
@@ -99,14 +99,14 @@ class Calls:
     async def persist(
         self,
         call: Callable[[], Awaitable[T]],
-        passing: type[TransientModelError] | tuple[type[TransientModelError], ...],
+        transient: type[TransientModelError] | tuple[type[TransientModelError], ...],
     ) -> T:
-        """Repeat *call* after errors of a *passing* kind, for as long as an outage may last."""
+        """Repeat *call* after errors of a *transient* kind, for as long as an outage may last."""
         began, tries, address = time.monotonic(), 0, self.endpoint.address
         while True:
             try:
                 return await call()
-            except passing as exc:
+            except transient as exc:
                 patience_s = self._settings.outage_timeout
                 if not self._has_answered:
                     patience_s = min(patience_s, FIRST_CONTACT_S)
@@ -148,7 +148,7 @@ class Calls:
         error = failures.classify(status, said, response.headers, self.endpoint)
         if not isinstance(error, JobFailed):
             return error
-        words = failures.in_its_words(status, Complaint(said), self.endpoint)
+        words = failures.in_its_words(status, ErrorBody(said), self.endpoint)
         return (
             Declined(status, words) if status < 500 or status == 501 else TransientModelError(words)
         )

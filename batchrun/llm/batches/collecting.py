@@ -13,8 +13,8 @@ from batchrun.core.result import Spent, StopReason
 from batchrun.llm import failures
 from batchrun.llm.batches.queue import Queue
 from batchrun.llm.batches.vendor import NOT_RUN, Batch, BatchReply, State, Vendor
-from batchrun.llm.complaint import Complaint
 from batchrun.llm.endpoints import Endpoint
+from batchrun.llm.failures import ErrorBody
 from batchrun.llm.prices import Price
 from batchrun.llm.protocols.registry import PROTOCOLS
 from batchrun.llm.request import Request
@@ -99,10 +99,10 @@ class Collector:
         batch, queue = self._batch, self._queue
         for error in errors or [None]:
             body = {"error": error or "no reason"}
-            complaint = Complaint(body)
-            said = failures.in_its_words(400, complaint, self._endpoint).partition(": ")[2]
+            error_body = ErrorBody(body)
+            said = failures.in_its_words(400, error_body, self._endpoint).partition(": ")[2]
             rejected = f"The batch {jsontext.shorten(batch.id or '', 80)} was rejected: {said}"
-            if complaint.says("token_limit_exceeded|enqueued token limit"):
+            if error_body.says("token_limit_exceeded|enqueued token limit"):
                 return self._shorten_queue(rejected)
             match self._classify(400, body), error:
                 case (RunStopped() as cause, _) | (Refused(if_shared=RunStopped() as cause), _):

@@ -18,19 +18,19 @@ from batchrun.core.result import Reason, Spent
 from batchrun.core.stopping import Stop
 from batchrun.core.threads import run_abandonable
 from batchrun.llm import failures
-from batchrun.llm.bargaining import Agreed, Bargain
 from batchrun.llm.batches.costs import batch_price
 from batchrun.llm.batches.queue import Collected, Spooled
 from batchrun.llm.batches.vendor import NOT_RUN
 from batchrun.llm.breaker import Tries
 from batchrun.llm.exchange import Exchange
-from batchrun.llm.intake import Intake
+from batchrun.llm.fallbacks import Fallbacks, KnownFallbacks
 from batchrun.llm.job_model import JobModel
 from batchrun.llm.metering import Budget, Metered
 from batchrun.llm.reading import Reader, ServerSaidError
 from batchrun.llm.request import Request, Terms
+from batchrun.llm.response_reader import ResponseReader
+from batchrun.llm.sending import Traced
 from batchrun.llm.servers import Servers
-from batchrun.llm.tracing import Traced
 
 
 class Replay(JobModel):
@@ -48,8 +48,8 @@ class Replay(JobModel):
         """With no *most_bytes* for a request to spool, what the ledger lacks is asked live."""
         super().__init__(job, servers, budget, record)
         self._spool, self._replies, self._most_bytes = spool, replies, most_bytes
-        # What other jobs have conceded since would change the path that this one took.
-        self._bargain = Bargain(Agreed(), record)
+        # The fallbacks that other jobs have found since would change the path that this one took.
+        self._fallbacks = Fallbacks(KnownFallbacks(), record)
         self._stored = _Stored()
         # The run paid for these replies when it collected them. Only the row has yet to.
         uncounted = Budget(Spent(), None, None, Stop())
@@ -127,9 +127,9 @@ async def _read(status: int, body: bytes | None, reader: Reader, asked: bytes) -
         reader.salvage_usage(said := json.loads(body))
         raise failures.classify(status, said, {}, endpoint, asked)
     try:
-        with Intake(reader, "application/json") as intake:
-            await intake.read(_as_chunks(body))
-            return await intake.reply()
+        with ResponseReader(reader, "application/json") as receiving:
+            await receiving.read(_as_chunks(body))
+            return await receiving.reply()
     except ServerSaidError as exc:
         raise failures.classify(200, exc.body, {}, endpoint, asked) from exc
 

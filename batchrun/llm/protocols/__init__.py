@@ -1,1 +1,1 @@
-"""Two modules for each protocol: one writes its requests, and one reads its replies."""
+"""A module for each protocol, which writes its requests and reads its replies."""

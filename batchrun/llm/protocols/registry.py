@@ -8,31 +8,22 @@ from msgspec.structs import replace
 from batchrun.core import jsontext
 from batchrun.core.job import CAP_FIELDS, BatchLine, Query
 from batchrun.core.messages import Conversation, Json
-from batchrun.llm.protocols import (
-    anthropic_request,
-    chat_request,
-    ollama_request,
-    responses_request,
-)
-from batchrun.llm.protocols.anthropic_reply import AnthropicReader
-from batchrun.llm.protocols.chat_reply import ChatReader
-from batchrun.llm.protocols.ollama_reply import OllamaReader
-from batchrun.llm.protocols.responses_reply import ResponsesReader
+from batchrun.llm.protocols import anthropic, chat, ollama, responses
 from batchrun.llm.reading import Reader
 from batchrun.llm.request import Request, WireProtocol, merged
 from batchrun.llm.schema_forms import schema_form
 
 
-def _protocol(writing: ModuleType, reader: Callable[[Request], Reader]) -> WireProtocol:
-    return WireProtocol(writing.PATH, writing.HISTORY_FIELD, writing.build, reader)
+def _protocol(module: ModuleType, reader: Callable[[Request], Reader]) -> WireProtocol:
+    return WireProtocol(module.PATH, module.HISTORY_FIELD, module.build, reader)
 
 
 PROTOCOLS = {
-    "ollama": _protocol(ollama_request, OllamaReader),
-    "chat": _protocol(chat_request, ChatReader),
-    "responses": _protocol(responses_request, ResponsesReader),
-    "anthropic": _protocol(anthropic_request, AnthropicReader),
-    "local": _protocol(chat_request, ChatReader),
+    "ollama": _protocol(ollama, ollama.OllamaReader),
+    "chat": _protocol(chat, chat.ChatReader),
+    "responses": _protocol(responses, responses.ResponsesReader),
+    "anthropic": _protocol(anthropic, anthropic.AnthropicReader),
+    "local": _protocol(chat, chat.ChatReader),
 }
 
 _OURS = ("model", "stream", "stream_options")

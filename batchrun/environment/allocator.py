@@ -13,8 +13,7 @@ import anyio
 
 from batchrun.core.errors import WorkerLost
 from batchrun.core.job import Job
-from batchrun.core.outcome import Outcome
-from batchrun.core.result import Reason
+from batchrun.core.result import Outcome, Reason
 from batchrun.core.stopping import cannot_write
 from batchrun.core.threads import Disk
 from batchrun_sandbox import tree
@@ -25,25 +24,25 @@ _WAIT_S = 1.0
 _POLL_S = 0.02
 
 
-class NoRoom(OSError):
+class DiskFull(OSError):
     """TMPDIR was full while an attempt worked in it."""
 
 
-class Room:
+class Allocator:
     def __init__(self, workspaces: Workspaces, disk: Disk) -> None:
         self._workspaces = workspaces
         self._disk = disk
         self._in_use: set[Workspace] = set()
         self._crowded_out: set[int] = set()  # jobs whose next attempt is to be alone
-        self._door = anyio.Lock(fast_acquire=True)
+        self._exclusive = anyio.Lock(fast_acquire=True)
         free, total = workspaces.space()
         # With less than this, the disk is too full to be fair to any job.
         self._enough = min(_AMPLE_BYTES, total // 4)
         self._too_much = max(self._enough, free // 2)
 
     @contextlib.asynccontextmanager
-    async def lend(self, job: Job, outcome: Outcome) -> AsyncIterator[Workspace]:
-        """A workspace, removed afterwards. NoRoom becomes a failure, WorkerLost or RunStopped."""
+    async def allocate(self, job: Job, outcome: Outcome) -> AsyncIterator[Workspace]:
+        """A workspace, removed afterwards. DiskFull becomes a failure, WorkerLost or RunStopped."""
         workspace = self._workspaces.new()
         if not job.needs_folder:
             yield workspace  # which is never made
@@ -56,7 +55,7 @@ class Room:
             try:
                 yield workspace
                 return
-            except NoRoom as exc:
+            except DiskFull as exc:
                 is_to_blame = await self._disk.run(self._is_filled_by, workspace)
                 # Under a quota the disk always seems to have room, whoever used it up.
                 was_full = exc.errno == errno.ENOSPC and self._workspaces.times_full > times_full
@@ -74,15 +73,15 @@ class Room:
 
     @contextlib.asynccontextmanager
     async def _shared(self) -> AsyncIterator[None]:
-        if self._door.locked():
-            async with self._door:
+        if self._exclusive.locked():
+            async with self._exclusive:
                 pass
         yield
 
     @contextlib.asynccontextmanager
     async def _emptied(self) -> AsyncIterator[None]:
         """Keep other attempts out, once they have left. Stops the run if that makes no room."""
-        async with self._door:
+        async with self._exclusive:
             while self._in_use:
                 await anyio.sleep(_POLL_S)
             # Under Ray, the filler may be another worker's, and about to be removed.

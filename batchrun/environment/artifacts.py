@@ -10,8 +10,7 @@ from batchrun.core import jsontext
 from batchrun.core.entries import EXECUTABLE, FILE, LINK, Entry
 from batchrun.core.git import GitError
 from batchrun.core.messages import Json
-from batchrun.core.outcome import Outcome
-from batchrun.core.result import Reason
+from batchrun.core.result import Outcome, Reason
 from batchrun.environment import staging
 from batchrun.environment.changes import Baseline, Changes, Folder
 from batchrun.environment.starting import patch
@@ -21,7 +20,7 @@ from batchrun_sandbox.workspace import NO_ROOM, Workspace
 _MAX_NAMES = 20
 
 
-class Harvest:
+class ArtifactCollector:
     def __init__(self, start: Start, workspace: Workspace, outcome: Outcome) -> None:
         self._start, self._job, self._workspace = start, start.job, workspace
         self._outcome = outcome

@@ -8,7 +8,8 @@ That list is trusted `SETTLE_S` after the last byte went, and a vendor slower th
 import contextlib
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -17,6 +18,7 @@ import anyio
 
 from batchrun.core import jsontext
 from batchrun.core.errors import RunStopped, TransientModelError, UsageError
+from batchrun.core.job import Job
 from batchrun.core.result import StopReason
 from batchrun.core.stopping import Stop
 from batchrun.llm.batches.anthropic import Anthropic
@@ -29,6 +31,7 @@ from batchrun.llm.batches.vendor import Batch, State, Upload, Vendor
 from batchrun.llm.endpoints import Endpoint
 from batchrun.llm.metering import Budget
 from batchrun.llm.prices import Price, find_price
+from batchrun.llm.profiles import PROFILES
 from batchrun.llm.servers import Servers
 from batchrun.settings.sources import Config
 from batchrun.store.folder import LEDGER
@@ -47,7 +50,7 @@ class _Route(NamedTuple):
     vendor: Vendor
 
 
-class Desk:
+class BatchClient:
     def __init__(
         self, queue: Queue, servers: Servers, config: Config, budget: Budget, say: Say, warn: Say
     ) -> None:
@@ -289,3 +292,39 @@ async def _unbroken(submit: Callable[[], Awaitable[None]], stop: Stop) -> None:
                 stop.request(exc)
             tasks.cancel_scope.cancel()
     stop.check()
+
+
+_MAX_NAMED = 5
+# These speak OpenAI's protocol, but do not have its routes for files and batches.
+_WITHOUT = [PROFILES[name] for name in ("openrouter", "deepseek", "gemini")]
+
+
+def require_batchable(jobs: Iterable[Job], servers: Servers) -> None:
+    """Raise UsageError if some of *jobs* cannot, naming the first for each cause."""
+    named, counts = dict[str, list[str]](), Counter[str]()
+    for job in jobs:
+        if not job.problem and (cause := _why_not(job, servers)):
+            counts[cause] += 1
+            if counts[cause] <= _MAX_NAMED:
+                named.setdefault(cause, []).append(repr(jsontext.shorten(job.id, 60)))
+    lines = []
+    for cause, ids in named.items():
+        more = f" and {counts[cause] - len(ids):,} more" if counts[cause] > len(ids) else ""
+        lines.append(f"--batch cannot send the job(s) {', '.join(ids)}{more}: {cause}")
+    if lines:
+        raise UsageError("\n".join(lines))
+
+
+def _why_not(job: Job, servers: Servers) -> str | None:
+    endpoint = servers.by_model[job.query.model].endpoint
+    if endpoint.family not in VENDORS or endpoint.profile in _WITHOUT:
+        fix = "Use an openai: or anthropic: model, or run without --batch."
+        return f"the server of {job.query.model} has no batch API. {fix}"
+    if job.query.agent_command:
+        return "an agent_command would wait up to a day for each reply. Run without --batch."
+    if job.query.tools:
+        return (
+            "they have tools, as job lines do by default, and each call could wait a day. "
+            'Pass --tools none and drop "tools" from the lines, or run without --batch.'
+        )
+    return None

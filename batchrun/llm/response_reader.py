@@ -29,7 +29,7 @@ _USAGE_GRACE_S = 2.0
 _places = anyio.lowlevel.RunVar[anyio.Semaphore]("places for large replies")
 
 
-class Intake:
+class ResponseReader:
     """One reply. Use it in a `with` block, which frees what the reply held."""
 
     def __init__(self, reader: Reader, content_type: str) -> None:
@@ -39,7 +39,7 @@ class Intake:
         self._busy_s = 0.0
         self._place: anyio.Semaphore | None = None
 
-    def __enter__(self) -> "Intake":
+    def __enter__(self) -> "ResponseReader":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:

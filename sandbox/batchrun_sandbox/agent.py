@@ -27,7 +27,7 @@ class Whole(Output):
 
 
 @dataclass
-class Guest:
+class ExternalAgent:
     # Takes over a listener that the command can reach, and returns the command's variables.
     receive: Callable[[socket.socket], Mapping[str, str]]
     max_answer_bytes: int

@@ -1,7 +1,9 @@
 """Ollama's native /api/chat."""
 
-from batchrun.core.messages import Json, Reply, ToolCall
+from batchrun.core.messages import Json, Reply, ToolCall, Usage
+from batchrun.llm.calls import check_count
 from batchrun.llm.parts import as_chat, inline
+from batchrun.llm.reading import Reader
 from batchrun.llm.request import (
     Request,
     cannot_send,
@@ -10,6 +12,7 @@ from batchrun.llm.request import (
     without_unset,
 )
 from batchrun.llm.schema_forms import offered_tools, schema_form
+from batchrun.llm.usage import count
 
 PATH = "/api/chat"
 HISTORY_FIELD = "messages"
@@ -73,3 +76,42 @@ def _image(part: Json) -> str:
 
 def wire_call(call: ToolCall) -> Json:
     return {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
+
+
+class OllamaReader(Reader):
+    def begin(self) -> None:
+        super().begin()
+        self._given: list[Json] = []
+
+    def fold(self, frame: Json) -> None:
+        message = frame.get("message") or {}
+        self.add(self.text_parts, message.get("content") or "")
+        self.add(self.thinking_parts, message.get("thinking") or "")
+        if calls := message.get("tool_calls"):
+            check_count(len(self._given) + len(calls))
+            self.keep_frame()
+            self._given += calls
+        if frame.get("done") is True:
+            self.end(frame.get("done_reason") or "stop")
+            # Ollama leaves out a count of zero. Its imitators may have no counts at all.
+            absent = 0 if frame.keys() & {"prompt_eval_count", "eval_count"} else None
+            self.usage = Usage(
+                count(frame.get("prompt_eval_count", absent)),
+                count(frame.get("eval_count", absent)),
+                count(frame.get("prompt_eval_cached_count")),
+            )
+
+    def fold_usage(self, holder: Json) -> None:
+        read, written = count(holder.get("prompt_eval_count")), count(holder.get("eval_count"))
+        self.usage.update(Usage(read, written))
+
+    def turn(self) -> list[Json]:
+        for call in self._given:
+            function = call["function"]
+            self.add_call(call.get("id"), function.get("name"), function.get("arguments"))
+        message: Json = {"role": "assistant", "content": "".join(self.text_parts)}
+        if thought := "".join(self.thinking_parts):
+            message["thinking"] = thought
+        if self.calls:
+            message["tool_calls"] = list(map(wire_call, self.calls))
+        return [message]

@@ -1,4 +1,4 @@
-"""Reading a reply in chat completions, from OpenAI and the many servers that imitate it."""
+"""Chat completions, as OpenAI and the many servers that imitate it speak them."""
 
 from typing import Any
 
@@ -6,11 +6,71 @@ import msgspec
 
 from batchrun.core import jsontext
 from batchrun.core.errors import TransientModelError
-from batchrun.core.messages import Finish, Json, Usage
-from batchrun.llm import finishes
+from batchrun.core.messages import Finish, Json, Reply, Usage
+from batchrun.llm import reading
+from batchrun.llm.parts import as_chat
+from batchrun.llm.profiles import Profile
 from batchrun.llm.protocols.chat_fragments import Fragments, extras_in
 from batchrun.llm.reading import Reader, ServerSaidError, is_thinking, text_in
+from batchrun.llm.request import Request, effort
+from batchrun.llm.schema_forms import offered_tools, schema_form
+from batchrun.llm.tokens import cap_of
 from batchrun.llm.usage import count, read_usage
+
+PATH = "/chat/completions"
+HISTORY_FIELD = "messages"
+
+
+def build(request: Request) -> Json:
+    query, profile, form = request.query, request.profile, schema_form(request)
+    body: Json = {
+        "model": request.model,
+        "messages": [wire for item in request.turns() for wire in _messages(item, profile)],
+        "stream": request.stream,
+        "stream_options": {"include_usage": True} if request.stream else None,
+        "temperature": query.temperature,
+        "seed": query.seed,
+    }
+    if query.params.keys().isdisjoint(("max_tokens", "max_completion_tokens")):
+        body[request.terms.cap_field or profile.cap_field] = cap_of(request)
+    if tools := offered_tools(request, form):
+        body["tools"] = [{"type": "function", "function": tool} for tool in tools]
+    if form.is_json_object:
+        body["response_format"] = {"type": "json_object"}
+    elif form.schema is not None:
+        shape: Json = {"name": "answer", "schema": form.schema}
+        shape |= {"strict": True} if form.is_strict else {}
+        body["response_format"] = {"type": "json_schema", "json_schema": shape}
+    if request.think is not None:
+        body |= _thinking(request.think, profile.think_by)
+    return request.finish(body)
+
+
+def _thinking(think: bool | str, think_by: str) -> Json:
+    if think_by == "reasoning":
+        return {"reasoning": {"enabled": think} if isinstance(think, bool) else {"effort": think}}
+    if think_by == "thinking":
+        level = {"reasoning_effort": think} if isinstance(think, str) else {}
+        return {"thinking": {"type": "enabled" if think else "disabled"}, **level}
+    fields: Json = {"reasoning_effort": effort(think)}
+    if think_by == "template":  # where self-hosted models switch it
+        fields["chat_template_kwargs"] = {"enable_thinking": bool(think)}
+    return fields
+
+
+def _messages(item: Json | Reply, profile: Profile) -> list[Json]:
+    if isinstance(item, Reply):
+        return list(item.echo)
+    if isinstance(item.get("content"), list):
+        item = item | {"content": list(map(as_chat, item["content"]))}
+    if item["role"] == "tool":
+        return [{key: item[key] for key in ("role", "tool_call_id", "content")}]
+    if item["role"] == "developer":
+        return [item | {"role": profile.developer_role}]
+    if item["role"] == "assistant" and profile.echoes_reasoning:
+        return [{"reasoning_content": ""} | item]
+    return [item]
+
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
 _MAX_CHOICES = 128
@@ -112,7 +172,7 @@ class ChatReader(Reader):
             self.end("refusal" if self._is_refusal else reason, is_last_frame=False)
             # OpenRouter says `stop` of some endings that the vendor called a failure.
             native = choice.get("native_finish_reason")
-            if native and finishes.finish_of(str(native)) not in (Finish.UNKNOWN, Finish.STOP):
+            if native and reading.finish_of(str(native)) not in (Finish.UNKNOWN, Finish.STOP):
                 self.end(native, is_last_frame=False)
 
     def _fold_message(self, message: Json, is_whole: bool) -> None:
