@@ -161,6 +161,7 @@ class Plan:
             return RunReason.FAILED
         if name := LIMIT_BEHIND.get(answer.reason):
             before, now = answer.limit, job.setting(name)
+            now = before if now is None and answer.is_default_limit else now
             # With no max_tokens, it was the server's own cap that cut the reply.
             if now != before and (now is None or before is None or now > before):
                 return RunReason.LIMIT_RAISED

@@ -123,10 +123,10 @@ def convert(run: "StoredRun", ledger: Ledger, then: Jobs | None, now: Jobs | Non
         raise UsageError(f"{run.path} is in the middle of a resume. Let --resume finish it.")
     with ledger.change():
         ledger.run(
-            "CREATE TEMP TABLE former (key TEXT PRIMARY KEY, request, is_whole, own_key, rule, cap)"
+            "CREATE TEMP TABLE former (key TEXT PRIMARY KEY, request, is_whole, own_key, rule)"
         )
         for jobs in filter(None, (now, then)):
-            query = "INSERT OR IGNORE INTO former VALUES (?, ?, ?, ?, ?, ?)"
+            query = "INSERT OR IGNORE INTO former VALUES (?, ?, ?, ?, ?)"
             ledger.run_each(query, _translations(run, jobs))
         importer = _Importer(run, ledger)
         importer.add_rows()
@@ -216,8 +216,8 @@ class _Importer:
             self._positions[row.index] = 1
         query = "SELECT * FROM former WHERE key IN (?, ?) ORDER BY key != ?"
         found = self._ledger.rows(query, row.fingerprint, row.request_key, row.fingerprint)
-        unknown = None, row.request_key or row.fingerprint, False, None, "check", 0
-        _, request, has_its_rules, own_key, rule, cap = [*found, unknown][0]
+        unknown = None, row.request_key or row.fingerprint, False, None, "check"
+        _, request, has_its_rules, own_key, rule = [*found, unknown][0]
         score_key = row.score_key
         if score_key is None and row.passed is not None:  # the first release had only `passed`
             score_key = own_key if has_its_rules else row.fingerprint
@@ -230,7 +230,7 @@ class _Importer:
         is_usual = state == CURRENT and row.trace in (None, Place(name_for(row.id)).trace)
         record.trace = None if is_usual else row.trace or ""
         if row.status is not Status.PENDING or row.trace or row.attempts:
-            record.answer = self._answer(row, cap)
+            record.answer = self._answer(row)
             # An answer that was reused is the same one in both runs.
             said = f"{request} {row.sample} {row.output}".encode()
             record.uid = int.from_bytes(hashlib.sha256(said).digest()[:7])
@@ -242,8 +242,7 @@ class _Importer:
         self._ledger.add_answers([record])
         self._ledger.add_scores([record])
 
-    def _answer(self, row: Result, cap: int | None) -> Answer:
-        """*cap* is the job's max_tokens now."""
+    def _answer(self, row: Result) -> Answer:
         run, settings = self._run, self._run.manifest.settings
         alike = set(Answer.__struct_fields__) & set(Result.__struct_fields__)
         answer = Answer(**{name: getattr(row, name) for name in alike}, made_with=self._made_with)
@@ -265,8 +264,7 @@ class _Importer:
         if name := LIMIT_BEHIND.get(answer.reason):
             for event in run.all_events(row.trace):
                 answer.limit = event["limits"].get(name) if "limits" in event else answer.limit
-            if (name, answer.limit, cap) == ("max_tokens", _DEFAULT_CAP, None):
-                answer.limit = None  # an upgrade alone asks nothing again
+            answer.is_default_limit = (name, answer.limit) == ("max_tokens", _DEFAULT_CAP)
         return answer
 
 
@@ -282,7 +280,7 @@ def _is_at_top(row: Result) -> bool:
 
 def _translations(run: "StoredRun", jobs: Jobs) -> Iterator[tuple[Any, ...]]:
     for job, requests, fingerprints in _former_keys(run, jobs, jobs.input_files):
-        rest = job.score_key, "".join(job.rules.names[-1:]), job.query.max_tokens
+        rest = job.score_key, "".join(job.rules.names[-1:])
         yield from ((key, job.request_key, True, *rest) for key in fingerprints)
         yield from ((key, job.request_key, False, *rest) for key in requests)
 

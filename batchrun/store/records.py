@@ -25,6 +25,7 @@ class Answer(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     reason: str | None = None
     error: str | None = None
     limit: int | None = None  # the value of the setting behind `reason`
+    is_default_limit: bool = False  # of an earlier release. An upgrade alone asks nothing again.
     output: str | None = None
     data: Any = None
     steps: int = 0

@@ -1,12 +1,16 @@
 """Folders that 9661f80 wrote. An upgrade mends their verdicts, and pays for nothing again."""
 
+import errno
+import itertools
 import json
+import os
 import shutil
 import sqlite3
 from pathlib import Path
 
 import pytest
 
+import batchrun
 from tests.support.batch_server import Batch, BatchServer
 from tests.support.helpers import cli, cli_json, column, rows_of
 from tests.support.repos import git
@@ -69,3 +73,28 @@ def test_an_open_batch_is_collected(server):
         assert vendor.sizes == [3]
     finally:
         vendor.stop()
+
+
+def test_a_folder_that_was_first_scored_or_merged_still_resumes_for_free(server):
+    cli("merge", "rows", "-o", "merged")
+    cli("score", "rows", "--expect", "x")
+    for folder in ("rows", "merged"):
+        cli("run", "rows.csv", *RULES, *JUDGE, "-o", folder, "--resume")
+    assert (passed("rows"), server.requests) == (passed("merged"), [])
+
+
+@pytest.mark.parametrize("moment", range(4))
+def test_an_import_that_is_cut_off_loses_nothing(server, monkeypatch, moment):
+    calls, rename = itertools.count(), os.rename
+
+    def failing(*arguments):
+        if next(calls) >= moment:
+            raise OSError(errno.EIO, "planted")
+        rename(*arguments)
+
+    before = column(rows_of("rows"), "output")
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="planted"):
+        patch.setattr(os, "rename", failing)
+        batchrun.run("rows.csv", out="rows", resume=True, template=RULES[1])
+    cli("run", "rows.csv", *RULES, *JUDGE, "-o", "rows", "--resume")
+    assert (column(rows_of("rows"), "output"), server.requests) == (before, [])
