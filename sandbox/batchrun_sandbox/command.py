@@ -63,7 +63,7 @@ class Session:
         self._shell: Shell | None = None
         self._watcher: asyncio.Task[None] | None = None
         self._times_full: int | None = None  # since when some process has been running
-        self._new_messages = ""  # what befell background processes, for the next command's output
+        self._notice = ""  # what befell background processes, for the next command's output
         self._pipes_left = 0
         self._agent: ExternalAgent | None = None  # of the latest command
         self._proxy = Proxy(policy.allow_hosts) if policy.allow_hosts else None
@@ -110,7 +110,7 @@ class Session:
         """End every process, and wait until they are gone."""
         self._stop_watching()
         await self._end_shell()
-        self._new_messages = ""
+        self._notice = ""
         if self._times_full == self._workspace.parent.times_full:
             self._times_full = None
 
@@ -133,8 +133,8 @@ class Session:
             tree.keep_usable(folder)
         shell = self._shell or await self._start(max(timeout_s, _START_WAIT_S))
         output = Output(self._policy.max_output_bytes)
-        output.add(self._new_messages.encode())
-        self._new_messages = ""
+        output.add(self._notice.encode())
+        self._notice = ""
         # A process that an earlier command left behind keeps that command's pipe.
         folder, name = self._workspace.add_folder("io"), str(self._pipes_left)
         order = [
@@ -252,7 +252,7 @@ class Session:
             while shell is self._shell:
                 await anyio.sleep(_WATCH_INTERVAL_S)
                 if shell is self._shell and (passed := await self._check(shell)):
-                    self._new_messages = f"[background processes were killed: {passed}]\n"
+                    self._notice = f"[background processes were killed: {passed}]\n"
                     break
                 if not shell.is_inhabited:
                     self._times_full = None
