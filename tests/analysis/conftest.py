@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from batchrun.llm import health
 from tests.support.helpers import ESCAPES, MARKUP, rows_of, wait_until, write_jobs
 from tests.support.server import Raw
 from tests.support.wire import Say, call
@@ -20,6 +21,8 @@ def night_script(request):
             return Raw(400, {"error": {"message": f"no {MARKUP}"}})
         case "slow":
             return Say("at last", delay=0.4)
+        case health.PROMPT:  # with no usage, which would go to the refused job's row
+            return Raw(body={"choices": [{"message": {"content": "OK"}, "finish_reason": "stop"}]})
     return Say(request.prompt)
 
 
@@ -35,7 +38,7 @@ def night(server, run):
         {"id": "slow", "prompt": "slow", "model": "anthropic:other"},
         {"id": MARKUP + ESCAPES, "prompt": MARKUP + ESCAPES, "team": ESCAPES},
     ]
-    # One at a time, or the refusal may be the last reply, and its job pay for a control.
+    # One at a time, so that the refusal is always followed by a health check.
     return run(jobs, out="night", price="1,2", num_ctx=1000, concurrency=1).path
 
 

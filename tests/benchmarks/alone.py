@@ -70,7 +70,7 @@ def million(repeats):
     """Run once, whatever *repeats*: it takes minutes, and 5 GB of disk."""
     with harness.Server() as server, harness.scratch() as folder:
         command, cost = run_plain(1_000_000, server, folder)
-        print(f"a million jobs (target: 300 MB)\n  run    {cost}", flush=True)
+        print(f"a million jobs (target: 150 MB)\n  run    {cost}", flush=True)
         harness.write_jobs(folder, "plain", 1_001_000)
         cost = harness.measure([*command, "--resume"], folder)
         harness.check_work(folder / "out/results.jsonl", 1_001_000)
