@@ -13,7 +13,7 @@ import time
 import msgspec
 import uvloop
 
-DELAY_S = {"wide": 0.5, "paced": 0.2}
+DELAY_S = {"wide": 0.5, "paced": 0.2, "counted": 0.02}
 USAGE = {"prompt_tokens": 20, "completion_tokens": 5, "total_tokens": 25}
 ENVELOPE = {"id": "r", "created": 1, "model": "m"}
 encode = msgspec.json.encode
@@ -66,6 +66,7 @@ class Load:
     retry_after = f"retry-after: {sys.argv[2]}\r\n".encode() if sys.argv[2:] else b""
     queue = collections.deque() if sys.argv[2:] == ["queue"] else None
     in_flight = refused = 0
+    asked = collections.Counter()
     first = last = busy_s = 0.0
 
 
@@ -82,10 +83,13 @@ class Connection(asyncio.Protocol):
         self.buffer = b""
         if head.startswith(b"GET"):
             figures = {"refused": Load.refused, "busy_s": Load.busy_s, "cpu_s": time.process_time()}
-            self.transport.write(http(encode(figures | {"span_s": Load.last - Load.first})))
+            figures |= {"span_s": Load.last - Load.first, "asked": Load.asked}
+            self.transport.write(http(encode(figures)))
             return
         request = msgspec.json.decode(body)
         kind, message = next_message(request["messages"])
+        if kind == "counted":
+            Load.asked[message["content"].removeprefix("done ")] += 1
         self.begin(kind, reply(message, request.get("stream")))
 
     def begin(self, kind, answer):
