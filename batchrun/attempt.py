@@ -5,22 +5,22 @@ from collections.abc import AsyncIterator, Iterator
 
 import anyio
 
-from batchrun.agent.toolbox import Toolbox
 from batchrun.agent.turn import run_turn
 from batchrun.core.clock import Clock
 from batchrun.core.errors import CheckCutOff, JobFailed
 from batchrun.core.job import Job
 from batchrun.core.messages import Model, Recorder
-from batchrun.core.result import LIMITS, Outcome, Reason, Verdict
+from batchrun.core.result import LIMITS, MAY_GO_ON, Outcome, Reason, Verdict
 from batchrun.environment.allocator import DiskFull
 from batchrun.environment.artifacts import ArtifactCollector
 from batchrun.environment.changes import Baseline
-from batchrun.environment.context import Answered, AttemptContext
+from batchrun.environment.context import AttemptContext
+from batchrun.environment.progress import Progress
 from batchrun.environment.staging import Transfer
 from batchrun.environment.starting.start import Start
 from batchrun.environment.starting.states import States
 from batchrun.scoring.answer import Submission
-from batchrun.scoring.isolation import check_the_work
+from batchrun.scoring.isolation import check_the_work, is_isolated
 from batchrun.scoring.stage import decide
 from batchrun_sandbox.workspace import NO_ROOM
 
@@ -32,26 +32,25 @@ async def run_attempt(
     record: Recorder,
     transfer: Transfer,
     outcome: Outcome,
-    answered: Answered,
+    progress: Progress,
 ) -> None:
     """Fill in *outcome*. However this ends, artifacts are kept and the workspace is removed.
 
     If *outcome* already has an answer, no turn is taken, and only the check runs.
-    *answered* is awaited just before a check starts, so that the caller can save the answer.
     """
     is_answered = outcome.output is not None
     if not (job.needs_folder or job.environment.outputs or is_answered):  # most jobs of a large run
         host, clock = states.host, Clock(job.limits.timeout)
-        toolbox = Toolbox(AttemptContext(job, host, host.workspaces.new(), clock), record)
+        context = AttemptContext(job, host, host.workspaces.new(), clock, progress)
         with _failing(outcome):
-            await run_turn(job, model, toolbox, clock, record, outcome)
+            await run_turn(context, model, record, outcome)
         return
-    async with _allocated(states, job, transfer, record, outcome) as (context, start):
+    async with _allocated(states, job, transfer, record, outcome, progress) as (context, start):
         collector = ArtifactCollector(start, context.workspace, outcome)
         baseline, outputs, has_ended = None, job.environment.outputs, False
         try:
             with _failing(outcome):
-                baseline = await start.lay_out(context.workspace)
+                baseline = await progress.lay_out(start, context.workspace)
                 for warning in start.warnings:
                     outcome.warn(warning)
                 if is_answered:
@@ -61,8 +60,7 @@ async def run_attempt(
 
                     await OutsideTurn(context, model, record, outcome).run()
                 else:
-                    toolbox = Toolbox(context, record)
-                    await run_turn(job, model, toolbox, context.clock, record, outcome)
+                    await run_turn(context, model, record, outcome)
             has_ended = True
         except DiskFull:
             outputs = ()  # they may be cut short
@@ -71,6 +69,8 @@ async def run_attempt(
             had_processes = context.workspace.has_processes
             if not (has_ended and job.checks_live and _is_checked(job, outcome)):
                 await _end_processes(context)
+            if _needs_checkpoint(job, outcome, has_ended) and not await progress.save_files():
+                context.workspace.is_left = not has_ended and context.host.allocator.has_enough()
             # Before the check, whose hidden files are not the job's.
             if not is_answered and (outputs or job.environment.from_repo):
                 event = await states.host.disk.run(collector.keep_artifacts, outputs, baseline)
@@ -83,7 +83,8 @@ async def run_attempt(
         try:
             if baseline and _is_checked(job, outcome):
                 record("scoring", {"services": True} if context.workspace.has_processes else {})
-                await answered()
+                await progress.answered()
+                progress.disown()
                 await _check(context, start, baseline, record, outcome)
                 has_missed = outcome.check and outcome.check.passed is False
                 if has_missed and had_processes and not job.checks_live:
@@ -101,11 +102,14 @@ async def run_attempt(
             is_kept = when != "never" and is_wanted
             if is_kept and (event := await states.host.disk.run(collector.keep_workspace)):
                 record("workspace", event)
+        if progress.has_changes and not (outcome.reason or job.rules.check):
+            await progress.answered()  # until then, a resume needs the files
 
 
 async def run_shell(states: States, job: Job, transfer: Transfer, term: str) -> int:
     """A shell on the terminal, in the workspace that *job* restores. Raises JobFailed."""
-    async with _allocated(states, job, transfer, lambda *_: None, Outcome()) as (context, start):
+    allocated = _allocated(states, job, transfer, lambda *_: None, Outcome(), Progress())
+    async with allocated as (context, start):
         await start.lay_out(context.workspace)
         await start.restore(context.workspace)
         return await states.host.commands.interact(context.workspace, term)
@@ -114,11 +118,30 @@ async def run_shell(states: States, job: Job, transfer: Transfer, term: str) -> 
 
 @contextlib.asynccontextmanager
 async def _allocated(
-    states: States, job: Job, transfer: Transfer, record: Recorder, outcome: Outcome
+    states: States,
+    job: Job,
+    transfer: Transfer,
+    record: Recorder,
+    outcome: Outcome,
+    progress: Progress,
 ) -> AsyncIterator[tuple[AttemptContext, Start]]:
     with contextlib.closing(Start(states, job, transfer, record)) as start:
-        async with states.host.allocator.allocate(job, outcome) as workspace:
-            yield AttemptContext(job, states.host, workspace, Clock(job.limits.timeout)), start
+        async with states.host.allocator.allocate(job, outcome, progress.turn) as workspace:
+            clock = Clock(job.limits.timeout)
+            try:
+                yield AttemptContext(job, states.host, workspace, clock, progress), start
+            finally:
+                if not workspace.is_left:
+                    progress.disown()
+
+
+def _needs_checkpoint(job: Job, outcome: Outcome, has_ended: bool) -> bool:
+    if not has_ended:
+        return not job.query.agent_command
+    if outcome.reason in MAY_GO_ON and not job.query.agent_command:
+        return True
+    # For a check that is cut off. One that sees only the patch needs no more than that.
+    return _is_checked(job, outcome) and not (job.environment.from_repo and is_isolated(job))
 
 
 async def _check(

@@ -16,7 +16,7 @@ from batchrun.agent.builtin import builtin_tool, clip
 from batchrun.agent.mcp.tools import McpCalls, McpTool
 from batchrun.core import jsontext, own_code
 from batchrun.core.errors import ToolError, ToolUnavailable, UsageError
-from batchrun.core.job import BUILTIN_TOOLS
+from batchrun.core.job import BUILTIN_TOOLS, READ_ONLY_TOOLS
 from batchrun.core.messages import Json, Recorder, ToolCall
 from batchrun.core.pictures import Picture
 from batchrun.core.tool import Function, Tool
@@ -24,6 +24,23 @@ from batchrun.environment.context import AttemptContext
 from batchrun_sandbox.errors import SandboxError
 
 EMPTY_RESULT = "(no output)"  # servers refuse an empty one
+CUT_OFF: Json = {
+    "output": "Error: this call was cut off when the job was stopped, and was not run again. "
+    "It may have done part of its work. Background processes are gone.",
+    "is_error": True,
+    "is_cut_off": True,
+}
+
+
+def result_message(call: ToolCall, event: Json, pictures: tuple[Picture, ...]) -> Json:
+    return {
+        "role": "tool",
+        "tool_call_id": call.id,
+        "name": call.name,
+        "content": event["output"],
+        "is_error": event["is_error"],
+        **({"pictures": pictures} if pictures else {}),
+    }
 
 
 class Toolbox:
@@ -44,30 +61,37 @@ class Toolbox:
 
     async def run(self, call: ToolCall) -> Json:
         """Return the message that answers *call*."""
-        started = time.monotonic()
-        event: Json = {"id": call.id, "name": call.name, "arguments": call.arguments}
-        event |= {"output": "Error: the job ended during this call.", "is_error": True}
+        context, result = self._context, CUT_OFF
         pictures: tuple[Picture, ...] = ()
+        if (tool := self._tools.get(call.name)) and call.name not in READ_ONLY_TOOLS:
+            await context.progress.begin(call, self._may_write(tool))
+        started = time.monotonic()
         try:
             output, pictures = await self._call(call)
-            event |= {"output": output or EMPTY_RESULT, "is_error": False}
+            result = {"output": output or EMPTY_RESULT, "is_error": False}
+            if pictures:
+                result["pictures"] = [await context.progress.keep(each) for each in pictures]
         except (ToolError, SandboxError) as exc:
-            event["output"] = clip(f"Error: {exc}", self._context)
+            result = {"output": clip(f"Error: {exc}", context), "is_error": True}
             if isinstance(exc, ToolUnavailable):
-                self.warning = self.warning or jsontext.shorten(str(exc))
+                result["warning"] = jsontext.shorten(str(exc))
+                self.warning = self.warning or result["warning"]
             elif call.name in self._own and exc.__cause__:
                 lines = traceback.format_exception(exc.__cause__)
-                event["traceback"] = clip("".join(lines), self._context)
+                result["traceback"] = clip("".join(lines), context)
         finally:
-            self._record("tool", {**event, "duration_s": round(time.monotonic() - started, 4)})
-        return {
-            "role": "tool",
-            "tool_call_id": call.id,
-            "name": call.name,
-            "content": event["output"],
-            "is_error": event["is_error"],
-            **({"pictures": pictures} if pictures else {}),
-        }
+            event = {"id": call.id, "name": call.name, "arguments": call.arguments, **result}
+            event["duration_s"] = round(time.monotonic() - started, 4)
+            event["used_s"] = context.clock.used_s
+            if result is not CUT_OFF and context.workspace.has_processes:
+                event["has_processes"] = True
+            self._record("tool", event)
+        return result_message(call, result, pictures)
+
+    def _may_write(self, tool: Tool) -> bool:
+        if isinstance(tool, McpTool):
+            return bool(tool.server.entry.sandbox)
+        return tool.wants_context
 
     async def _call(self, call: ToolCall) -> tuple[str, tuple[Picture, ...]]:
         if (tool := self._tools.get(call.name)) is None:

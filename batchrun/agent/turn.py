@@ -2,22 +2,25 @@
 
 from batchrun.agent import answers
 from batchrun.agent.compaction import Compactor
+from batchrun.agent.replay import Replay
 from batchrun.agent.toolbox import Toolbox
 from batchrun.core.clock import Clock
 from batchrun.core.job import CAP_FIELDS, Job, Query
 from batchrun.core.messages import Conversation, Finish, Json, Model, Recorder, Reply
 from batchrun.core.result import Outcome, Reason
+from batchrun.environment.context import AttemptContext
 
 MAX_CORRECTIONS = 2
 _CROWDED_SHARE = 0.8
 
 
 async def run_turn(
-    job: Job, model: Model, tools: Toolbox, clock: Clock, record: Recorder, outcome: Outcome
+    context: AttemptContext, model: Model, record: Recorder, outcome: Outcome
 ) -> None:
     """Fill in *outcome*. A timeout or a failed request raises JobFailed."""
+    job, tools = context.job, Toolbox(context, record)
     try:
-        await _converse(job, model, tools, clock, record, outcome)
+        await _converse(job, Replay(context, model, tools, record), tools, context.clock, outcome)
     finally:
         if tools.warning:
             outcome.warn(tools.warning)
@@ -28,20 +31,22 @@ async def run_turn(
 
 
 async def _converse(
-    job: Job, model: Model, tools: Toolbox, clock: Clock, record: Recorder, outcome: Outcome
+    job: Job, steps: Replay, tools: Toolbox, clock: Clock, outcome: Outcome
 ) -> None:
+    """A limit bars only what has yet to be done, since it may have been lowered for a resume."""
     limits, system = job.limits, answers.system_prompt(job.query)
     history: list[Json | Reply] = list(job.query.messages)
     unsent = answers.follow_ups(job.query)
     tokens = corrections = 0
-    compactor = Compactor(job.query, model, history, record, outcome) if job.query.compact else None
-    while outcome.steps < limits.max_steps:
-        if limits.max_total_tokens is not None and tokens >= limits.max_total_tokens:
+    record, most_tokens = steps.record, limits.max_total_tokens
+    compactor = Compactor(job.query, steps, history, record, outcome) if job.query.compact else None
+    while outcome.steps < limits.max_steps or not steps.is_live:
+        if most_tokens is not None and tokens >= most_tokens and steps.is_live:
             message = f"No answer within {limits.max_total_tokens} tokens. Raise max_total_tokens."
             return outcome.fail(Reason.TOKEN_LIMIT, message)
         schema = None if unsent else job.query.schema
         conversation = Conversation(system, history, tools.specs, schema, corrections > 0)
-        reply = await (compactor or model).reply(conversation, clock)
+        reply = await (compactor or steps).reply(conversation, clock)
         note_reply(reply, outcome)
         tokens += reply.usage.tokens
         if compactor and compactor.takes_back(reply, _ran_out_of_context(reply, job.query)):
@@ -53,11 +58,11 @@ async def _converse(
             outcome.output, outcome.tool_calls = reply.text, len(reply.tool_calls)
             return None
         for call in reply.tool_calls:
-            if outcome.tool_calls == limits.max_tool_calls:
+            if outcome.tool_calls >= limits.max_tool_calls and steps.is_live:
                 message = f"No answer within {outcome.tool_calls} tool calls. Raise max_tool_calls."
                 return outcome.fail(Reason.TOOL_LIMIT, message)
             outcome.tool_calls += 1
-            history.append(await tools.run(call))
+            history.append(await steps.run(call))
         if reply.tool_calls or reply.finish is Finish.PAUSE:
             continue
         if (miss := await answers.accept(reply, job.query, schema, outcome, tools.matcher)) is None:
@@ -69,7 +74,7 @@ async def _converse(
             continue
         if (
             corrections == MAX_CORRECTIONS
-            or outcome.steps == limits.max_steps
+            or (outcome.steps >= limits.max_steps and steps.is_live)
             or job.query.batch_line
         ):
             return outcome.fail(Reason.INVALID_OUTPUT, f"{miss.cause} {miss.fix}")

@@ -56,6 +56,15 @@ def passages(event: Json) -> Iterator[Passage]:
         case "compaction":
             again = ", and the last reply asked for again" if event["takes_back"] else ""
             yield Passage("note", f"the history was shortened to fit the context{again}")
+        case "resume":
+            again = ", and the last reply is asked for again" if event["takes_back"] else ""
+            yield Passage(
+                "note", f"the turn goes on after step {event['step']}{again}, {event['at']}"
+            )
+        case "notice":
+            yield Passage("result", "notice", event["text"].strip())
+        case "checkpoint":
+            yield Passage("problem", "the job's files were not saved", event["error"])
         case "correction":
             yield Passage("user", "correction", event["text"])
         case "follow_up":
@@ -90,7 +99,7 @@ def story(events: Iterable[Json], row: Result | None) -> Iterator[Passage]:
     for event in events:
         if event["kind"] == "end" and row is not None:
             ending = passages(event)
-        elif event["kind"] == "job":
+        elif event["kind"] in ("job", "resume"):
             yield from ending
             yield from passages(event)
             ending = ()

@@ -29,7 +29,7 @@ def writing(to: Path, run: StoredRun, kind: str, force: bool = False) -> Iterato
         if any(
             path.is_relative_to(run.path / name)
             for name in layout.OWN
-            if name not in layout.KEPT_AREAS
+            if name not in layout.RESULT_AREAS
         ):
             raise UsageError(f"{to} is one of the run's own files. Name another with --to.")
         if _is_input(path, run):

@@ -1,7 +1,9 @@
 """A run's figures, from one pass over its rows."""
 
 import heapq
+import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -13,9 +15,9 @@ from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import BYTES_PER_TOKEN, Json
 from batchrun.core.result import Result, Status
-from batchrun.store.folder import RunFolder
+from batchrun.store.folder import RunFolder, name_for, trace_path
 from batchrun.store.reader import StoredRun
-from batchrun.store.writer import read_spent
+from batchrun.store.writer import read_running, read_spent
 
 TOP = 5
 MAX_GROUPS = 1000
@@ -110,6 +112,7 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
         "run_id": manifest.run_id,
         "path": jsontext.repair_text(str(run.path)),
         "state": state,
+        "running": list(_running(run)) if state == "running" else [],
         "stop_reason": manifest.stop_reason,
         "stop_message": manifest.stop_message,
         **msgspec.structs.asdict(manifest.times),
@@ -140,6 +143,34 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
         "by": by,
         "groups": {name: group.figures() for name, group in sorted(groups.items())},
     }
+
+
+def _running(run: StoredRun) -> Iterator[Json]:
+    for job, since in read_running(run.path).items():
+        events = run.last_attempt(trace_path(name_for(job)))
+        if events and events[-1]["kind"] == "end" and events[-1]["status"] != Status.PENDING:
+            continue
+        replies = [event for event in events if event["kind"] == "response"]
+        counts = (
+            e["usage"][name] or 0 for e in replies for name in ("input_tokens", "output_tokens")
+        )
+        yield {
+            "id": job,
+            "step": len(replies),
+            "tokens": sum(counts),
+            "age_s": round(time.time() - since, 1),
+            "last_command": _last_command(events, replies),
+        }
+
+
+def _last_command(events: list[Json], replies: list[Json]) -> str | None:
+    """Of the last call that began: its command, or else its tool and arguments."""
+    begun = next((e["id"] for e in events[::-1] if e["kind"] in ("call", "tool")), None)
+    calls = (call for reply in replies[::-1] for call in reply["tool_calls"] if call["id"] == begun)
+    if not (call := next(calls, None)):
+        return None
+    command = call["arguments"].get("command") if call["name"] == "bash" else None
+    return jsontext.shorten(str(command or f"{call['name']} {jsontext.as_text(call['arguments'])}"))
 
 
 def _keep_top(heap: list[Any], item: tuple[Any, ...]) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from batchrun.core import jsontext
 from batchrun.core.attachments import Attachment, prompt_at, with_parts
 from batchrun.core.messages import Json
+from batchrun.core.recording import last_attempt
 from batchrun.core.result import Reason, Result
 
 # These may follow a trace's `end`, and are no part of the job's conversation.
@@ -26,17 +27,14 @@ def chat_calls(response: Json) -> list[Json]:
 
 def is_whole(events: Sequence[Json], row: Result) -> bool:
     """Whether the trace ends with all of the attempt that *row* came from."""
+    events = last_attempt(events)
     kinds = [event["kind"] for event in events]
-    if "job" not in kinds:
+    if kinds[:1] != ["job"] or not row.is_from(events[0]):
         return False
-    start = len(kinds) - 1 - kinds[::-1].index("job")
-    if not row.is_from(events[start]):
-        return False
-    del kinds[:start]
     # The calls in the one reply to a vendor's request line are not carried out.
     has_results = row.steps == 1 or kinds.count("tool") == row.tool_calls
     if "agent" in kinds:  # which may hold several conversations, or rewrite one
-        said = [e["goes_on"] for e in events[start:] if e["kind"] == "agent_messages"]
+        said = [e["goes_on"] for e in events if e["kind"] == "agent_messages"]
         has_results = bool(said) and all(said)
     last = next(event for event in reversed(events) if not event["kind"].startswith(_SCORING))
     # The row may have got its verdicts since the trace ended without them.
@@ -79,8 +77,10 @@ def training_example(events: Iterable[Json], jobs_folder: Path) -> Json:
                 system, messages = None, list(event["messages"])
             case "agent_messages":
                 messages += event["messages"]
-            case "compaction" if event["takes_back"]:
+            case "compaction" | "resume" if event["takes_back"]:
                 messages.pop()
+            case "notice":
+                messages[-1] = messages[-1] | {"content": messages[-1]["content"] + event["text"]}
             case "correction" | "follow_up":
                 messages.append({"role": "user", "content": event["text"]})
     opening = [{"role": "system", "content": system}] if system else []

@@ -50,6 +50,7 @@ def command(
             "again": forecast.again,
             "changed": forecast.changed,
             "restored": forecast.restored,
+            "go_on": [{"id": job, "step": step} for job, step in forecast.go_on.items()],
         }
         terminal.out_json(
             {**counts, "why": why, **edits, **place, **found, "estimate": forecast.estimate}
@@ -59,6 +60,11 @@ def command(
     terminal.out(
         f"{to_run:,} of {forecast.jobs:,} jobs would run" + (f": {reasons}" if why else "")
     )
+    if go_on := [
+        f"{jsontext.shorten(job, 40)} after step {n}" for job, n in forecast.go_on.items()
+    ]:
+        more = f", and {len(go_on) - 5:,} more" * (len(go_on) > 5)
+        terminal.out(f"{len(go_on):,} of them would go on: {', '.join(go_on[:5])}{more}")
     if reused:
         anew = f", {count:,} of them scored again" if (count := forecast.reused_to_score) else ""
         terminal.out(f"{reused:,} answers would be reused{anew}")

@@ -101,6 +101,19 @@ def _headlines(s: Json) -> Iterator[tuple[str, str]]:
 
 
 def _sections(s: Json) -> Iterator[tuple[str, str]]:
+    yield (
+        "Running",
+        _table(
+            {
+                "": job["id"],
+                "step": count(job["step"]),
+                "tokens": count(job["tokens"]),
+                "age": seconds(job["age_s"]),
+                "last command": job["last_command"] and jsontext.shorten(job["last_command"], 60),
+            }
+            for job in s["running"]
+        ),
+    )
     for title, field in (("Commonest errors", "error"), ("Commonest warnings", "warning")):
         yield title, "\n".join(_commonest(entry, field) for entry in s[f"{field}s"])
     yield "By rule", _rules(s)

@@ -25,7 +25,7 @@ from batchrun.core.messages import Json, Model, Recorder
 from batchrun.core.own_code import MODULE_PREFIX
 from batchrun.core.result import Outcome
 from batchrun.core.tool import Tool
-from batchrun.environment.context import Answered
+from batchrun.environment.progress import Progress, Wait
 from batchrun.environment.staging import Part, Transfer
 from batchrun.settings.declarations import Settings
 
@@ -64,7 +64,7 @@ class Cluster:
         record: Recorder,
         transfer: Transfer,
         outcome: Outcome,
-        answered: Answered,
+        progress: Progress,
     ) -> None:
         key, clock = next(self._keys), Clock(job.limits.timeout)
         is_open = True
@@ -72,7 +72,7 @@ class Cluster:
             step = await self._pool.call("begin", key, job, outcome)
             while await _absorb(step, record, transfer, outcome):
                 clock.left_s = step.left_s
-                answer = await _answer(step, model, transfer, clock, answered)
+                answer = await _answer(step, model, transfer, clock, progress.answered)
                 step = await self._pool.call("answer", key, answer, clock.left_s)
             is_open = False
             if step.error:
@@ -104,7 +104,7 @@ def _pickled(tools: Mapping[str, Tool]) -> bytes:
 
 
 async def _answer(
-    step: Step, model: Model, transfer: Transfer, clock: Clock, answered: Answered
+    step: Step, model: Model, transfer: Transfer, clock: Clock, answered: Wait
 ) -> Answer:
     if step.is_answered:
         await answered()

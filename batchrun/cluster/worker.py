@@ -24,6 +24,7 @@ from batchrun.core.messages import Conversation, Json, Reply
 from batchrun.core.result import Outcome, timestamp
 from batchrun.core.tool import Tool
 from batchrun.environment.host import Host, HostSettings
+from batchrun.environment.progress import Progress
 from batchrun.environment.staging import Part
 from batchrun.environment.starting.states import States
 from batchrun.settings.declarations import Settings
@@ -63,8 +64,8 @@ class _Attempt:
     async def _run(self, states: States, job: Job) -> Step:
         try:
             with self.scope:
-                outcome = self._step.outcome
-                await run_attempt(states, job, self, self._record, self, outcome, self._answered)
+                outcome, progress = self._step.outcome, Progress(self._answered)
+                await run_attempt(states, job, self, self._record, self, outcome, progress)
         except Exception as exc:  # noqa: BLE001
             self._step.error = exc
         self.steps.put_nowait(self._step)

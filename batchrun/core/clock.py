@@ -17,6 +17,10 @@ class Clock:
         self.timeout_s = timeout_s
         self.left_s = timeout_s
 
+    @property
+    def used_s(self) -> float:
+        return round(self.timeout_s - self.left_s, 4)
+
     def running(self) -> "_Running":
         """Charge a `with` block to the attempt, and cut it short when the allowance ends."""
         return _Running(self)

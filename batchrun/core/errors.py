@@ -79,6 +79,10 @@ class Refused(JobFailed):
         self.said, self.if_shared = said, if_shared
 
 
+class CannotGoOn(BatchrunError):
+    """A turn must start afresh. The message completes "since ..."."""
+
+
 class WorkerLost(BatchrunError):
     """The machine that had the attempt is gone or full, through no known fault of the job."""
 

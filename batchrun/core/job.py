@@ -11,6 +11,7 @@ from batchrun.core.attachments import Attachment
 
 FILE_TOOLS = ("read_file", "write_file", "edit_file", "list_files")
 BUILTIN_TOOLS = (*FILE_TOOLS, "bash", "get_current_time")
+READ_ONLY_TOOLS = ("read_file", "list_files", "get_current_time")
 TEXT_RULES = (
     *("expect", "expect_regex", "expect_exact", "expect_number"),
     *("expect_choice", "expect_math", "expect_data"),
@@ -74,7 +75,8 @@ class Environment(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True,
     from_repo: str | None = None  # as REAL_PATH@COMMIT
     setup_command: str | None = None
     setup_timeout: float = 600.0
-    restore: Literal["patch", "kept", "all"] | None = None  # an earlier turn's work, laid over it
+    # An earlier turn's work, which is laid over it.
+    restore: Literal["checkpoint", "patch", "kept", "all"] | None = None
 
     @property
     def commit(self) -> str:

@@ -41,9 +41,11 @@ class Allocator:
         self._too_much = max(self._enough, free // 2)
 
     @contextlib.asynccontextmanager
-    async def allocate(self, job: Job, outcome: Outcome) -> AsyncIterator[Workspace]:
+    async def allocate(
+        self, job: Job, outcome: Outcome, name: str | None
+    ) -> AsyncIterator[Workspace]:
         """A workspace, removed afterwards. DiskFull becomes a failure, WorkerLost or RunStopped."""
-        workspace = self._workspaces.new()
+        workspace = self._workspaces.new(name)
         if not job.needs_folder:
             yield workspace  # which is never made
             return
@@ -61,7 +63,7 @@ class Allocator:
                 was_full = exc.errno == errno.ENOSPC and self._workspaces.times_full > times_full
                 error = exc
         if not is_to_blame:
-            if not self._has_enough():
+            if not self.has_enough():
                 async with self._emptied():
                     pass
             if not is_alone:
@@ -86,9 +88,9 @@ class Allocator:
                 await anyio.sleep(_POLL_S)
             # Under Ray, the filler may be another worker's, and about to be removed.
             with anyio.move_on_after(_WAIT_S):
-                while not self._has_enough():
+                while not self.has_enough():
                     await anyio.sleep(_POLL_S)
-            if not self._has_enough():
+            if not self.has_enough():
                 error = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 raise cannot_write(error, self._workspaces.tmpdir)
             yield
@@ -107,7 +109,7 @@ class Allocator:
             finally:
                 self._in_use.remove(workspace)
 
-    def _has_enough(self) -> bool:
+    def has_enough(self) -> bool:
         return self._workspaces.space()[0] >= self._enough
 
     def _is_filled_by(self, workspace: Workspace) -> bool:

@@ -9,11 +9,13 @@ import errno
 import io
 import os
 import stat
+import time
 from collections.abc import Iterator
 from typing import BinaryIO
 
 from batchrun.core import jsontext
 from batchrun.core.entries import GONE, LINK, Entry, mode_of
+from batchrun.core.messages import Json
 from batchrun_sandbox import tree
 from batchrun_sandbox.workspace import MAX_PATH_PARTS, Workspace
 
@@ -22,6 +24,7 @@ _Stamp = tuple[int, ...]
 _MAX_FOLDER_BYTES = os.pathconf("/", "PC_PATH_MAX") - 258  # which leaves room for a name
 _CHUNK_BYTES = 2**20
 _MAX_EMPTY = 1000
+_TICK_NS = 10**7  # by which the clock that dates files may be behind
 _HAS_MOVED = (FileNotFoundError, NotADirectoryError)
 
 
@@ -165,13 +168,24 @@ def _open_in(parent: int, name: str) -> BinaryIO:
 class Baseline:
     """A workspace as its turn begins. *base* is the folder that it was laid out from."""
 
-    def __init__(self, workspace: Workspace, base: str | None) -> None:
+    def __init__(self, workspace: Workspace, base: str | None, noted: Json | None = None) -> None:
+        """*noted* is the `note` of an earlier process."""
         self._workspace = workspace
         self._base = Folder(base) if base else None
         self.too_deep: list[str] = []
+        self.not_files: list[str] = []  # pipes and the like, as of the last `changes`
         self._empty: set[str] = set()
-        self._stamps = self._survey()
-        self._empty_at_start = self._empty
+        if noted:
+            self._stamps = {path: tuple(stamp) for path, stamp in noted["stamps"].items()}
+            self._empty_at_start, self.began_ns = set(noted["empty"]), int(noted["began_ns"])
+        else:
+            self._stamps = self._survey()
+            self._empty_at_start, self.began_ns = self._empty, time.time_ns() - _TICK_NS
+
+    @property
+    def note(self) -> Json:
+        seen = {"stamps": self._stamps, "empty": list(self._empty_at_start)}
+        return {"base": self._base and self._base.root, "began_ns": self.began_ns, **seen}
 
     def anew(self) -> "Baseline":
         """The workspace as it is now."""
@@ -179,6 +193,7 @@ class Baseline:
 
     def changes(self) -> Changes:
         before, now = self._stamps, self._survey()
+        self.not_files = [path for path, stamp in now.items() if stamp[0] == GONE]
         changes = {}
         for path in sorted(before.keys() | now.keys()):
             if before.get(path) != (stamp := now.get(path)):

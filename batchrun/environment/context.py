@@ -7,6 +7,7 @@ from batchrun.core.job import Job
 from batchrun.core.messages import Model, Recorder
 from batchrun.core.result import Outcome
 from batchrun.environment.host import Host
+from batchrun.environment.progress import Progress
 from batchrun.environment.staging import Transfer
 from batchrun_sandbox.workspace import Workspace
 
@@ -18,9 +19,8 @@ class AttemptContext(msgspec.Struct, frozen=True):
     host: Host
     workspace: Workspace
     clock: Clock
+    progress: Progress
 
 
-# Awaited between the turn and its check, when the outcome has the answer and its artifacts.
-Answered = Callable[[], Awaitable[None]]
 # Makes one attempt, on this machine or another.
-Engine = Callable[[Job, Model, Recorder, Transfer, Outcome, Answered], Awaitable[None]]
+Engine = Callable[[Job, Model, Recorder, Transfer, Outcome, Progress], Awaitable[None]]

@@ -93,16 +93,19 @@ class Host:
 
     async def lay_out(self, workspace: Workspace, base: str | os.PathLike[str]) -> None:
         """Make the unused *workspace* a writable view of *base*, which nobody may change."""
+        if not await self.overlay(workspace, os.fspath(base)):
+            await self.disk.run(workspace.copy_from, os.fspath(base))
+            self._lacks_overlays = True
+
+    async def overlay(self, workspace: Workspace, base: str) -> bool:
+        """Returns whether it could be done with nothing copied."""
         # The user's own tools may resolve the path they are given, and an overlay has no real one.
-        wants_overlay = (
+        return (
             not self._lacks_overlays
             and (self._commands is None or self._commands.backend.takes_overlays)
             and not any(tool.wants_context for tool in self.own_tools.values())
+            and await self.disk.run(workspace.overlay_on, base)
         )
-        if wants_overlay and await self.disk.run(workspace.overlay_on, os.fspath(base)):
-            return
-        await self.disk.run(workspace.copy_from, os.fspath(base))
-        self._lacks_overlays |= wants_overlay
 
     def close(self) -> None:
         if self._commands:

@@ -27,10 +27,10 @@ _MAX_NAME_BYTES = 255
 # Of the longest path that the system takes, this leaves some for the run folder's own.
 _MAX_PATH_BYTES = 3000 if sys.platform == "linux" else 700
 
-# "repo" is one git pack. "kept" and "patch" are what an earlier turn changed.
+# "repo" is one git pack. "checkpoint", "kept" and "patch" are what an earlier turn changed.
 # Before the patch itself come the files that went back to the commit, as gone, and empty folders.
 # "image" is an image's config, then its layers.
-Part = Literal["image", "repo", "inputs", "check_inputs", "kept", "patch"]
+Part = Literal["image", "repo", "inputs", "check_inputs", "checkpoint", "kept", "patch"]
 
 
 class Transfer(Protocol):

@@ -21,7 +21,7 @@ from batchrun.llm.profiles import PROFILES
 from batchrun.llm.protocols.registry import under_its_line
 from batchrun.llm.replicas import Routed
 from batchrun.llm.request import Request
-from batchrun.llm.sending import Direct, Paced, Retried, Timed, Traced
+from batchrun.llm.sending import Direct, Paced, Retried, Timed, Traced, Tracer
 from batchrun.llm.servers import Servers
 from batchrun.llm.vision import UNSURE
 
@@ -38,7 +38,8 @@ class JobModel:
         self.address = server.endpoint.address or None  # where it was last answered
         self._fallbacks = Fallbacks(server.known_fallbacks, record)
         self._budget, self._record, self._price = budget, record, servers.prices[job.query.model]
-        sender = self._one_try(Traced(Direct(), record), record)
+        self._tracer = Tracer(record)
+        sender = self._one_try(Traced(Direct(), self._tracer), record)
         self._retried = Retried(sender, server.gate, budget.stop, record, job.index)
 
     @property
@@ -46,8 +47,12 @@ class JobModel:
         return self._retried.retries
 
     async def reply(self, conversation: Conversation, clock: Clock) -> Reply:
-        if not conversation.has_pictures:
-            return await self._ask(conversation, clock)
+        ask = self._ask_with_pictures if conversation.has_pictures else self._ask
+        reply = await ask(conversation, clock)
+        self._tracer.replied(reply, self._query, conversation, clock)
+        return reply
+
+    async def _ask_with_pictures(self, conversation: Conversation, clock: Clock) -> Reply:
         if not self._is_blind:
             try:
                 return await self._ask(conversation, clock)

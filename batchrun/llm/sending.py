@@ -5,6 +5,7 @@ import time
 import anyio
 import msgspec
 
+from batchrun.core.clock import Clock
 from batchrun.core.errors import (
     JobFailed,
     RateLimited,
@@ -12,7 +13,8 @@ from batchrun.core.errors import (
     RunStopped,
     TransientModelError,
 )
-from batchrun.core.messages import Json, Recorder, Reply
+from batchrun.core.job import Query
+from batchrun.core.messages import Conversation, Finish, Json, Recorder, Reply
 from batchrun.core.request_log import RequestLog
 from batchrun.core.result import Reason, StopReason
 from batchrun.core.stopping import Stop
@@ -23,38 +25,55 @@ from batchrun.llm.metering import Budget
 from batchrun.llm.prices import Price
 
 
-class Traced:
-    def __init__(self, inner: Sender, record: Recorder) -> None:
-        self._inner = inner
+class Tracer:
+    """Records each try's request, and the reply that the turn is given."""
+
+    def __init__(self, record: Recorder) -> None:
         self._record = record
         self._log: RequestLog | None = None
+        self._took_s = 0.0
 
-    async def send(self, exchange: Exchange) -> Reply:
+    async def send(self, inner: Sender, exchange: Exchange) -> Reply:
         request, started = exchange.request, time.monotonic()
         if self._log is None or self._log.protocol != exchange.protocol:
             field = exchange.wire.HISTORY_FIELD
             self._log = RequestLog(exchange.protocol, field, request.query.system)
         self._record("request", self._log.describe(exchange.body, request.conversation.system))
-        reply = await self._inner.send(exchange)
-        beyond: Json = {"original": msgspec.Raw(reply.original)} if reply.original else {}
-        if request.conversation.outside:
-            beyond = {}  # the answer is what the agent prints
-        elif line := request.query.batch_line:
-            beyond["batch_line"] = line.protocol  # the shape that an export gives the reply
-        self._record(
-            "response",
-            {
-                "text": reply.text,
-                "thinking": reply.thinking,
-                "tool_calls": reply.tool_calls,
-                "finish_reason": reply.finish_reason,
-                "usage": reply.usage,
-                "context_tokens": reply.context_tokens,
-                "duration_s": round(time.monotonic() - started, 4),
-                **beyond,
-            },
-        )
+        reply = await inner.send(exchange)
+        self._took_s = round(time.monotonic() - started, 4)
         return reply
+
+    def replied(self, reply: Reply, query: Query, conversation: Conversation, clock: Clock) -> None:
+        event: Json = {
+            "text": reply.text,
+            "thinking": reply.thinking,
+            "tool_calls": reply.tool_calls,
+            "finish_reason": reply.finish_reason,
+            "usage": reply.usage,
+            "context_tokens": reply.context_tokens,
+            "duration_s": self._took_s,
+        }
+        if not conversation.outside:  # whose answer is what the agent prints
+            if reply.finish is not Finish.STOP:
+                event["finish"] = reply.finish
+            if reply.warnings:
+                event["warnings"] = reply.warnings
+            may_go_on = query.tools or query.follow_ups or query.schema is not None
+            if may_go_on or reply.tool_calls or reply.finish is Finish.PAUSE:
+                event |= {"echo": reply.echo, "used_s": clock.used_s}
+            if reply.original:
+                event["original"] = msgspec.Raw(reply.original)
+            if query.batch_line:  # the shape that an export gives the reply
+                event["batch_line"] = query.batch_line.protocol
+        self._record("response", event)
+
+
+class Traced(msgspec.Struct, frozen=True):
+    inner: Sender
+    tracer: Tracer
+
+    async def send(self, exchange: Exchange) -> Reply:
+        return await self.tracer.send(self.inner, exchange)
 
 
 class Direct:

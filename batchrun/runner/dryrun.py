@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import compress
 from pathlib import Path
 
@@ -17,10 +17,12 @@ from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.job import Environment, Job, Rules
 from batchrun.core.messages import Json
+from batchrun.environment.progress import are_files_left
 from batchrun.llm.batches.queue import open_batches
 from batchrun.llm.batches.vendor import Batch
 from batchrun.llm.trial import look_for_models
 from batchrun.runner import ledgers
+from batchrun.runner.earlier import Earlier, why_none_goes_on
 from batchrun.runner.estimate import estimate, request_of
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.job_files import JobFiles
@@ -32,7 +34,9 @@ from batchrun.runner.recheck import without_a_turn
 from batchrun.runner.reuse import Reuse
 from batchrun.scoring.missing import probe_for
 from batchrun.store.folder import RunFolder
+from batchrun.store.lookup import Action
 from batchrun.store.reader import StoredRun
+from batchrun.store.unfinished import JobsUnfinished, UnfinishedArea
 
 
 class Forecast(msgspec.Struct, frozen=True):
@@ -50,6 +54,7 @@ class Forecast(msgspec.Struct, frozen=True):
     estimate: Json
     submitted: int  # jobs that are not in `to_run`, since a batch has or had them
     batches: list[Batch]
+    go_on: dict[str, int]  # the jobs whose turns do, with the steps that they have
 
 
 async def check_jobs(invocation: Invocation) -> Forecast:
@@ -59,13 +64,14 @@ async def check_jobs(invocation: Invocation) -> Forecast:
         folder, earlier = claim.find()
         run = StoredRun(folder.path) if earlier else None
 
-        def plan_on_a_copy() -> tuple[Plan, Reuse, list[str], list[Batch]]:
+        def plan_on_a_copy() -> tuple[Plan, Reuse, list[str], list[Batch], dict[str, int]]:
             with ledgers.private(run, invocation.config, prepared.jobs) as ledger:
                 planned = make_plan(invocation, prepared, ledger, folder, run)
-                return *planned, open_batches(ledger)
+                go_on = dict(_going_on(planned[0], run, prepared)) if run else {}
+                return *planned, open_batches(ledger), go_on
 
         try:
-            plan, reuse, changed, batches = await anyio.to_thread.run_sync(plan_on_a_copy)
+            plan, reuse, changed, batches, go_on = await anyio.to_thread.run_sync(plan_on_a_copy)
         except OSError as exc:
             raise UsageError(f"Cannot use {exc.filename}: {exc.strerror}. Check it.") from exc
         models, cost = {}, {}
@@ -102,7 +108,20 @@ async def check_jobs(invocation: Invocation) -> Forecast:
             estimate=cost,
             submitted=submitted.total(),
             batches=batches,
+            go_on=go_on,
         )
+
+
+def _going_on(plan: Plan, run: StoredRun, prepared: Prepared) -> Iterator[tuple[str, int]]:
+    if why_none_goes_on(plan.settings) or not any(plan.having(*ASKING)):
+        return
+    area, workspaces = UnfinishedArea(RunFolder(run.path)), prepared.host.workspaces
+    workspaces.belong_to(run.manifest.run_id)
+    for position, record, *_ in plan.checked(plan.lookup.own_pairs(plan.keeps_scores)):
+        if record.answer and plan.why[position] in ASKING and plan.actions[position] >= Action.KEEP:
+            it = Earlier(run, record).recording
+            if it.can_go_on and are_files_left(it, JobsUnfinished(area, record.place), workspaces):
+                yield plan.jobs.at(position).id, it.steps
 
 
 async def show_request(job_id: str, invocation: Invocation) -> Json:

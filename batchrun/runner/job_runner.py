@@ -20,7 +20,6 @@ from batchrun.runner.job_files import JobFiles
 from batchrun.runner.recheck import PreviousAttempt
 from batchrun.runner.scoring import Scoring, needs_trace
 from batchrun.store.folder import RunFolder
-from batchrun.store.reader import StoredRun
 from batchrun.store.records import Answer, Record, Score
 
 
@@ -35,13 +34,14 @@ class Writer(Protocol):
 
     async def written(self) -> None: ...
 
+    async def traced(self, name: str) -> None: ...
+
 
 class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
     generation: Generation
     scoring: Scoring
     inputs: Inputs
     folder: RunFolder
-    stored: StoredRun
     writer: Writer
     stop: Stop
 
@@ -52,7 +52,7 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
         try:
             if record.answer and record.answer.has_ended:
                 previous = (
-                    await anyio.to_thread.run_sync(PreviousAttempt, self.stored, record)
+                    await anyio.to_thread.run_sync(PreviousAttempt, self.generation.stored, record)
                     if needs_trace(job)
                     else None
                 )
@@ -75,14 +75,16 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
             self._save(record, trace)
         # A worker holds one unsaved row at most, which bounds what a kill can lose.
         await self.writer.written()
+        if files.name in (unfinished := self.generation.unfinished):
+            await self.generation.disk.run(unfinished.settle, record)
 
     async def _answer_and_score(self, files: JobFiles, record: Record, trace: Recorder) -> None:
         async def save_answer() -> None:
             self.writer.add_answer(record)
             await self.writer.written()
 
-        job = files.job
-        turn = await self.generation.generate(files, record, trace, save_answer)
+        job, traced = files.job, partial(self.writer.traced, files.name)
+        turn = await self.generation.generate(files, record, trace, save_answer, traced)
         if not (job.score_key and record.answer):
             return
         self.scoring.save_check(job, turn, trace)

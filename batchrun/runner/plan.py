@@ -8,6 +8,7 @@ from typing import TypeVar
 from batchrun.core.job import Job
 from batchrun.core.result import Reason
 from batchrun.inputs.reader import JobFile
+from batchrun.runner.earlier import Earlier, why_none_goes_on
 from batchrun.runner.provenance import Provenance
 from batchrun.runner.recheck import can_score, can_score_for_free, is_scorable
 from batchrun.settings.declarations import Settings
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 MAX_EDITS_SHOWN = 200
 _TRANSIENT = (Reason.TIMEOUT, Reason.SERVER_ERROR, Reason.INTERNAL_ERROR, Reason.SETUP_ERROR)
+_OF_A_REQUEST = (Reason.SERVER_ERROR, Reason.BAD_REQUEST)
 
 
 class RunReason(IntEnum):
@@ -97,7 +99,7 @@ class Plan:
         if self.again:
             self.again -= Counter([RunReason(self.why[position])])
         self.why[position] = RunReason.REUSED
-        if self.actions[position] == Action.KEEP:  # a turn that was cut off
+        if self.actions[position] in (Action.KEEP, Action.REOPEN):  # a turn that would go on
             self.actions[position] = Action.REPLACE
 
     def why_score(self, job: Job, record: Record, run: StoredRun) -> RunReason:
@@ -141,6 +143,8 @@ class Plan:
                 self.again[why] += 1
             if why is RunReason.EDITED and len(self.edits) < MAX_EDITS_SHOWN:
                 self.edits.append((job, record.place.trace))
+            if self._goes_on(job, record, answer, why, run):
+                return Action.REOPEN
             return Action.REPLACE if is_replaced else Action.SUPERSEDE
         if answer.address and not self.provenance.is_same_server(job, answer):
             self.moved[job.query.model] = answer.address
@@ -157,15 +161,34 @@ class Plan:
             return RunReason.EDITED  # variants may differ in their limits alone
         if answer.is_whole or (record.score and record.score.passed):
             return RunReason.NOT
-        if self.settings.retry_failed or answer.reason in _TRANSIENT:
-            return RunReason.FAILED
-        if name := LIMIT_BEHIND.get(answer.reason):
-            before, now = answer.limit, job.setting(name)
-            now = before if now is None and answer.is_default_limit else now
-            # With no max_tokens, it was the server's own cap that cut the reply.
-            if now != before and (now is None or before is None or now > before):
-                return RunReason.LIMIT_RAISED
-        return RunReason.NOT
+        if _is_raised(job, answer):
+            return RunReason.LIMIT_RAISED
+        is_due = self.settings.retry_failed or answer.reason in _TRANSIENT
+        return RunReason.FAILED if is_due else RunReason.NOT
+
+    def _goes_on(
+        self, job: Job, record: Record, answer: Answer, why: RunReason, run: StoredRun
+    ) -> bool:
+        """Whether a turn that had ended is taken up again, and not replaced by a new one."""
+        has_met_it = why is RunReason.LIMIT_RAISED and _is_raised(job, answer)
+        is_retry = why is RunReason.FAILED and answer.reason in _OF_A_REQUEST
+        is_due = has_met_it or is_retry or why is RunReason.PENDING
+        if not is_due or answer.reused_from or why_none_goes_on(self.settings):
+            return False
+        recording = Earlier(run, record).recording
+        # Its own history may be what the server fails on.
+        is_stuck = is_retry and recording.is_stuck and self.settings.retry_failed
+        return recording.can_go_on and not is_stuck
+
+
+def _is_raised(job: Job, answer: Answer) -> bool:
+    """Whether the limit that the turn met is higher now."""
+    if not (name := LIMIT_BEHIND.get(answer.reason)):
+        return False
+    before, now = answer.limit, job.setting(name)
+    now = before if now is None and answer.is_default_limit else now
+    # With no max_tokens, it was the server's own cap that cut the reply.
+    return bool(now != before and (now is None or before is None or now > before))
 
 
 def is_within_limits(job: Job, answer: Answer) -> bool:

@@ -8,18 +8,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import anyio.lowlevel
-import anyio.to_thread
 import msgspec
 from msgspec.structs import replace
 
 from batchrun.core.clock import Clock
 from batchrun.core.entries import EXECUTABLE, FILE, FOLDER, GONE, LINK, Entry
 from batchrun.core.errors import CheckCutOff, WorkerLost
-from batchrun.core.job import Job
+from batchrun.core.job import READ_ONLY_TOOLS, Job
 from batchrun.core.messages import Conversation, Json, Recorder, Reply
+from batchrun.core.recording import recording_of
 from batchrun.core.result import LIMITS, Outcome, Verdict
+from batchrun.environment import checkpoint
 from batchrun.environment.context import Engine
+from batchrun.environment.progress import Progress
 from batchrun.environment.staging import Part, Transfer, listed
 from batchrun.environment.starting.patch import NAME as PATCH
 from batchrun.runner.provenance import Provenance
@@ -28,7 +29,6 @@ from batchrun.scoring.stage import undecided
 from batchrun.store.reader import StoredRun
 from batchrun.store.records import Answer, Record
 
-_READ_ONLY = ("read_file", "list_files", "get_current_time")
 _KEPT_LOOSELY = (
     "The check ran on a workspace kept by version 0.1, which has no links, run bits or empty "
     "folders, and holds what the earlier check left."
@@ -41,10 +41,13 @@ class _Earlier(msgspec.Struct, frozen=True):
     start: Transfer
     patch: Path
     kept: Path
+    checkpoint: Path
     event: Json  # of whichever is restored. A kept workspace of version 0.1 has none.
     is_all: bool  # whether to take the whole kept workspace, or only what the turn changed
 
     async def fetch(self, part: Part) -> Iterable[Entry]:
+        if part == "checkpoint":
+            return [Entry(part, FILE, self.checkpoint.open("rb"))]
         if part == "patch":
             patch = (Entry(PATCH, FILE, path.open("rb")) for path in [self.patch])
             return itertools.chain(
@@ -91,7 +94,10 @@ class PreviousAttempt:
         self._verdicts = {event["key"]: event for event in events if event["kind"] == "verdict"}
         self.known = {key: msgspec.convert(e, Verdict) for key, e in self._verdicts.items()}
         # By the row's own count, since a power cut can take the end of a trace.
-        reads = sum(e["kind"] == "tool" and e["name"] in _READ_ONLY for e in events)
+        recording = recording_of(events)
+        is_known = recording.turn and not recording.writes
+        names = [event["name"] for event in events if event["kind"] == "tool"]
+        reads = sum(bool(is_known) or name in READ_ONLY_TOOLS for name in names)
         fields = events[0].get("checksums", ()) if events else ()
         self.is_untouched = reads == answer.tool_calls and "agent_command" not in fields
         self._event = next((e for e in events if e["kind"] == "workspace"), {})
@@ -99,8 +105,9 @@ class PreviousAttempt:
         self._had_services = any(e["kind"] == "scoring" and "services" in e for e in events)
         kinds = {event["kind"] for event in events}
         self._was_cut_off = "check" in fields and "scoring" in kinds and "check" not in kinds
-        artifacts, self._kept = (run.path / path for path in record.place.kept)
-        self._patch = artifacts / PATCH
+        artifacts, self._kept, unfinished = (run.path / path for path in record.place.kept)
+        self._patch, self._checkpoint = artifacts / PATCH, unfinished / recording.checkpoint
+        self._has_checkpoint = self._checkpoint.exists() and checkpoint.is_whole(self._checkpoint)
 
     @property
     def earlier_answers(self) -> tuple[str, ...]:
@@ -120,6 +127,8 @@ class PreviousAttempt:
 
         if has_start and self.is_untouched and not job.query.agent_command:
             return restoring()
+        if has_start and self._has_checkpoint:
+            return restoring(restore="checkpoint")
         if self._is_kept_for(job):
             if has_start and "written" in event:
                 return restoring(restore="kept")
@@ -141,7 +150,7 @@ class PreviousAttempt:
         """What the check would have seen, and no run keeps."""
         if is_isolated(job) or not job.environment.restore:
             return None
-        if job.environment.from_image:
+        if job.environment.from_image and job.environment.restore != "checkpoint":
             return "changes outside its working folder"
         return "services" if self._had_services and job.checks_live else None
 
@@ -153,7 +162,8 @@ class PreviousAttempt:
 
     def files(self, job: Job, start: Transfer) -> Transfer:
         event = self._of_patch if job.environment.restore == "patch" else self._event
-        return _Earlier(start, self._patch, self._kept, event, job.environment.restore == "all")
+        is_all = job.environment.restore == "all"
+        return _Earlier(start, self._patch, self._kept, self._checkpoint, event, is_all)
 
     def _is_kept_for(self, job: Job) -> bool:
         if not self._event and self.events and "request_key" in self.events[0]:
@@ -211,7 +221,7 @@ async def without_a_turn(
     for _ in range(3):
         try:
             outcome = Outcome(output=output, data=data)
-            await engine(job, _NoModel(), record, files, outcome, anyio.lowlevel.checkpoint)
+            await engine(job, _NoModel(), record, files, outcome, Progress())
             break
         except WorkerLost as exc:
             outcome.error = str(exc)

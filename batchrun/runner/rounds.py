@@ -20,6 +20,7 @@ from batchrun.llm.batches.client import BatchClient, describe, endpoint_of
 from batchrun.llm.batches.queue import Queue, Spooled
 from batchrun.llm.batches.replay import Replay
 from batchrun.llm.metering import Budget
+from batchrun.runner.earlier import BY_BATCH
 from batchrun.runner.invocation import Invocation
 from batchrun.runner.job_runner import JobRunner, Writer
 from batchrun.runner.plan import Plan
@@ -89,7 +90,7 @@ class Rounds:
         )
         if not settings.batch:  # so it cannot be put off
             draft.release()
-        generation = replace(runner.generation, new_model=model)
+        generation = replace(runner.generation, new_model=model, cannot_go_on=BY_BATCH)
         await replace(runner, writer=draft, generation=generation).run(job, record)
         if draft.is_deferred and generation.may_keep_files(job):
             await anyio.to_thread.run_sync(self._folder.forget_kept, record.place.name)
@@ -209,6 +210,9 @@ class _Draft:
 
     async def written(self) -> None:
         await (self._writer.written() if self._is_open else anyio.lowlevel.checkpoint())
+
+    async def traced(self, name: str) -> None:
+        raise AssertionError("a turn by batch is not resumed from its trace")
 
     @property
     def _is_open(self) -> bool:

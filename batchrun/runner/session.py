@@ -15,6 +15,7 @@ from batchrun.core.stopping import cannot_write, interruption, is_disk_full
 from batchrun.core.threads import run_abandonable
 from batchrun.llm.metering import Budget
 from batchrun.runner import ledgers
+from batchrun.runner.earlier import why_none_goes_on
 from batchrun.runner.generation import Generation
 from batchrun.runner.invocation import Counts, Ending, Invocation
 from batchrun.runner.job_runner import JobRunner, pending_because
@@ -29,6 +30,7 @@ from batchrun.store.folder import RESULTS
 from batchrun.store.lookup import Action
 from batchrun.store.reader import StoredRun
 from batchrun.store.records import Record
+from batchrun.store.unfinished import UnfinishedArea
 from batchrun.store.writer import RunWriter
 
 _PROGRESS_INTERVAL_S = 0.2
@@ -93,6 +95,8 @@ class _Session:
         if self._rounds:
             self._rounds.queue.catch_up(self._manifest.spent)
         self._writer = RunWriter(folder, ledger, self._manifest, self._count)
+        self._unfinished, self._running = UnfinishedArea(folder), dict[str, float]()
+        prepared.host.workspaces.belong_to(self._manifest.run_id)
         self._runner = self._make_runner()
 
     def _make_runner(self) -> JobRunner:
@@ -105,6 +109,10 @@ class _Session:
                 budget=budget,
                 engine=prepared.engine,
                 provenance=prepared.provenance,
+                stored=StoredRun(self._folder.path),
+                unfinished=self._unfinished,
+                disk=prepared.host.disk,
+                cannot_go_on=why_none_goes_on(settings),
                 is_resumed=self._manifest.times.resumed_at is not None,
             ),
             scoring=Scoring(
@@ -118,7 +126,6 @@ class _Session:
             ),
             inputs=prepared.jobs.inputs,
             folder=self._folder,
-            stored=StoredRun(self._folder.path),
             writer=self._writer,
             stop=stop,
         )
@@ -173,12 +180,20 @@ class _Session:
             if self._rounds
             else self._runner.run
         )
-        await run(job, record)
+        self._running[job.id] = time.time()
+        try:
+            await run(job, record)
+        finally:
+            del self._running[job.id]
 
     async def _report_progress(self) -> None:
+        noted: dict[str, float] = {}
         while True:
             self._tell_progress()
             await anyio.sleep(_PROGRESS_INTERVAL_S)
+            if noted != self._running:
+                noted = self._running.copy()
+                await self._writer.between_writes(self._writer.note_running, noted)
 
     def _tell_progress(self) -> None:
         total = self._prepared.jobs.selected_count
@@ -226,6 +241,10 @@ class _Session:
             self._put_in_order(cause or unselected)
         if writer.error:
             cause = self._first_of(cause, writer.error)
+        else:
+            self._unfinished.sweep(self._ledger.current())
+            if not left:
+                self._prepared.host.workspaces.forget_lasting()
         if cause:
             manifest.end(cause.reason, str(cause))
         elif left:

@@ -21,7 +21,9 @@ ARCHIVE = "superseded"
 JOBS = "jobs.jsonl"
 MANIFEST = "run.json"
 TRACES = "traces"
-KEPT_AREAS = ("artifacts", "workspaces")
+UNFINISHED = "unfinished"
+RESULT_AREAS = ("artifacts", "workspaces")
+KEPT_AREAS = (*RESULT_AREAS, UNFINISHED)
 LOCK = ".batchrun-lock"
 OWN = (MANIFEST, RESULTS, JOBS, SUPERSEDED, LEDGER, f"{LEDGER}-wal", TRACES, ARCHIVE, *KEPT_AREAS)
 
@@ -60,6 +62,10 @@ class Place(NamedTuple):
     @property
     def kept(self) -> list[str]:
         return [f"{self.archive}{area}/{self.name}" for area in KEPT_AREAS]
+
+    @property
+    def unfinished(self) -> str:
+        return self.kept[-1]
 
     @property
     def paths(self) -> list[str]:
@@ -164,7 +170,7 @@ class RunFolder:
                     with path.open("rb") as file:
                         self.keep(f"{relative}/{name}", file, mode)
 
-    def forget_kept(self, name: str, areas: Sequence[str] = KEPT_AREAS) -> None:
+    def forget_kept(self, name: str, areas: Sequence[str] = RESULT_AREAS) -> None:
         """Remove an earlier attempt's files, so that they do not pass for this one's."""
         for area in areas:
             shutil.rmtree(self.path / area / name, ignore_errors=True)

@@ -8,6 +8,7 @@ or else to any that is left. The work is done in SQLite, so memory does not grow
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 
+from batchrun.core import jsontext
 from batchrun.core.job import Job
 from batchrun.store.folder import ARCHIVE, Place, name_for, trace_path
 from batchrun.store.ledger import (
@@ -21,6 +22,7 @@ from batchrun.store.ledger import (
     WHOLE,
     Ledger,
     about,
+    decode_answer,
     record_of,
 )
 from batchrun.store.manifest import new_run_id
@@ -37,6 +39,7 @@ class Action(IntEnum):
     KEEP_AS_IS = 3  # with the request and the rules that it had
     RESCORE = 4  # kept, without its score
     KEEP_UNCHECKED = 5  # it met a limit, and none of the job's rules applies to that
+    REOPEN = 6  # it had ended, and its turn goes on
 
 
 _KEYS = "position, id, source, has_id, sample, variant, request, score_key"
@@ -120,6 +123,9 @@ DELETE FROM scores WHERE (answer, key) IN (SELECT answer, score_key FROM acts
     CROSS JOIN listed USING (position) WHERE act = {Action.RESCORE});
 REPLACE INTO scores SELECT answer, score_key, CAST('{{}}' AS BLOB) FROM acts
     CROSS JOIN listed USING (position) WHERE act = {Action.KEEP_UNCHECKED};
+DELETE FROM scores WHERE answer IN (SELECT answer FROM acts WHERE act = {Action.REOPEN});
+UPDATE answers SET uid = random(), outcome = {CUT_OFF}, body = reopened(body)
+WHERE answer IN (SELECT answer FROM acts WHERE act = {Action.REOPEN});
 
 -- The files of a job that is renamed go by way of the archive too, since its name may be in use.
 INSERT INTO moves SELECT jobs.answer,
@@ -247,6 +253,9 @@ class Lookup:
         ledger.db.create_function("is_selected", 1, selected.__getitem__)
         ledger.db.create_function("trace_of", 1, lambda job_id: trace_path(name_for(job_id)))
         ledger.db.create_function("archived", 1, lambda at: Place(Place.of(at).name, archive).trace)
+        ledger.db.create_function(
+            "reopened", 1, lambda it: jsontext.encode(decode_answer(it).reopened())
+        )
         with ledger.change():
             ledger.run_script(_COMMIT, first=self.first)
             begin_moves(ledger)

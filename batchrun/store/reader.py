@@ -13,6 +13,7 @@ import msgspec
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
+from batchrun.core.recording import last_attempt
 from batchrun.core.result import Result
 from batchrun.store import format1
 from batchrun.store.claim import is_locked
@@ -157,8 +158,7 @@ class StoredRun:
 
     def last_attempt(self, trace: str | None) -> list[Json]:
         """The events that the job's row came from."""
-        events = self.events(trace)
-        return events[max((at for at, e in enumerate(events) if e["kind"] == "job"), default=0) :]
+        return last_attempt(self.events(trace))
 
     def follow(self, job_id: str, trace: str) -> Iterator[Json]:
         """A trace's events as they are written, until the job has its row or the run is over."""

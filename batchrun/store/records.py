@@ -15,6 +15,7 @@ LIMIT_BEHIND: dict[str | None, str] = {
     Reason.TOOL_LIMIT: "max_tool_calls",
     Reason.TOKEN_LIMIT: "max_total_tokens",
     Reason.TRUNCATED: "max_tokens",
+    Reason.TIMEOUT: "timeout",
 }
 
 
@@ -24,7 +25,7 @@ class Answer(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     has_ended: bool = True  # or else a stop or a kill cut the turn off
     reason: str | None = None
     error: str | None = None
-    limit: int | None = None  # the value of the setting behind `reason`
+    limit: int | float | None = None  # the value of the setting behind `reason`
     is_default_limit: bool = False  # of an earlier release. An upgrade alone asks nothing again.
     output: str | None = None
     data: Any = None
@@ -49,6 +50,11 @@ class Answer(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     @property
     def is_whole(self) -> bool:
         return self.has_ended and self.reason is None
+
+    def reopened(self) -> "Answer":
+        """As a turn that was cut off, so that it goes on."""
+        ending: dict[str, Any] = {"reason": None, "error": None, "limit": None, "artifacts": []}
+        return msgspec.structs.replace(self, has_ended=False, run_id=None, **ending)
 
 
 class Score(msgspec.Struct, omit_defaults=True, gc=False):

@@ -7,7 +7,8 @@ ledger and the rows are synced to disk; traces are not, so a power cut can lose 
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import anyio
@@ -18,6 +19,7 @@ from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
 from batchrun.core.result import Result, Spent, timestamp
+from batchrun.core.stopping import cannot_write
 from batchrun.core.threads import Disk
 from batchrun.store.folder import RESULTS, RunFolder, append, trace_path, trim
 from batchrun.store.ledger import Ledger
@@ -29,6 +31,7 @@ T = TypeVar("T")
 TRACE_DELAY_S = 0.1
 SYNC_INTERVAL_S = 0.5
 _SPENT = ".spent"
+_RUNNING = ".running"
 _RESERVE = ".reserve"
 _RESERVE_BYTES = 2**20
 
@@ -38,6 +41,13 @@ def read_spent(folder: RunFolder, manifest: Manifest | None) -> Spent:
     with contextlib.suppress(OSError, ValueError):
         return msgspec.json.decode((folder.path / _SPENT).read_bytes(), type=Spent)
     return manifest.spent if manifest else Spent()
+
+
+def read_running(run: Path) -> dict[str, float]:
+    """The ids of a live run's jobs that are at work, and since when."""
+    with contextlib.suppress(OSError, ValueError):
+        return msgspec.json.decode((run / _RUNNING).read_bytes(), type=dict[str, float])
+    return {}
 
 
 class RunWriter:
@@ -54,6 +64,7 @@ class RunWriter:
         self._folder, self._ledger, self._manifest, self._on_row = folder, ledger, manifest, on_row
         self._events: dict[str, list[bytes]] = {}
         self._due: set[str] = set()  # the traces that do not wait for their time
+        self._torn: set[str] = set()  # those that a write has failed on, and that end there
         self._answers: list[Record] = []
         self._scores: list[Record] = []
         self._rows: list[Record] = []
@@ -91,6 +102,13 @@ class RunWriter:
         """Wait until all that is queued has been written, or has failed to be."""
         self._has_work.set()
         await self._written.wait()
+
+    async def traced(self, name: str) -> None:
+        """Wait until the trace has all its events. Raises RunStopped if it cannot."""
+        self._due.add(name)
+        await self.written()
+        if self.error and name in self._torn:
+            raise cannot_write(self.error, self._folder.path)
 
     async def between_writes(self, function: Callable[..., T], *arguments: object) -> T:
         """Make a call that uses the ledger."""
@@ -135,7 +153,8 @@ class RunWriter:
     ) -> list[Result]:
         self._try(self._save_spent)  # first, so that nothing on disk is missing from it
         for name, lines in events.items():
-            self._try(self._append_trace, name, lines)
+            if name not in self._torn and not self._try(self._append_trace, name, lines):
+                self._torn.add(name)
         if not (answers or scores or finished):
             return []
         self._is_synced = False
@@ -204,6 +223,12 @@ class RunWriter:
         os.fsync(self._results)
         os.fsync(self._spent_file)
 
+    def note_running(self, since: Mapping[str, float]) -> None:
+        with contextlib.suppress(OSError):
+            with self._folder.create(draft := f"{_RUNNING}.new") as file:
+                file.write(jsontext.encode(since))
+            os.rename(self._folder.path / draft, self._folder.path / _RUNNING)
+
     def release_reserve(self) -> None:
         with contextlib.suppress(OSError):
             (self._folder.path / _RESERVE).unlink()
@@ -211,6 +236,9 @@ class RunWriter:
     def close(self) -> None:
         self._disk.close()
         self.release_reserve()
+        for name in (_RUNNING, f"{_RUNNING}.new"):
+            with contextlib.suppress(OSError):
+                (self._folder.path / name).unlink()
         self._try(self._sync)
         os.close(self._results)
         os.close(self._spent_file)

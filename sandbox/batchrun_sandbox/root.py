@@ -14,7 +14,7 @@ from batchrun_sandbox.policy import SYSTEM_PATH
 from batchrun_sandbox.process import can_be_sealed
 from batchrun_sandbox.workspace import Workspace
 
-_OPAQUE = "user.overlay.opaque"
+OPAQUE = "user.overlay.opaque"
 # By links in the working folder, since a real name may hold a comma.
 _MOUNT = """cd "$1" && PATH=/usr/bin:/bin mount -n -t overlay -o "$2" overlay merged || exit
 shift 2; exec "$@\""""
@@ -89,7 +89,7 @@ def keep_changes(workspace: Workspace, target: str) -> None:
             if stat.S_ISDIR(mode := os.lstat(upper + path).st_mode):
                 os.chmod(upper + path, mode & 0o1777 | stat.S_IRWXU)
                 folders.append(path)
-                replaced += [path] if _OPAQUE in os.listxattr(upper + path) else []
+                replaced += [path] if OPAQUE in os.listxattr(upper + path) else []
             elif stat.S_ISREG(mode):
                 os.chmod(upper + path, mode & 0o777 | stat.S_IRUSR | stat.S_IWUSR)
             elif stat.S_ISCHR(mode):
@@ -100,7 +100,7 @@ def keep_changes(workspace: Workspace, target: str) -> None:
         for path in deleted:
             os.mknod(target + path, stat.S_IFCHR, 0)
         for path in replaced:
-            os.setxattr(target + path, _OPAQUE, b"y")
+            os.setxattr(target + path, OPAQUE, b"y")
     except OSError as exc:
         if exc.errno not in (errno.EPERM, errno.EOPNOTSUPP):
             raise

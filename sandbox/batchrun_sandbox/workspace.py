@@ -8,11 +8,13 @@ opened. Nothing here bounds the folder's total size.
 import contextlib
 import errno
 import fcntl
+import hashlib
 import itertools
 import os
 import stat
 import tempfile
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -27,13 +29,18 @@ if TYPE_CHECKING:
 MOUNT_POINT = "/workspace"  # where bubblewrap shows the folder to commands
 MAX_PATH_PARTS = 64
 _PREFIX = "batchrun-workspaces-"
+_LASTING_PREFIX = "batchrun-jobs-"
+_LASTING_S = 7 * 86_400
 _NOT_THE_JOBS = (".io", ".work")
 _NEARLY_FULL_BYTES = 2**20
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Workspaces:
-    """The parent of one run's workspaces, locked while the run lives and made on first use."""
+    """The two parents of a run's workspaces, locked while it lives and made on first use.
+
+    One belongs to the process. The other has the named workspaces, which a resume finds again.
+    """
 
     def __init__(self, tmpdir: str, max_file_bytes: int) -> None:
         self.tmpdir = os.path.realpath(tmpdir)
@@ -42,9 +49,15 @@ class Workspaces:
         self._numbers = itertools.count(1)
         self._mutex = threading.Lock()
         self._held: tuple[str, int] | None = None
+        self.lasting: str | None = None
+        self._lasting_lock: int | None = None
 
-    def new(self) -> "Workspace":
-        return Workspace(self)
+    def new(self, name: str | None = None) -> "Workspace":
+        return Workspace(self, name)
+
+    def belong_to(self, run_id: str) -> None:
+        digest = hashlib.sha256(f"{os.geteuid()} {run_id}".encode()).hexdigest()
+        self.lasting = f"{self.tmpdir}/{_LASTING_PREFIX}{digest[:16]}"
 
     def space(self) -> tuple[int, int]:
         """Bytes that are free on the disk, and its size. Both are 0 if it does not say."""
@@ -75,26 +88,68 @@ class Workspaces:
                     self._held = path, _lock(path)
             return self._held[0]
 
-    def make_folder(self) -> str:
-        os.mkdir(path := f"{self.folder()}/{next(self._numbers)}", 0o700)
+    def lasting_folder(self) -> str:
+        """If it is someone else's, or a copy of the run has it, the process's own must do."""
+        with self._mutex:
+            if self.lasting and not (self._lasting_lock and os.path.isdir(self.lasting)):
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(self.lasting, 0o700)
+                self._lasting_lock = _lock_own(self.lasting)
+                if self._lasting_lock:
+                    os.utime(self._lasting_lock)
+                else:
+                    self.lasting = None
+        return self.lasting or self.folder()
+
+    def make_folder(self, name: str | None = None) -> str:
+        parent = self.lasting_folder() if name else self.folder()
+        os.mkdir(path := f"{parent}/{name or next(self._numbers)}", 0o700)
         return path
 
     def sweep(self) -> None:
-        """Remove what killed runs of this user left behind."""
+        """Remove what killed runs of this user left behind, once no resume is likely to come."""
         with contextlib.suppress(OSError), os.scandir(self.tmpdir) as entries:
             for entry in entries:
-                if entry.name.startswith(_PREFIX):
-                    with contextlib.suppress(OSError):
-                        lock = _lock(entry.path)
-                        if os.fstat(lock).st_uid == os.geteuid():
-                            tree.remove(entry.path)
-                        os.close(lock)
+                with contextlib.suppress(OSError):
+                    is_lasting = entry.name.startswith(_LASTING_PREFIX)
+                    is_old = is_lasting and entry.stat().st_mtime < time.time() - _LASTING_S
+                    if entry.name.startswith(_PREFIX) or (is_old and entry.path != self.lasting):
+                        _remove_own(entry.path)
+
+    def forget_lasting(self) -> None:
+        """When no job of the run can go on."""
+        if self.lasting and self._lasting_lock:
+            tree.remove(self.lasting)
+        elif self.lasting:
+            _remove_own(self.lasting)
 
     def close(self) -> None:
         if self._held:
             (path, lock), self._held = self._held, None
             tree.remove(path)
             os.close(lock)
+        if self.lasting and self._lasting_lock:
+            with contextlib.suppress(OSError):
+                os.rmdir(self.lasting)
+            os.close(self._lasting_lock)
+            self._lasting_lock = None
+
+
+def _remove_own(folder: str) -> None:
+    if lock := _lock_own(folder):
+        tree.remove(folder)
+        os.close(lock)
+
+
+def _lock_own(folder: str) -> int | None:
+    try:
+        lock = _lock(folder)
+    except (BlockingIOError, PermissionError, NotADirectoryError, FileNotFoundError):
+        return None
+    if os.fstat(lock).st_uid == os.geteuid():
+        return lock
+    os.close(lock)
+    return None
 
 
 def _lock(folder: str) -> int:
@@ -110,8 +165,9 @@ def _lock(folder: str) -> int:
 class Workspace:
     """One attempt's folder. It does not exist until something needs it."""
 
-    def __init__(self, parent: Workspaces) -> None:
-        self.parent = parent
+    def __init__(self, parent: Workspaces, name: str | None = None) -> None:
+        self.parent, self.name = parent, name
+        self.is_left = False  # its files stay, for a resume
         self.folders: list[str] = []
         self.overlay: Overlay | None = None
         self.image: Root | None = None  # what its commands have in place of the system's files
@@ -122,7 +178,7 @@ class Workspace:
     @property
     def path(self) -> str:
         if not self.folders:
-            self.folders.append(self.parent.make_folder())
+            self.folders.append(self.parent.make_folder(self.name))
         return self.folders[0]
 
     @property
@@ -158,11 +214,24 @@ class Workspace:
     def has_processes(self) -> bool:
         return bool(self.session and self.session.has_processes)
 
-    def home(self) -> "Workspace":
-        """The same confined access, to the scratch folder."""
+    def view(self, suffix: str) -> "Workspace":
+        """The same confined access, to a folder beside it."""
         view = Workspace(self.parent)
-        view.folders.append(self.scratch)
+        view.folders.append(self.add_folder(suffix))
         return view
+
+    def home(self) -> "Workspace":
+        return self.view("tmp")
+
+    def find(self) -> None:
+        """Take over the folders that an earlier process left under its name."""
+        parent = self.parent.lasting_folder()
+        names = sorted(name for name in os.listdir(parent) if name.partition(".")[0] == self.name)
+        for path in (f"{parent}/{name}" for name in names):
+            if path.endswith(_NOT_THE_JOBS):  # pipes, and what a volatile mount has used
+                tree.remove(path)
+            elif stat.S_ISDIR(os.lstat(path).st_mode):
+                self.folders.append(path)
 
     def add_folder(self, suffix: str) -> str:
         """A folder beside the workspace, made once and removed with it."""
@@ -172,13 +241,13 @@ class Workspace:
         return path
 
     def remove(self) -> None:
-        """End its processes, and delete its files."""
+        """End its processes, and delete its files unless they are to be left."""
         if self.session:
             self.session.close()
         if self.overlay:
             self.overlay.close()
         self.session = self.overlay = None
-        while self.folders:
+        while self.folders and not self.is_left:
             tree.remove(self.folders.pop())
 
     def open(self, path: str) -> BinaryIO:

@@ -65,7 +65,7 @@ def kills(repeats):
     while total["kills"] < KILLS:
         total += _run_to_its_end(chance)
     print(
-        f"{total['kills']} kills of {total['runs']} runs: every job has its one right row, and none "
-        f"was asked again once it had one. A kill repeated {total['repeats'] / total['kills']:.1f} "
-        f"requests, with {AT_ONCE} at once"
+        f"{total['kills']} kills of {total['runs']} runs: every job has its one right row, and "
+        "none was asked again once it had one. A kill repeated "
+        f"{total['repeats'] / total['kills']:.1f} requests, with {AT_ONCE} at once"
     )

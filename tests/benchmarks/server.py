@@ -66,7 +66,7 @@ class Load:
     retry_after = f"retry-after: {sys.argv[2]}\r\n".encode() if sys.argv[2:] else b""
     queue = collections.deque() if sys.argv[2:] == ["queue"] else None
     in_flight = refused = 0
-    asked = collections.Counter()
+    asked = collections.Counter()  # noqa: RUF012
     first = last = busy_s = 0.0
 
 

@@ -9,6 +9,7 @@ import os
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
+from typing import BinaryIO
 
 import anyio
 import anyio.from_thread
@@ -60,23 +61,10 @@ class Start:
         if not (self._wanted.is_built or self._wanted.files or self._wanted.inputs):
             return Baseline(workspace, None)
         try:
-            if self._wanted.from_image and not self.image:
-                await self._states.images.require()
-                self.image = await self._states.hold(
-                    _key(self._wanted.image_digest), self._build_image
-                )
-            if self._wanted.from_repo and not self.checkout:
-                self.checkout = await self._states.hold(
-                    _key(self._wanted.commit), self._build_checkout
-                )
-            if self._wanted.setup_command and not self.set_up:
-                key = await self.host.disk.run(self._setup_key)
-                self.set_up = await self._states.hold(key, partial(self._build_setup, key))
-            if self.set_up and not self.set_up.record.records_path:
-                base = self.set_up.path
-                if self.image:
-                    self._enter_image(workspace, f"{base}/{_ROOT}")
-                    base += f"/{_WORK}"
+            await self._hold_layers()
+            if self._is_cached:
+                base = self._enter(workspace)
+                assert base
                 await self.host.lay_out(workspace, base)
                 return await self.host.disk.run(Baseline, workspace, base)
             baseline = await self._fill(workspace)
@@ -85,13 +73,26 @@ class Start:
         if not self.set_up:
             return baseline
         await self.run_setup(workspace)
-        return await self.host.disk.run(Baseline, workspace, self.checkout and self.checkout.path)
+        return await self.host.disk.run(Baseline, workspace, self._enter(workspace))
+
+    async def take_over(self, workspace: Workspace, base: str | None, is_overlay: bool) -> bool:
+        """Like `lay_out`, for one that a killed run left. False if its base is not as it was."""
+        try:
+            await self._hold_layers()
+        except (SandboxError, ValueError) as exc:
+            raise _not_in_place(exc) from exc
+        if self._enter(workspace) != base:
+            return False
+        return not (is_overlay and base) or await self.host.overlay(workspace, base or "")
 
     async def restore(self, workspace: Workspace) -> None:
         """Add what an earlier turn changed. Raises JobFailed."""
         if not self._wanted.restore:
-            return
+            return None
         try:
+            if self._wanted.restore == "checkpoint":
+                [entry] = await self.transfer.fetch("checkpoint")
+                return await self.unpack(workspace, entry.file)
             if self._wanted.restore == "patch":
                 assert self.checkout
                 entries = patch.unpack(
@@ -105,6 +106,11 @@ class Start:
             await self.apply(workspace, entries)
         except (SandboxError, ValueError) as exc:
             raise _not_in_place(exc) from exc
+
+    async def unpack(self, workspace: Workspace, file: BinaryIO) -> None:
+        from batchrun.environment import checkpoint
+
+        await anyio.to_thread.run_sync(checkpoint.restore, workspace, file, _cancelled)
 
     def patch_maker(
         self, workspace: Workspace, baseline: Baseline, in_cache: bool = False
@@ -137,12 +143,36 @@ class Start:
                 await self.host.commands.end(workspace)
                 await self.host.disk.run(workspace.remove)
 
+    async def _hold_layers(self) -> None:
+        hold = self._states.hold
+        if self._wanted.from_image and not self.image:
+            await self._states.images.require()
+            self.image = await hold(_key(self._wanted.image_digest), self._build_image)
+        if self._wanted.from_repo and not self.checkout:
+            self.checkout = await hold(_key(self._wanted.commit), self._build_checkout)
+        if self._wanted.setup_command and not self.set_up:
+            key = await self.host.disk.run(self._setup_key)
+            self.set_up = await hold(key, partial(self._build_setup, key))
+
+    @property
+    def _is_cached(self) -> bool:
+        """Whether a layer has the set-up's work, and the job's own files with it."""
+        return bool(self.set_up and not self.set_up.record.records_path)
+
+    def _enter(self, workspace: Workspace) -> str | None:
+        """Give it the job's image. Returns the folder that its files start from."""
+        set_up = self.set_up.path if self.set_up and self._is_cached else None
+        base = set_up or (self.checkout and self.checkout.path)
+        if not self.image:
+            return base
+        layers = [self.image.path, *([f"{set_up}/{_ROOT}"] if set_up else [])]
+        workspace.image = self._states.images.root(layers, self.image.record)
+        if set_up:
+            return f"{set_up}/{_WORK}"
+        return base or images.own_work(self.image.path, self.image.record)
+
     async def _fill(self, workspace: Workspace) -> Baseline:
-        base = self.checkout and self.checkout.path
-        if self.image:
-            self._enter_image(workspace)
-            base = base or images.own_work(self.image.path, self.image.record)
-        if base:
+        if base := self._enter(workspace):
             await self.host.lay_out(workspace, base)
         inputs = await self.transfer.fetch("inputs") if self._wanted.inputs else ()
 
@@ -153,10 +183,6 @@ class Start:
             return Baseline(workspace, base)
 
         return await anyio.to_thread.run_sync(fill)
-
-    def _enter_image(self, workspace: Workspace, *changes: str) -> None:
-        assert self.image
-        workspace.image = self._states.images.root([self.image.path, *changes], self.image.record)
 
     async def _build_image(self, folder: str) -> CacheRecord:
         async with self.spare() as workspace:

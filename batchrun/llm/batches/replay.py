@@ -53,7 +53,7 @@ class Replay(JobModel):
         self._stored = _Stored()
         # The run paid for these replies when it collected them. Only the row has yet to.
         uncounted = Budget(Spent(), None, None, Stop())
-        traced = Traced(self._stored, record)
+        traced = Traced(self._stored, self._tracer)
         self._replayed = Metered(traced, uncounted, batch_price(self._price), self.usage)
         self._failures = 0
 
