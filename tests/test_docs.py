@@ -101,7 +101,7 @@ def test_the_crontab_line_runs_in_a_bare_environment(server):
 def test_the_python_example(server, capsys):
     server.script = lambda r: steps(call("word_count", text="to be"), Say("".join(r.results)))(r)
     names_after(*blocks("python.md", "python"))
-    assert capsys.readouterr().out == "finished 1\ncount 2 7\n"
+    assert capsys.readouterr().out == "finished 1\ncount 2 8\n"
 
 
 def test_the_example_of_a_scorer(one):

@@ -58,14 +58,20 @@ class Tracer:
                 event["finish"] = reply.finish
             if reply.warnings:
                 event["warnings"] = reply.warnings
-            may_go_on = query.tools or query.follow_ups or query.schema is not None
-            if may_go_on or reply.tool_calls or reply.finish is Finish.PAUSE:
+            if _may_be_sent_back(reply, query):
                 event |= {"echo": reply.echo, "used_s": clock.used_s}
             if reply.original:
                 event["original"] = msgspec.Raw(reply.original)
             if query.batch_line:  # the shape that an export gives the reply
                 event["batch_line"] = query.batch_line.protocol
         self._record("response", event)
+
+
+def _may_be_sent_back(reply: Reply, query: Query) -> bool:
+    if reply.tool_calls or reply.finish is Finish.PAUSE or query.follow_ups:
+        return True
+    # To be corrected: for its schema, or as a call that is written as text.
+    return query.schema is not None or any(name in reply.text for name in query.tools)
 
 
 class Traced(msgspec.Struct, frozen=True):

@@ -108,7 +108,7 @@ async def check_jobs(invocation: Invocation) -> Forecast:
             estimate=cost,
             submitted=submitted.total(),
             batches=batches,
-            go_on=go_on,
+            go_on=go_on | reuse.going_on,
         )
 
 

@@ -58,6 +58,7 @@ class Plan:
         self.why = bytearray(jobs.selected)  # with no earlier run, every selected job is new
         self.actions = bytearray(jobs.count)
         self.is_submitted = bytearray(jobs.count)  # a batch has its request, or its reply
+        self.begun: set[int] = set()  # the jobs that have a turn of this run's to go on with
         self.keeps_scores = False  # those that `score` made
         # For the user:
         self.again = Counter[RunReason]()  # finished jobs that run again
@@ -93,12 +94,14 @@ class Plan:
             else:
                 action = Action.KEEP_AS_IS if record.answer or is_submitted else Action.SUPERSEDE
             self.actions[position] = action
+            if record.answer and action >= Action.KEEP and self.why[position] in ASKING:
+                self.begun.add(position)
             self.restored += is_superseded and action >= Action.KEEP and record.answer is not None
 
-    def reuse(self, position: int) -> None:
+    def reuse(self, position: int, why: RunReason) -> None:
         if self.again:
             self.again -= Counter([RunReason(self.why[position])])
-        self.why[position] = RunReason.REUSED
+        self.why[position] = why
         if self.actions[position] in (Action.KEEP, Action.REOPEN):  # a turn that would go on
             self.actions[position] = Action.REPLACE
 

@@ -11,12 +11,13 @@ from batchrun.core.errors import UsageError
 from batchrun.core.job import Job
 from batchrun.core.result import timestamp
 from batchrun.runner import ledgers
+from batchrun.runner.earlier import Earlier, why_none_goes_on
 from batchrun.runner.plan import ASKING, Plan, RunReason, has_its_artifacts, is_within_limits
 from batchrun.settings.sources import Config
 from batchrun.store import format1
 from batchrun.store.finding import run_folders
 from batchrun.store.folder import KEPT_AREAS, Place, RunFolder
-from batchrun.store.ledger import decode_answer, decode_score
+from batchrun.store.ledger import CUT_OFF, WHOLE, decode_answer, decode_score
 from batchrun.store.lookup import Action
 from batchrun.store.manifest import read_manifest
 from batchrun.store.reader import StoredRun
@@ -31,6 +32,8 @@ class Reuse:
         self._config, self._plan, self._ledger = config, plan, plan.lookup.ledger
         self._runs: list[StoredRun] = []
         self.to_score = bytearray(plan.jobs.count)  # which answers come without their verdicts
+        self.going_on: dict[str, int] = {}  # the turns that come unfinished, with their steps
+        self._taken = 0
 
     def find(self, own: Path, warn: Callable[[str], None]) -> None:
         """Mark in the plan the jobs that need not be asked. The newest run wins. This blocks."""
@@ -47,27 +50,34 @@ class Reuse:
         )
         plan.lookup.seek(compress(range(jobs.count), is_seeking))
         self._ledger.run("CREATE TEMP TABLE taken (position, run, trace, uid, answer, score)")
-        for number, run in enumerate(self._runs):
+        offers = [(number, WHOLE) for number in range(len(self._runs))]
+        if not why_none_goes_on(plan.settings):  # or a job longer than a night would never end
+            stopped = (n for n, run in enumerate(self._runs) if run.manifest.state == "stopped")
+            offers += [(number, CUT_OFF) for number in stopped]
+        for number, outcome in offers:
+            run = self._runs[number]
             if next(plan.lookup.sought(), None) is None:
                 break
             try:
                 sought = map(jobs.at, plan.checked(plan.lookup.sought()))
                 if ledgers.has_ledger(run) or format1.may_answer_any(run, sought, jobs.input_files):
                     with ledgers.readable(run, self._config, jobs) as uri:
-                        self._take_from(number, uri)
+                        self._take_from(number, uri, outcome)
             except (UsageError, OSError) as exc:
                 warn(f"--reuse passes over {run.path}: {getattr(exc, 'strerror', None) or exc}")
 
-    def _take_from(self, number: int, uri: str) -> None:
+    def _take_from(self, number: int, uri: str, outcome: int) -> None:
         plan, run, served = self._plan, self._runs[number], array("I")
 
         def taken() -> Iterator[tuple[object, ...]]:
             # Each shard would hand out what is left over in its own way.
-            for position, record in plan.lookup.other_pairs(in_turn=not plan.settings.shard):
+            in_turn = outcome == WHOLE and not plan.settings.shard
+            for position, record in plan.lookup.other_pairs(outcome, in_turn):
                 if not plan.jobs.selected[position]:
                     served.append(position)
                 elif (why := self._why_score(plan.jobs.at(position), record, run)) is not None:
                     served.append(position)
+                    self._taken += 1
                     self.to_score[position] = why is RunReason.SCORING
                     score = record.score if why is RunReason.NOT else None
                     bodies = jsontext.encode(record.answer), score and jsontext.encode(score)
@@ -77,7 +87,7 @@ class Reuse:
             self._ledger.run_each("INSERT INTO taken VALUES (?, ?, ?, ?, ?, ?)", taken())
             plan.lookup.end_other(served)
         for position in filter(plan.jobs.selected.__getitem__, served):
-            plan.reuse(position)
+            plan.reuse(position, RunReason.REUSED if outcome == WHOLE else RunReason.PENDING)
 
     def _why_score(self, job: Job, record: Record, run: StoredRun) -> RunReason | None:
         """Whether the answer must be scored. None if it does not serve the job."""
@@ -92,24 +102,33 @@ class Reuse:
             and has_its_artifacts(record, run)
         ):
             return None
+        if not answer.has_ended:
+            return RunReason.PENDING if self._goes_on(job, record, run) else None
         why = self._plan.why_score(job, record, run)
         is_undecided = why is RunReason.NOT and record.score and record.score.undecided
         return None if why in ASKING or is_undecided else why
 
+    def _goes_on(self, job: Job, record: Record, run: StoredRun) -> bool:
+        if job.index in self._plan.begun or not (it := Earlier(run, record).recording).can_go_on:
+            return False
+        if it.writes and not os.access(run.path / record.place.unfinished / it.checkpoint, os.R_OK):
+            return False
+        self.going_on[job.id] = it.steps
+        return True
+
     async def bring(self, folder: RunFolder, writer: RunWriter) -> None:
         """Give each reused job its answer. One whose answer has gone meanwhile is asked."""
         plan = self._plan
-        for start in range(0, plan.why.count(RunReason.REUSED), _AT_ONCE):
+        for start in range(0, self._taken, _AT_ONCE):
             for record in await writer.between_writes(self._bring_files, folder, start):
                 writer.add_answer(record)
                 writer.add_score(record)
                 if record.is_finished:
                     writer.add_row(record)
-                else:
-                    plan.why[record.index], plan.actions[record.index] = (
-                        RunReason.SCORING,
-                        Action.KEEP,
-                    )
+                    continue
+                plan.actions[record.index] = Action.KEEP
+                if plan.why[record.index] == RunReason.REUSED:
+                    plan.why[record.index] = RunReason.SCORING
             await writer.written()
 
     def _bring_files(self, folder: RunFolder, start: int) -> list[Record]:
@@ -125,8 +144,11 @@ class Reuse:
             record = Record.of(plan.jobs.at(position), plan.lookup.first + position)
             record.uid, record.score = uid, score and decode_score(score)
             record.answer = answer = decode_answer(answer)
-            answer.reused_from, answer.run_id = run.manifest.run_id, None
-            answer.started_at = timestamp()
+            if answer.has_ended:
+                answer.reused_from, answer.run_id = run.manifest.run_id, None
+                answer.started_at = timestamp()
+            else:
+                record.uid, record.answer = None, answer.reopened()
             try:
                 folder.bring(run.path, Place.of(trace), record.place, has_kept[number])
                 by_run.setdefault(number, []).append(record)

@@ -164,6 +164,8 @@ class _Session:
             await self._reuse.bring(self._folder, self._writer)
         except OSError as exc:
             return self._cannot_write(exc)
+        if self._reuse.going_on:
+            await prepared.host.disk.run(self._unfinished.survey)
         wanted = self.plan.having(*ASKING, RunReason.SCORING)
         if self._rounds:
             return await self._rounds.work_through(once, wanted, runner.scoring.budget)

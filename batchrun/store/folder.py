@@ -157,7 +157,12 @@ class RunFolder:
                 self.keep(new.trace, file)
         for there, here in zip(old.kept, new.kept, strict=True) if has_kept_files else ():
             shutil.rmtree(self.path / here, ignore_errors=True)
-            self._keep_all(run / there, here)
+            if here != new.unfinished:
+                self._keep_all(run / there, here)
+            elif (run / there).is_dir():  # which is its owner's alone, also in a shared run
+                self.make_folder(self.path / here)
+                with contextlib.suppress(PermissionError):
+                    RunFolder(self.path)._keep_all(run / there, here)
 
     def _keep_all(self, source: Path, relative: str) -> None:
         for parent, folders, names in os.walk(source):

@@ -222,13 +222,13 @@ class Lookup:
     def sought(self) -> Iterator[int]:
         return (position for (position,) in self.ledger.rows("SELECT position FROM seeking"))
 
-    def other_pairs(self, in_turn: bool) -> Iterator[tuple[int, Record]]:
+    def other_pairs(self, outcome: int, in_turn: bool) -> Iterator[tuple[int, Record]]:
         """Of the attached ledger. An answer that several runs hold is offered once."""
         asks = "request IN (SELECT request FROM seeking) AND uid NOT IN seen"
         is_in_place = "answer NOT IN (SELECT answer FROM other.moves)"
         self.ledger.run("DELETE FROM found")
         self._offer(
-            "other", f"{asks} AND outcome = {WHOLE} AND state < {REPLACED} AND {is_in_place}", "1"
+            "other", f"{asks} AND outcome = {outcome} AND state < {REPLACED} AND {is_in_place}", "1"
         )
         self._pair(
             "found", "(SELECT wanted.* FROM seeking CROSS JOIN wanted USING (position))", in_turn

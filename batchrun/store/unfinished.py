@@ -22,9 +22,12 @@ class UnfinishedArea:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.top = folder, folder.path / UNFINISHED
         self.inode = folder.path.stat().st_ino
+        self._mutex = threading.Lock()
+        self.survey()
+
+    def survey(self) -> None:
         self._sizes = {path.name: _size(path) for path in self.top.glob("*")}  # by job
         self._total = sum(self._sizes.values())
-        self._mutex = threading.Lock()
 
     def __contains__(self, name: str) -> bool:
         return name in self._sizes

@@ -150,4 +150,4 @@ def test_outputs_are_kept_and_the_workspace_removed_when_a_job_fails(one, server
 def test_a_job_that_touches_no_file_gets_no_folder(one, server):
     server.script = lambda request: Say(str(os.listdir(os.environ["TMPDIR"])))
     assert one()["output"] == "[]"
-    assert "batchrun-workspaces" in one(files=FILES)["output"]
+    assert "batchrun-jobs" in one(files=FILES)["output"]

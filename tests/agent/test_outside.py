@@ -105,7 +105,7 @@ def test_the_agent_has_neither_the_key_nor_another_model_nor_the_server(server, 
     monkeypatch.setenv("OPENAI_API_KEY", "the-real-key")
     beyond = {"models": ["dear"], "tools": [{"type": "web_search"}], "max_tokens": 10**6}
     command = f"""env; cat /proc/*/environ; {ask(**beyond, top_p=0.5)}; {ask("embeddings")}
-        OPENAI_API_KEY=guess; {ask()}; curl -s {server.url}/models || echo no way"""
+        OPENAI_API_KEY=guess; {ask()}; curl -sf {server.url}/models || echo no way"""
     row = one(agent_command=command, max_tokens=50)
     (sent,) = server.requests
     assert sent.headers["authorization"] == "Bearer the-real-key"

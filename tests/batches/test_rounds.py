@@ -23,7 +23,7 @@ from tests.support.server import tries
 from tests.support.wire import Say, call
 
 SCHEMA = {"type": "object", "required": ["n"]}
-VARYING = ("run_id", "started_at", "duration_s", "cost_usd", "at", "wait_s")
+VARYING = ("run_id", "started_at", "duration_s", "cost_usd", "at", "wait_s", "turn", "used_s")
 
 
 def steady(record):

@@ -14,7 +14,7 @@ ALONE = {
 }
 ALONE |= {case.__name__: case for case in (tables.tables, tables.tables_million, page.report)}
 ALONE["repository"] = repos.repository
-ALONE["kills"] = killing.kills
+ALONE |= {"kills": killing.kills, "going_on": killing.going_on}
 ALONE["image"] = images.image
 
 parser = argparse.ArgumentParser(description="Time batchrun, alone and beside its peers.")

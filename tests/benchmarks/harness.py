@@ -22,6 +22,7 @@ _PACKAGES = {
     "inspect": ["inspect-ai", "openai"],
 }
 _TOOLS = {"files": ["write_file", "read_file"], "shell": ["bash"], "shells": ["bash"]}
+_TOOLS["long"] = ["write_file"]
 
 
 class Cost(NamedTuple):
@@ -46,7 +47,7 @@ def peer_python(name):
     return python
 
 
-def measure(command, folder, until=None):
+def measure(command, folder, until=None, exit_code=0):
     """With *until*, the command is killed once that holds, and must not end before."""
     environ = {"PATH": os.environ["PATH"], "HOME": str(folder), "OPENAI_API_KEY": "none"}
     os.sync()  # or one contender would pay for the files of the one before
@@ -59,7 +60,7 @@ def measure(command, folder, until=None):
         _, status, used = os.wait4(process.pid, 0)
         wall_s = time.perf_counter() - began
         process.returncode = status
-        if status != (signal.SIGKILL if until else 0) or (until and not is_due):
+        if status != (signal.SIGKILL if until else exit_code << 8) or (until and not is_due):
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read()[-3000:].decode()}")
     unit = 1 if sys.platform == "darwin" else 1024

@@ -1,4 +1,4 @@
-"""What SIGKILL costs: a thousand kills, at random moments of real runs."""
+"""What SIGKILL costs: a thousand kills at random moments, and going on late in a turn."""
 
 import collections
 import contextlib
@@ -69,3 +69,21 @@ def kills(repeats):
         "none was asked again once it had one. A kill repeated "
         f"{total['repeats'] / total['kills']:.1f} requests, with {AT_ONCE} at once"
     )
+
+
+def going_on(repeats):
+    print("one more step, after so many (target: 1 s more at 500 than at 1, and linear)")
+    for count in (1, 500, 2000):
+        with harness.Server() as server, harness.scratch() as folder:
+            jobs = harness.write_jobs(folder, "long", 1)
+            command = harness.batchrun_command(jobs, server.url, 1, "--resume", "--max-tool-calls")
+            costs = [
+                harness.measure(
+                    [*command, 10_000, "--max-steps", count + more], folder, exit_code=1
+                )
+                for more in range(repeats + 1)
+            ]
+            row = json.loads((folder / "out/results.jsonl").read_text())
+            if row["input_tokens"] != 20 * (count + repeats):
+                sys.exit(f"a step was paid for twice: {row}")
+            print(f"  {count:5,} {harness.median(costs[1:])}", flush=True)

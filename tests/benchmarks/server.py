@@ -27,6 +27,8 @@ def text_of(message):
 def next_message(messages):
     kind, token = text_of(next(m for m in messages if m["role"] == "user")).split()
     results = [text_of(message) for message in messages if message["role"] == "tool"]
+    if kind == "long":  # which never ends
+        return kind, calling(len(results), "write_file", {"path": "a", "content": token * 200})
     plan = {
         "files": [("write_file", {"path": "a", "content": token}), ("read_file", {"path": "a"})],
         "edit": [("bash", {"command": f"echo {token} | tee -a d7/f700.py new"})],
@@ -35,10 +37,13 @@ def next_message(messages):
     }.get(kind, [])
     if len(results) == len(plan):
         return kind, {"content": f"done {results[-1].split()[0] if results else token}"}
-    name, arguments = plan[len(results)]
+    return kind, calling(len(results), *plan[len(results)])
+
+
+def calling(number, name, arguments):
     function = {"name": name, "arguments": encode(arguments).decode()}
-    made = {"index": 0, "id": f"c{len(results)}", "type": "function", "function": function}
-    return kind, {"content": None, "tool_calls": [made]}
+    made = {"index": 0, "id": f"c{number}", "type": "function", "function": function}
+    return {"content": None, "tool_calls": [made]}
 
 
 def reply(message, is_streamed):

@@ -112,7 +112,7 @@ def test_check_always_judges_a_turn_that_met_a_limit(repo, work, server):
     assert verdict(work(FIX, max_steps=1, check_always=True, **passing)) == (*limited, True, 1)
     assert verdict(work(FIX, max_steps=1, check_always=False, **passing)) == (*limited, False, 1)
     assert verdict(work(FIX, max_steps=2, check_always=True, **passing)) == (*limited, True, 1)
-    assert verdict(work(FIX, max_steps=2, check_always=True, **failing)) == ("ok", None, False, 3)
+    assert verdict(work(FIX, max_steps=2, check_always=True, **failing)) == ("ok", None, False, 2)
 
 
 def test_score_uses_the_patch_after_the_branch_has_moved_and_the_cache_is_gone(repo, work):
@@ -230,23 +230,23 @@ def test_a_rebuilt_workspace_has_the_empty_folders_and_git_s_modes(work, backend
 
 
 @pytest.mark.parametrize(
-    ("command", "check", "passed", "turns"),
+    ("command", "check", "passed", "is_live"),
     [
-        ("touch made.log", "test -f made.log", True, 2),
-        ("rm given", "test -f given", False, 2),
-        (f"{FIX}; git commit -qam mine", "git log | grep mine", True, 2),
-        (f"{FIX}; git commit -qam mine", "grep 2 src/calc.py", True, 1),
+        ("touch made.log", "test -f made.log", True, True),
+        ("rm given", "test -f given", False, True),
+        (f"{FIX}; git commit -qam mine", "git log | grep mine", True, True),
+        (f"{FIX}; git commit -qam mine", "grep 2 src/calc.py", True, False),
     ],
 )
 def test_a_check_that_is_cut_off_keeps_its_verdict(
-    repo, server, start, command, check, passed, turns
+    repo, server, start, command, check, passed, is_live
 ):
     job = {"prompt": command, "tools": "bash", "from_repo": "repo", "files": {"given": ""}}
-    job["check_live"] = turns == 2  # otherwise it is the patch that is checked, and that is kept
+    job["check_live"] = is_live  # otherwise it is the patch that is checked, and that is kept
     words = "run", write_jobs([job | {"check": f"sleep $NAP; {check}"}]), "-o", "out", "--resume"
     process = start(*words, "--env", "NAP=60")
     wait_until(saved_answers)
     process.kill()
     process.wait(60)
     cli(*words, "--env", "NAP=0")
-    assert (column(rows_of(), "passed"), len(server.requests)) == ([passed], 2 * turns)
+    assert (column(rows_of(), "passed"), len(server.requests)) == ([passed], 2)

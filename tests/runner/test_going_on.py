@@ -411,6 +411,22 @@ def test_an_edited_job_starts_afresh_and_nothing_is_left(server, stop, how):
     assert (left_in_tmpdir(), list(Path("out").rglob("*.zip"))) == ([], [])
 
 
+def test_a_job_longer_than_a_night_ends_under_reuse(server):
+    server.script = writing(4)
+    job(outputs="*")
+    night = "--reuse", "runs", "--budget-tokens", 30
+    for out in ("runs/1", "runs/2"):
+        assert finish(*night, out=out, expect=3)["status"] == "pending"
+    forecast = cli_json("check", "jobs.jsonl", "-o", "runs/3", *night)
+    assert (forecast["go_on"], forecast["reused"]) == ([{"id": "j", "step": 4}], 0)
+    before = Path("runs/2/traces/j.jsonl").read_bytes()
+    row = finish(*night, out="runs/3")
+    assert (len(server.requests), len(row["artifacts"]), row["input_tokens"]) == (5, 4, 50)
+    assert (row["reused_from"], Path("runs/3/unfinished").exists()) == (None, False)
+    assert Path("runs/2/traces/j.jsonl").read_bytes() == before
+    assert (finish(*night, out="runs/4")["saved_input_tokens"], len(server.requests)) == (50, 5)
+
+
 def test_a_renamed_job_goes_on_with_its_own_files(server, stop):
     server.script = writing(2)
     write_jobs([{"prompt": "go", "outputs": "*"}])

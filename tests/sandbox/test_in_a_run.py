@@ -95,10 +95,10 @@ def test_commands_have_a_cap_whose_queue_is_not_charged(run, server, sandbox):
     assert moments == sorted(moments)
 
 
-def test_killing_the_runner_kills_commands_and_the_next_run_cleans_up(server, start, sandbox):
+def test_killing_the_runner_kills_commands_and_the_resume_cleans_up(server, start, sandbox):
     marker = long_nap()
-    server.script = steps(bash(f"setsid sleep {marker} & touch up; wait"))
-    runner = start("run", write_jobs([{"prompt": "a", "tools": "bash"}]))
+    server.script = steps(bash(f"setsid sleep {marker} & touch up; wait"), Say("done"))
+    runner = start("run", write_jobs([{"prompt": "a", "tools": "bash"}]), "-o", "out")
     tmpdir = Path(os.environ["TMPDIR"])
     wait_until(lambda: list(tmpdir.glob("*/*/up")))
     assert processes_with(marker)
@@ -106,7 +106,7 @@ def test_killing_the_runner_kills_commands_and_the_next_run_cleans_up(server, st
     runner.wait()  # a thread that waits for the disk keeps it alive, with its sockets and locks
     wait_until(lambda: not processes_with(marker))
     assert os.listdir(tmpdir)
-    cli("run", "-", "--allow-empty", input="")
+    cli("resume", "out")
     assert os.listdir(tmpdir) == []
 
 

@@ -134,7 +134,7 @@ def test_a_job_that_was_cut_off_goes_on_in_its_trace_and_bears_its_cost(resume, 
     trace = Path("out/traces/a.jsonl")
     trace.write_bytes(trace.read_bytes()[:-20])
     resume(["a"], budget_tokens=999)
-    assert column(read_lines(trace), "kind").count("job") == 2
+    assert column(read_lines(trace), "kind").count("resume") == 1
     assert (
         rows_of()[0]["input_tokens"] + rows_of()[0]["output_tokens"]
         == manifest_of()["spent"]["tokens"]

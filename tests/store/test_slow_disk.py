@@ -1,12 +1,13 @@
 """A disk that hangs on one system call must not hold up the jobs that do not need it."""
 
+import errno
 import os
 import threading
 
 import pytest
 
 from tests.support.helpers import column, numbered, rows_of, wait_until
-from tests.support.server import steps
+from tests.support.server import Raw, steps, tries
 from tests.support.wire import Say, call
 
 
@@ -51,7 +52,28 @@ def test_a_workspace_that_hangs_holds_up_only_its_job(server, run, hang, fields)
 
 def test_a_run_folder_that_hangs_holds_up_no_request(server, run, hang):
     waited = hang(
-        "open", lambda path, *_: "/traces/" in str(path), lambda: len(server.requests) == 9
+        "open", lambda path, *_: "/traces/" in str(path), lambda: len(server.requests) == 4
     )
-    server.script = lambda r: waited.wait(30) and steps(*[call("list_files")] * 8, Say("done"))(r)
+    busy = Raw(429, headers={"retry-after": 0})
+    server.script = lambda request: waited.wait(30) and tries(*[busy] * 3, Say("done"))(request)
     assert run(["a"]).summary["ok"] == 1
+
+
+def test_a_call_that_cannot_be_put_on_record_is_not_run(server, run, monkeypatch):
+    real, sent = os.open, []
+
+    def send() -> None:
+        """Something that must not happen twice."""
+        sent.append(1)
+
+    def full(path, *arguments, **options):
+        if "/traces/" in str(path):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(path, *arguments, **options)
+
+    server.script = steps(call("send"), Say("done"))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", full)
+        stopped = run(["a"], out="out", tools=[send])
+    assert (stopped.summary["stop_reason"], sent) == ("disk_full", [])
+    assert (run(["a"], out="out", tools=[send], resume=True).summary["ok"], sent) == (1, [1])
