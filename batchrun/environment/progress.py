@@ -123,7 +123,7 @@ class Lasting(Progress):
 
     async def begin(self, call: ToolCall, writes: bool) -> None:
         if writes and not self._note:
-            await self._disk.run(self._write_note)
+            self._write_note()  # which takes less time than the way to a thread
         self._record("call", {"id": call.id, "name": call.name, "writes": writes})
         try:
             await self._saved()
@@ -197,7 +197,8 @@ class Lasting(Progress):
             "layers": list(workspace.image.layers) if workspace.image else [],
             "copied_bytes": workspace.copied_bytes,
         }
-        Path(self._note).write_text(json.dumps(note | baseline.note))
+        with open(self._note, "wb", buffering=0) as file:
+            file.write(json.dumps(note | baseline.note).encode())
 
     async def _take_over(
         self, start: Start, workspace: Workspace, earlier: Recording
