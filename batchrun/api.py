@@ -38,7 +38,7 @@ class Run:
     """A run folder. Every call reads it afresh, so a run that is still going can be watched."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path: Path = StoredRun(path).path
+        self.path: Path = StoredRun(path, as_whole=True).path
         self._index: Any = None  # of the pandas frame that was run
 
     def __repr__(self) -> str:
@@ -49,7 +49,13 @@ class Run:
         """What `batchrun summary --json` prints."""
         from batchrun.analysis.summary import summarize
 
-        return summarize(StoredRun(self.path))
+        return summarize(StoredRun(self.path, as_whole=True))
+
+    @property
+    def stages(self) -> "dict[str, Run]":
+        """A pipeline's stages that have begun. Its own rows are those of the last."""
+        stages = StoredRun(self.path, as_whole=True).stages
+        return {name: Run(stage.path) for name, stage in stages.items()}
 
     def results(self) -> Iterator[dict[str, Any]]:
         """The rows of results.jsonl, one at a time."""
@@ -124,19 +130,20 @@ def compare(*runs: Run | str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def run(
-    jobs: Jobs,
+    jobs: Jobs | Run,
     model: str | None = None,
     out: str | os.PathLike[str] | None = None,
     *,
     progress: Progress | bool | None = None,
     **settings: Any,
 ) -> Run:
-    """Run a jobs file, a data frame or dicts, and return when the run has finished or stopped.
+    """Run a file, a folder, a run's rows, a data frame or dicts, until that finishes or stops.
 
     *settings* are the command's flags, with underscores; `tools` may also hold functions.
     *progress* is True for a bar, or a function such as `print` that is given a line now and then.
     Bad input raises ValueError before anything runs, and a locked folder RuntimeError.
     """
+    jobs = jobs.path if isinstance(jobs, Run) else jobs
     return _run_of(jobs, _run_to_its_end(jobs, {**settings, "model": model, "out": out}, progress))
 
 
@@ -158,7 +165,7 @@ def _run_to_its_end(
 
 
 async def arun(
-    jobs: Jobs,
+    jobs: Jobs | Run,
     model: str | None = None,
     out: str | os.PathLike[str] | None = None,
     *,
@@ -168,6 +175,7 @@ async def arun(
     """Like `run`, on the caller's asyncio loop. Cancelling it leaves a run that can be resumed."""
     from batchrun.runner.session import run_jobs
 
+    jobs = jobs.path if isinstance(jobs, Run) else jobs
     with (
         _naming_shortages(),
         _observing(progress) as observer,
@@ -210,8 +218,7 @@ def _invocation(
         yield Invocation(source, resolved, observer, Stop(), functions, scorers)
         return
     if isinstance(jobs, str | os.PathLike):
-        source = Source.of_path(Path(jobs))
-        resolved = configuring.for_jobs(given, environ, Path(jobs), source)
+        source, resolved = configuring.for_path(given, environ, Path(jobs))
         yield Invocation(source, resolved, observer, Stop(), functions, scorers)
         return
     # Read here, since an iterable such as a database cursor may belong to the caller's thread.
@@ -274,7 +281,7 @@ class _Lines(Observer):
         self._tell(escape(message))
 
     def progress(self, tally: Tally, jobs: int, spent: Spent) -> None:
-        line = f"{tally.jobs}/{jobs} jobs: {describe_progress(tally, spent)}"
+        line = f"{tally.jobs}/{jobs} jobs: {describe_progress(tally, spent, self.stage)}"
         if line != self._last and (tally.jobs == jobs or time.monotonic() >= self._due):
             self._due, self._last = time.monotonic() + _PROGRESS_INTERVAL_S, line
             self._tell(line)

@@ -11,11 +11,12 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from tests.support.helpers import ROOT, cli, column, missing, read_lines
+from tests.support.helpers import ROOT, cli, cli_json, column, missing, read_lines
 from tests.support.server import steps
 from tests.support.wire import Say, call
 
-COMMANDS = re.findall(r"^\| `batchrun (.*?)`", (ROOT / "jobs/README.md").read_text(), re.MULTILINE)
+LISTED = re.findall(r"^\| `batchrun (.*?)`", (ROOT / "jobs/README.md").read_text(), re.MULTILINE)
+COMMANDS = [command for command in LISTED if ".toml" not in command]
 TEAMS = {row["text"]: row["team"] for row in read_lines(ROOT / "jobs/tickets/tickets.jsonl")}
 ANSWERS = {"Kenya": "Nairobi", "French": "Bonjour"}
 CALLS = {
@@ -45,7 +46,7 @@ def able_model(request):
 
 def run_example(command):
     command += " --judge-model openai:m"
-    if re.search("fix|repository", command) and not os.path.exists("/usr/bin/python3"):
+    if re.search("fix|repository.jsonl", command) and not os.path.exists("/usr/bin/python3"):
         missing("/usr/bin/python3")
     shutil.copytree(ROOT / "jobs", "jobs", ignore=shutil.ignore_patterns("project"))
     if "repository" in command:
@@ -71,6 +72,47 @@ def test_a_model_that_does_nothing_does_not(server, command):
     server.script = lambda request: able_model(request) if "Rubric: " in request.prompt else idle
     passed = [row["id"] for row in run_example(command) if row["passed"]]
     assert passed == (["001", "004"] if "tickets" in command else [])
+
+
+def pipelines_model(request):
+    prompt = request.prompt
+    if "Rubric: " in prompt:
+        return Say(json.dumps({"reason": "", "passed": "Why" not in prompt}))
+    if "quiz questions" in prompt:
+        return Say(json.dumps({"questions": [f"What of {prompt[-9:]}?", "Why?"]}))
+    if "Does it do" in prompt:
+        verdict = Say(json.dumps({"approved": request.results == ["done"] and "+done" in prompt}))
+        return steps(call("read_file", path="README.md"), verdict)(request)
+    if "README.md" in prompt:
+        return steps(call("write_file", path="README.md", content="done"), Say("ok"))(request)
+    return Say(f"{len(prompt)} characters")
+
+
+@pytest.mark.parametrize(
+    ("name", "jobs", "passed"),
+    [
+        ("training", [2, 3], [True, False, True]),
+        ("digest", [4, 2, 1], [None]),
+        ("review", [1, 1], [True]),
+    ],
+)
+def test_a_pipeline(server, name, jobs, passed):
+    server.script = pipelines_model
+    [command] = [command for command in LISTED if f"{name}.toml" in command]
+    assert column(run_example(f"{command} -m openai:m"), "passed") == passed
+    assert column(cli_json("summary", f"runs/{name}.latest")["stages"], "jobs") == jobs
+
+
+def test_the_readmes_pipeline(server):
+    text = re.search("```toml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    shutil.copytree(ROOT / "jobs/pipelines", ".", dirs_exist_ok=True)
+    Path("quiz.toml").write_text(text)
+    server.script = pipelines_model
+    rows = read_lines(cli("run", "quiz.toml", "-m", "openai:m").stdout.strip())
+    assert (column(rows, "id"), len(text.splitlines())) == (
+        ["the Moon", "the rivers of Europe"],
+        10,
+    )
 
 
 def readme_tables(language):

@@ -91,7 +91,7 @@ def write_parquet(run: StoredRun, target: BinaryIO) -> None:
         import pyarrow.parquet as pq
     plain = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
     types = {name: plain[kind] for name, kind in declared(Result).items()}
-    types |= dict.fromkeys(("artifacts", "warnings"), pa.list_(pa.string()))
+    types |= dict.fromkeys(("artifacts", "warnings", "parents"), pa.list_(pa.string()))
     types["started_at"] = pa.timestamp("ms", tz="UTC")
     verdict = [(name, plain[kind]) for name, kind in declared(Verdict).items()]
     types["scores"] = pa.list_(pa.struct(verdict))
@@ -118,6 +118,11 @@ def _next_batch(rows: Iterator[Result]) -> list[Json]:
     return batch
 
 
+def write_jsonl(run: StoredRun, target: BinaryIO) -> None:
+    for row in run.row_dicts():
+        target.write(jsontext.encode(row) + b"\n")
+
+
 def write_openai_batch(run: StoredRun, target: BinaryIO) -> None:
     for line in output_lines(run):
         target.write(jsontext.encode(line) + b"\n")
@@ -142,6 +147,7 @@ def write_messages(run: StoredRun, target: BinaryIO) -> Counter[str]:
 
 
 WRITERS: dict[str, Callable[[StoredRun, BinaryIO], Counter[str] | None]] = {
+    "jsonl": write_jsonl,
     "csv": write_csv,
     "xlsx": write_xlsx,
     "parquet": write_parquet,

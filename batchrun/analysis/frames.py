@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from batchrun.analysis.joined import joined
 from batchrun.core import jsontext
 from batchrun.core.errors import needing
 from batchrun.core.result import Result, Verdict
+from batchrun.store.joined import joined
 from batchrun.store.reader import StoredRun
 
 MAX_FIELD_COLUMNS = 1000
@@ -110,7 +110,9 @@ def to_polars(run: StoredRun) -> Any:
     with needing("polars"):
         import polars as pl
     table = _table(run)
-    kinds: dict[str, Any] = table.kinds | dict.fromkeys(("artifacts", "warnings"), pl.List(str))
+    kinds: dict[str, Any] = table.kinds | dict.fromkeys(
+        ("artifacts", "warnings", "parents"), pl.List(str)
+    )
     kinds["scores"] = pl.List(pl.Struct(declared(Verdict)))
 
     def series(name: str, values: list[Any]) -> Any:

@@ -5,9 +5,9 @@ from collections import Counter
 from typing import BinaryIO
 from xml.etree import ElementTree
 
-from batchrun.analysis.joined import joined
 from batchrun.core import jsontext
 from batchrun.core.result import Result, Status
+from batchrun.store.joined import joined
 from batchrun.store.reader import StoredRun
 
 MAX_TEXT_CHARS = 100_000

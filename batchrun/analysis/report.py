@@ -13,6 +13,7 @@ from pathlib import Path
 import jinja2
 
 from batchrun.analysis.destination import writing
+from batchrun.analysis.lineage import as_of_stage
 from batchrun.analysis.page.index import Index
 from batchrun.analysis.page.jobs import Jobs
 from batchrun.analysis.page.parts import Parts, element
@@ -31,9 +32,14 @@ def write_page(runs: Sequence[StoredRun], to: Path) -> Path | None:
         with writing(to, owner, "html") as file:
             index, jobs = Index(runs), Jobs(parts)
             for number, run in enumerate(runs):
-                for row, line, trace in run.traced_rows():
-                    index.add(number, row)
-                    jobs.add(run, row, decode_object(line), trace)
+                for part in run.parts:
+                    for row, line, trace in part.traced_rows():
+                        columns = decode_object(line)
+                        if part is not run:
+                            index.link(part, row)
+                            columns["stage"], row = part.path.name, as_of_stage(row, part)
+                        index.add(number, part, row)
+                        jobs.add(part, row, columns, trace)
             data = index.finish()
             data |= jobs.finish(data["jobs"]) | parts.address()
             before, after = _frame(index).split("<!-- data -->")

@@ -10,11 +10,12 @@ import msgspec
 
 from batchrun.analysis.causes import Causes
 from batchrun.analysis.confusion import Confusion
+from batchrun.analysis.lineage import as_of_stage, funnel
 from batchrun.analysis.statistics import Group, pass_at_k, standard_error
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import BYTES_PER_TOKEN, Json
-from batchrun.core.result import Result, Status
+from batchrun.core.result import Result, Spent, Status
 from batchrun.store.folder import RunFolder, name_for, trace_path
 from batchrun.store.reader import StoredRun
 from batchrun.store.writer import read_running, read_spent
@@ -74,8 +75,8 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
     counts = dict.fromkeys(("steps", "tool_calls", "retries", "attempts", "unpriced"), 0)
     slowest: list[tuple[float, str]] = []
     dearest: list[tuple[float, int, str]] = []
-    traces: list[str | None] = []
-    for row in run.rows():
+    traces: list[tuple[StoredRun, str | None]] = []
+    for part, row in _rows_of(run):
         whole.add(row)
         models[row.model or "(none)"].add(row)
         if by is not None:
@@ -88,7 +89,8 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
         if row.variant is not None:
             variants[row.variant].add(row)
         passes.add(row)
-        idle.add(row)
+        if part is run:
+            idle.add(row)
         for verdict in row.scores:
             confusion.add(verdict, row.variant)
         counts["steps"] += row.steps
@@ -101,18 +103,27 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
             tokens = (row.input_tokens or 0) + (row.output_tokens or 0)
             _keep_top(dearest, (row.cost_usd or 0.0, tokens, row.id))
         if row.tool_calls and len(traces) <= MAX_TRACES_READ:
-            traces.append(row.trace)
+            traces.append((part, row.trace))
     if by is not None and list(groups) == ["(none)"]:
         raise UsageError(f"No row has {by!r} in its metadata. Check the name.")
 
-    manifest = run.manifest
+    manifest, parts = run.manifest, run.parts
+    spent = [read_spent(RunFolder(part.path), part.manifest) for part in parts]
+    in_all = max(
+        manifest.spent,
+        Spent(sum(s.tokens for s in spent), sum(s.usd for s in spent)),
+        key=lambda s: s.tokens,
+    )
     figures = whole.figures()
-    without_row = 0 if run.where else max(0, manifest.jobs - figures["jobs"])
+    without_row = (
+        0 if run.where else max(0, sum(part.manifest.jobs for part in parts) - figures["jobs"])
+    )
     return {
         "run_id": manifest.run_id,
         "path": jsontext.repair_text(str(run.path)),
         "state": state,
-        "running": list(_running(run)) if state == "running" else [],
+        "stages": funnel(run),
+        "running": [job for part in parts if part.state == "running" for job in _running(part)],
         "stop_reason": manifest.stop_reason,
         "stop_message": manifest.stop_message,
         **msgspec.structs.asdict(manifest.times),
@@ -122,11 +133,11 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
         **passes.figures(),
         "confusion": confusion.tables(),
         **counts,
-        "spent": msgspec.structs.asdict(read_spent(RunFolder(run.path), manifest)),
+        "spent": msgspec.structs.asdict(in_all),
         "errors": errors.top("error", TOP),
         "warnings": warnings.top("warning", TOP),
-        "run_warnings": manifest.warnings,
-        "tools": _tool_use(run, traces[:MAX_TRACES_READ]),
+        "run_warnings": [warning for part in parts for warning in part.manifest.warnings],
+        "tools": _tool_use(traces[:MAX_TRACES_READ]),
         "idle_tools": idle.figures(run),
         "tools_are_sampled": len(traces) > MAX_TRACES_READ,
         "slowest": [{"id": job, "duration_s": s} for s, job in sorted(slowest, reverse=True)],
@@ -143,6 +154,12 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
         "by": by,
         "groups": {name: group.figures() for name, group in sorted(groups.items())},
     }
+
+
+def _rows_of(run: StoredRun) -> Iterator[tuple[StoredRun, Result]]:
+    for part in run.parts:
+        for row in part.rows():
+            yield part, row if part is run else as_of_stage(row, part)
 
 
 def _running(run: StoredRun) -> Iterator[Json]:
@@ -188,9 +205,9 @@ def _label(metadata: Json, field: str) -> str:
     return (value if isinstance(value, str) else jsontext.as_text(value))[:200]
 
 
-def _tool_use(run: StoredRun, traces: list[str | None]) -> Json:
+def _tool_use(traces: list[tuple[StoredRun, str | None]]) -> Json:
     tools: dict[str, Counter[str]] = defaultdict(Counter)
-    for trace in traces:
+    for run, trace in traces:
         for event in run.last_attempt(trace):
             if event["kind"] == "tool":
                 tools[event["name"][:64]].update(calls=1, errors=int(event["is_error"]))

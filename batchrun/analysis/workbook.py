@@ -8,11 +8,11 @@ from datetime import date, datetime
 from decimal import Decimal
 from typing import Any, BinaryIO
 
-from batchrun.analysis.joined import Joined, joined
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError, needing
 from batchrun.core.messages import Json
 from batchrun.core.result import Result
+from batchrun.store.joined import Joined, joined
 from batchrun.store.reader import StoredRun
 
 _is_number = re.compile(r"(?=.{1,15}\Z)(?!-0\Z)-?(0|[1-9]\d*)(\.\d+)?", re.ASCII).fullmatch

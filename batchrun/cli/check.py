@@ -1,7 +1,7 @@
 """batchrun check"""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,6 +10,11 @@ from batchrun.cli import terminal
 from batchrun.cli.invoke import carry_out, make_invocation
 from batchrun.cli.options import JobsArgument, JsonFlag, with_settings
 from batchrun.core import jsontext
+from batchrun.core.errors import UsageError
+from batchrun.core.messages import Json
+
+if TYPE_CHECKING:
+    from batchrun.runner.dryrun import Forecast
 
 
 @with_settings
@@ -25,37 +30,77 @@ def command(
     from batchrun.runner.dryrun import check_jobs, show_request
 
     invocation, display = make_invocation(jobs, given)
-    forecast = None
+    stages, found = invocation.config.stages, None
     try:
+        if show is not None and stages:
+            raise UsageError(
+                "--show is for one run. Try a pipeline with --limit 1, and then `show`."
+            )
         if show is not None:
             terminal.out_json(carry_out(partial(show_request, show), invocation))
             return
-        forecast = carry_out(check_jobs, invocation)
+        if stages:
+            from batchrun.runner.pipeline import check_pipeline
+
+            found = carry_out(partial(check_pipeline, check=check_jobs), invocation)
+        else:
+            found = {"": carry_out(check_jobs, invocation)}
     finally:
-        display.close(is_success=forecast is not None or show is not None)
+        display.close(is_success=found is not None or show is not None)
     if invocation.config.settings.quiet:
         return
-    why = {reason.name.lower(): count for reason, count in forecast.to_run.items()}
-    reused = why.pop("reused", 0)
-    to_run = sum(why.values())
     if as_json:
-        counts = {"jobs": forecast.jobs, "selected": forecast.selected, "to_run": to_run}
-        counts["reused"] = reused
-        if forecast.submitted or forecast.batches:
-            counts["submitted"] = forecast.submitted
-            counts["in_open_batches"] = sum(batch.requests for batch in forecast.batches)
-        place = {"path": jsontext.repair_text(str(forecast.path)), "resumes": forecast.resumes}
-        found = {"models": forecast.models, "sandbox": forecast.sandbox}
-        edits = {
-            "again": forecast.again,
-            "changed": forecast.changed,
-            "restored": forecast.restored,
-            "go_on": [{"id": job, "step": step} for job, step in forecast.go_on.items()],
-        }
-        terminal.out_json(
-            {**counts, "why": why, **edits, **place, **found, "estimate": forecast.estimate}
-        )
+        each = [{"name": name, **_figures(forecast)} for name, forecast in found.items()]
+        terminal.out_json({"stages": each} if stages else _figures(found[""]))
         return
+    for name, forecast in found.items():
+        if stages:
+            terminal.out(f"stage {name}", "bold")
+        _print(forecast)
+
+
+def _why(forecast: "Forecast") -> tuple[dict[str, int], int]:
+    """Why jobs would run, and how many more would have an earlier run's answer."""
+    why = {reason.name.lower(): count for reason, count in forecast.to_run.items()}
+    return why, why.pop("reused", 0) + why.pop("kept", 0)
+
+
+def _figures(forecast: "Forecast") -> Json:
+    found = {"models": forecast.models, "sandbox": forecast.sandbox}
+    if forecast.jobs is None:
+        return {"jobs": None, **found}
+    why, reused = _why(forecast)
+    counts = {"jobs": forecast.jobs, "selected": forecast.selected, "to_run": sum(why.values())}
+    counts["reused"] = reused
+    if forecast.submitted or forecast.batches:
+        counts["submitted"] = forecast.submitted
+        counts["in_open_batches"] = sum(batch.requests for batch in forecast.batches)
+    place = {"path": jsontext.repair_text(str(forecast.path)), "resumes": forecast.resumes}
+    edits = {
+        "again": forecast.again,
+        "changed": forecast.changed,
+        "restored": forecast.restored,
+        "go_on": [{"id": job, "step": step} for job, step in forecast.go_on.items()],
+    }
+    return {**counts, "why": why, **edits, **place, **found, "estimate": forecast.estimate}
+
+
+def _print(forecast: "Forecast") -> None:
+    if forecast.jobs is None:
+        terminal.out("its jobs depend on answers that are yet to come")
+    else:
+        _print_jobs(forecast)
+    for model, finding in forecast.models.items():
+        terminal.out(f"model {model}: {finding}")
+    sandbox = forecast.sandbox or {"backend": "not needed", "not_enforced": ()}
+    terminal.out(f"sandbox: {sandbox['backend']}")
+    for gap in sandbox["not_enforced"]:
+        terminal.out(f"  note: {gap}")
+
+
+def _print_jobs(forecast: "Forecast") -> None:
+    why, reused = _why(forecast)
+    to_run = sum(why.values())
     reasons = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in why.items())
     terminal.out(
         f"{to_run:,} of {forecast.jobs:,} jobs would run" + (f": {reasons}" if why else "")
@@ -78,12 +123,6 @@ def command(
         terminal.out(f"resumes {forecast.path}, keeping {kept:,} rows")
     if to_run or forecast.estimate["max_usd"] != 0:
         terminal.out(f"estimate: {_in_words(**forecast.estimate)}")
-    for model, finding in forecast.models.items():
-        terminal.out(f"model {model}: {finding}")
-    sandbox = forecast.sandbox or {"backend": "not needed", "not_enforced": ()}
-    terminal.out(f"sandbox: {sandbox['backend']}")
-    for gap in sandbox["not_enforced"]:
-        terminal.out(f"  note: {gap}")
 
 
 def _in_words(input_tokens: int, min_usd: float | None, max_usd: float | None) -> str:

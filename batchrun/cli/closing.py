@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
+from msgspec.structs import replace
 
 from batchrun import api
 from batchrun.analysis import wording
@@ -38,7 +39,7 @@ def conclude(
     code: int = Exit.BUG
     try:
         ending = carry_out(work, invocation)
-        complaint = _outside_limits(ending.tally, settings)
+        complaint = _complaint(ending, settings)
         code = Exit.OUTSIDE_LIMITS if complaint else Exit.OK
         code = exit_for(ending.stopped_by) if ending.stopped_by else code
     finally:
@@ -74,7 +75,7 @@ def _next_command(ending: "Ending", settings: Settings, is_outside_limits: bool)
     tally, words = ending.tally, ["summary"]
     if tally.failed or is_outside_limits:
         words = ["report"]  # it has the causes, and the variants too
-    elif settings.vary and _has_several_variants(ending.path):
+    elif settings.vary and not ending.stages and _has_several_variants(ending.path):
         words = ["compare"]
     elif tally.passed < tally.checked:
         words = ["report"]
@@ -92,6 +93,20 @@ def _has_several_variants(path: Path) -> bool:
     variants = (row.variant for row in StoredRun(path).rows())
     first = next(variants, None)
     return any(variant != first for variant in variants)
+
+
+def _complaint(ending: "Ending", settings: Settings) -> str | None:
+    """Each stage answers for itself. A --fail-under for all is for those that have rules."""
+    if not ending.stages:
+        return _outside_limits(ending.tally, settings)
+    is_any_scored = ending.tally.checked or ending.tally.undecided
+    for name, own, stage in ending.stages:
+        is_scored = stage.tally.checked or stage.tally.undecided
+        if is_any_scored and not is_scored and own.fail_under == settings.fail_under:
+            own = replace(own, fail_under=None)
+        if complaint := _outside_limits(stage.tally, own):
+            return f"In stage {name}, {complaint}"
+    return None
 
 
 def _outside_limits(tally: Tally, settings: Settings) -> str | None:
@@ -116,6 +131,8 @@ def _outside_limits(tally: Tally, settings: Settings) -> str | None:
 
 
 def _closing_lines(ending: "Ending") -> list[str]:
+    if ending.stages:
+        return [f"{name}: {line}" for name, _, end in ending.stages for line in _closing_lines(end)]
     tally = ending.tally
     facts = [f"{tally.ok:,} ok", f"{tally.failed:,} failed"]
     facts += [f"{tally.pending:,} pending"] if tally.pending else []

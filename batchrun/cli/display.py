@@ -32,6 +32,7 @@ class LineDisplay(SilentDisplay):
         super().__init__()
         self._due = time.monotonic() + LINE_INTERVAL_S
         self._status_due: dict[str, float] = {}
+        self._told_stage = ""
 
     def warn(self, message: str) -> None:
         terminal.say(f"warning: {message}")
@@ -43,9 +44,12 @@ class LineDisplay(SilentDisplay):
             terminal.say(message)
 
     def progress(self, tally: Tally, jobs: int, spent: Spent) -> None:
-        if time.monotonic() >= self._due:
+        if time.monotonic() >= self._due or self.stage != self._told_stage:
+            self._told_stage = self.stage
             self._due = time.monotonic() + LINE_INTERVAL_S
-            terminal.say(f"{tally.jobs:,}/{jobs:,} jobs: {describe_progress(tally, spent)}")
+            terminal.say(
+                f"{tally.jobs:,}/{jobs:,} jobs: {describe_progress(tally, spent, self.stage)}"
+            )
 
 
 class _Screen(io.TextIOBase):
@@ -80,9 +84,11 @@ class BarDisplay(LineDisplay):
             self._status_tokens = spent.tokens
         is_waiting = self._status and self._status_tokens == spent.tokens
         self._bar.ncols = (os.get_terminal_size(2).columns if os.isatty(2) else 0) or 100
+        if self._bar.total != jobs or self._bar.n > tally.jobs:  # another stage
+            self._bar.reset(jobs)
         self._bar.n = tally.jobs
         self._bar.set_description_str(
-            self._status if is_waiting else describe_progress(tally, spent)
+            self._status if is_waiting else describe_progress(tally, spent, self.stage)
         )
 
     def close(self, is_success: bool) -> None:

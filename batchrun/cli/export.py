@@ -10,6 +10,7 @@ from batchrun.cli import terminal
 from batchrun.cli.options import RunArgument, WhereOption
 from batchrun.cli.runs import open_run
 from batchrun.core.errors import UsageError
+from batchrun.store.reader import StoredRun
 
 
 class _WithoutPandas:
@@ -28,8 +29,8 @@ def command(
         typer.Option(
             "--format",
             metavar="FORMAT",
-            help="csv, xlsx, parquet, junit, openai-batch or messages. "
-            "The first four follow from FILE's ending.",
+            help="jsonl, csv, xlsx, parquet, junit, openai-batch or messages. "
+            "The first five follow from FILE's ending.",
         ),
     ] = None,
     where: WhereOption = None,
@@ -49,6 +50,10 @@ def command(
     stored = open_run(run, where)
     if (state := stored.state) in ("running", "killed"):
         terminal.say(f"warning: the run is {state}, so jobs that have no row yet are left out.")
+    elif (whole := StoredRun(run, as_whole=True)).manifest.stages and whole.state != "finished":
+        terminal.say(
+            f"warning: the pipeline is {whole.state}, so its last stage may be out of date."
+        )
     with writing(to, stored, kind, force) as file:
         for cause, count in (write(stored, file) or {}).items():
             terminal.say(f"{count:,} job(s) were left out: {cause}.")

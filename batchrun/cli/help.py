@@ -11,7 +11,8 @@ _SHORT = """\
 Usage: batchrun {command} JOBS [FLAGS]
 
 {purpose}
-JOBS is a JSONL, CSV, TSV, xlsx, Parquet or JSON file, or - for standard input.
+JOBS is a JSONL, CSV, TSV, xlsx, Parquet or JSON file, a folder of files, a run,
+a pipeline's .toml, or - for standard input.
 
 Examples:
   # Prompts, one on each line: {{"prompt": "..."}}

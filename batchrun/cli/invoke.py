@@ -33,7 +33,7 @@ def make_invocation(
     elif of_run:
         config = configuring.for_run(given, environ, path, of_run)
     elif target != "-":
-        config = configuring.for_jobs(given, environ, path, source)
+        source, config = configuring.for_path(given, environ, path)
     elif os.isatty(0):
         raise UsageError("- reads standard input, which is a terminal. Pipe the jobs in.")
     else:

@@ -15,7 +15,8 @@ JobsArgument = Annotated[
     str,
     typer.Argument(
         metavar="JOBS",
-        help="A JSONL, CSV, TSV, xlsx, Parquet or JSON file, or - for standard input.",
+        help="A JSONL, CSV, TSV, xlsx, Parquet or JSON file, a folder of files, a run, "
+        "a pipeline's .toml, or - for standard input.",
     ),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -33,7 +33,7 @@ def command(
     """A page with the verdict, its causes, and every job."""
     from batchrun.analysis.report import write_page
 
-    stored = open_run(run)
+    stored = open_run(run, as_whole=True)
     to = to or stored.path / "report.html"
     announce(to, write_page([stored], to))
     if to.suffix.lower() in DATA_ENDINGS:

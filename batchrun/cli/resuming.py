@@ -32,6 +32,8 @@ def how_to_resume(folder: Path, config: Config) -> list[str]:
         name, equals, value = word.partition("=")
         typed += [name, value] if equals and name in _WITH_SECRETS else [word]
     settings, secrets = config.settings, _Secrets(config)
+    if config.stages and settings.only:  # the stage that they select in
+        folder /= config.stage or config.stages[0].name
     words = [program(), "resume", str(folder)]
     given = [pair for pair in itertools.pairwise(typed) if pair[0] in _WITH_SECRETS]
     hidden = [(name, secrets.hide(name, word)) for name, word in given if name != "--env"]

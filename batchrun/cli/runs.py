@@ -7,9 +7,9 @@ from batchrun.store.finding import hidden_by_link
 from batchrun.store.reader import StoredRun
 
 
-def open_run(path: Path, where: str | None = None) -> StoredRun:
+def open_run(path: Path, where: str | None = None, as_whole: bool = False) -> StoredRun:
     warn_if_outdated(path)
-    run = StoredRun(path)
+    run = StoredRun(path, as_whole)
     if where is not None:
         from batchrun.inputs.jinja import condition
 

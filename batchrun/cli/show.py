@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from batchrun.analysis import lineage
 from batchrun.analysis.conversation import Passage, story, verdicts
 from batchrun.analysis.page.index import outcome_of
 from batchrun.cli import terminal
@@ -16,9 +17,11 @@ from batchrun.cli.runs import open_run
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.request_log import rebuild
+from batchrun.core.result import Result
 from batchrun.store.folder import TRACES, name_for, trace_path
 from batchrun.store.reader import StoredRun
 
+_MAX_KIN = 10
 _COLOURS = {"user": "blue", "assistant": "green", "call": "yellow", "problem": "red"}
 
 
@@ -33,7 +36,7 @@ def command(
     ] = False,
 ) -> None:
     """One job's conversation, and why it did not pass."""
-    stored, job_id = open_run(run), jsontext.repair_text(job_id)
+    stored, job_id = _stage_with(open_run(run, as_whole=True), jsontext.repair_text(job_id))
     row, trace = stored.find(job_id)
     if row is None and trace is None and (kin := _rows_of(stored, job_id)):
         if len(kin) > 1:
@@ -66,7 +69,33 @@ def command(
         terminal.out(f"warning: {warning}", "yellow")
     for artifact in row.artifacts if row else ():
         terminal.out(f"artifact: {artifact}")
+    if row:
+        _print_kin("from", lineage.ancestors(stored, row))
+        _print_kin("led to", lineage.children(stored, row))
     return None
+
+
+def _stage_with(run: StoredRun, job_id: str) -> tuple[StoredRun, str]:
+    """Of a pipeline, the stage that "STAGE: ID" names, or else the last that has the id."""
+    if not (stages := run.stages):
+        return run, job_id
+    name, _, rest = job_id.partition(": ")
+    if name in stages and rest:
+        return stages[name], rest
+    having = (stage for stage in reversed(stages.values()) if any(stage.find(job_id)))
+    return next(having, list(stages.values())[-1]), job_id
+
+
+def _print_kin(title: str, found: Iterable[tuple[StoredRun, list[Result]]]) -> None:
+    for run, rows in found:
+        where = f"stage {run.manifest.stage}" if run.manifest.stage else run.path
+        terminal.out(f"\n[{title} {len(rows):,} row(s) of {where}]", "dim")
+        for row in rows[:_MAX_KIN]:
+            terminal.out(f"  {row.id}: {jsontext.shorten(row.error or row.output or '', 200)}")
+        if title == "from" and not run.manifest.earlier:
+            ids = dict.fromkeys(each for row in rows for each in row.parents or [row.source_id])
+            terminal.out(f"\n[from {run.manifest.jobs_file}]", "dim")
+            terminal.out(f"  {jsontext.shorten(', '.join(ids))}")
 
 
 def _rows_of(run: StoredRun, job_id: str) -> list[tuple[str, str]]:

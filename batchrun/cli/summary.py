@@ -35,15 +35,18 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Counts, reasons, pass rates, tokens, cost and latency."""
+    from batchrun.analysis import lineage
     from batchrun.analysis.summary import summarize
 
-    summary = summarize(open_run(run, where), by)
+    summary = summarize(open_run(run, where, as_whole=True), by)
     if as_json:
         terminal.out_json(summary)
         return
     terminal.out(f"{summary['path']}: {summary['state']}", "bold")
     if summary["stop_reason"]:
         terminal.out(f"{summary['stop_reason']}: {summary['stop_message'] or ''}", "yellow")
+    if summary["stages"]:
+        terminal.out(_table(lineage.table(summary["stages"]), left=2) + "\n")
     for label, text in _headlines(summary):
         terminal.out(f"  {label:<9}{text}")
     for title, text in _sections(summary):

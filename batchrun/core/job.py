@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from batchrun.core.attachments import Attachment
+from batchrun.core.result import Result
 
 FILE_TOOLS = ("read_file", "write_file", "edit_file", "list_files")
 BUILTIN_TOOLS = (*FILE_TOOLS, "bash", "get_current_time")
@@ -164,6 +165,21 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
         return bool(self.scorers) or any("BATCHRUN_ROW" in text for text in commands)
 
 
+ORIGIN = "_from"  # in a run's copy of a line that batchrun has made
+
+
+class Origin(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """What a job has from the rows that it was made of, other than their fields."""
+
+    id: str
+    parents: tuple[str, ...] = ()
+    fault: str | None = None
+    is_forgiven: bool = False  # its fault is a value's, and no reason to refuse the other rows
+    waits: bool = False  # for a member that its group may lack, so its row is pending
+    warning: str | None = None
+    keeps: Result | None = None  # the answer that it has in place of a request
+
+
 class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     id: str
     index: int
@@ -176,6 +192,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
     metadata: dict[str, Any] = {}
     warnings: tuple[str, ...] = ()
     problem: str | None = None  # set on a bad line kept by --skip-invalid
+    origin: Origin | None = None
 
     query: Query = Query()
     environment: Environment = Environment()
@@ -194,6 +211,14 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fals
             if value is not None
             and (value or name == "schema" or not isinstance(value, tuple | dict))
         }
+
+    @property
+    def parents(self) -> tuple[str, ...]:
+        return self.origin.parents if self.origin else ()
+
+    @property
+    def keeps(self) -> Result | None:
+        return self.origin.keeps if self.origin else None
 
     @property
     def is_scored(self) -> bool:

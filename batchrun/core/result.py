@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections import Counter
 from enum import StrEnum
 from typing import Any
 
@@ -64,6 +65,7 @@ class StopReason(StrEnum):
     SANDBOX_DOWN = "sandbox_down"
     INTERRUPTED = "interrupted"
     BATCH_OPEN = "batch_open"
+    INCOMPLETE_GROUP = "incomplete_group"
 
 
 class Verdict(msgspec.Struct, gc=False):
@@ -120,6 +122,7 @@ class Result(msgspec.Struct, kw_only=True, gc=False):
     saved_output_tokens: int | None = None
     saved_usd: float | None = None
     address: str | None = None
+    parents: list[str] = []  # the ids of the rows that its job came from
 
     def is_from(self, job_event: dict[str, Any]) -> bool:
         """Whether a trace's `job` event began this row's work, however it was scored since."""
@@ -160,6 +163,12 @@ class Tally(msgspec.Struct):
     @property
     def tokens(self) -> int:
         return (self.input_tokens or 0) + (self.output_tokens or 0)
+
+    def include(self, other: "Tally") -> None:
+        for name in self.__struct_fields__[:-1]:
+            if (amount := getattr(other, name)) is not None:
+                setattr(self, name, (getattr(self, name) or 0) + amount)
+        self.reasons = dict(Counter(self.reasons) + Counter(other.reasons))
 
     def add(self, row: Result) -> None:
         if row.status is Status.OK:

@@ -11,6 +11,7 @@ from batchrun.core import modelname, tool
 from batchrun.core.errors import UsageError
 from batchrun.core.job import BUILTIN_TOOLS, FILE_TOOLS, RULE_FIELDS, Job, Limits, parts_of
 from batchrun.core.messages import Json
+from batchrun.core.result import Result
 from batchrun.inputs import advice, batch_lines, untrusted
 from batchrun.inputs.attachments import Attachments
 from batchrun.inputs.files import Inputs
@@ -22,6 +23,7 @@ from batchrun.llm.profiles import PROFILES
 from batchrun.settings import parsers
 from batchrun.settings.declarations import JOB_FIELDS, OPTIONS, Settings, Shapes, job_fields
 from batchrun.settings.sources import Config
+from batchrun.settings.stages import OF_A_RUN, OF_OPERATORS
 
 MAX_ID_CHARS = 1000
 _LIMITS = Limits.__struct_fields__
@@ -34,6 +36,7 @@ _PARSERS = {name: OPTIONS[name].parse for name in JOB_FIELDS} | {
 }
 _NOT_UNSET_IF_EMPTY = ("prompt", "system", "tools", "check_from")
 _WITH_FILES = ("files", "inputs", "outputs", "check", "setup_command", "from_repo", "from_image")
+_PATHS = ("attach", "inputs", "check_inputs", "from_repo", "from_image")
 _TASK = frozenset(("prompt", "messages"))
 _KNOWN = frozenset((*_PARSERS, *_TASK))
 
@@ -44,8 +47,11 @@ class JobBuilder:
     def __init__(
         self, config: Config, own_tools: Collection[str], scorers: Mapping[str, str]
     ) -> None:
-        self._settings = settings = config.settings
+        self.config, self._settings = config, (settings := config.settings)
         self._id_field = settings.id_field.lower()
+        self._not_metadata = {self._id_field}
+        self._not_metadata |= {"metadata"} if config.earlier else set()  # its columns have that
+        self._not_metadata |= {"rows"} if settings.group_by else set()
         self._provider = modelname.split(settings.model)[0] if settings.model else None
         self._endpoints = {name: dict[str, Any]() for name in PROFILES} | (settings.endpoints or {})
         try:
@@ -90,6 +96,7 @@ class JobBuilder:
             self._templates = Templates(settings, self._fillers)
             for warning in unfilled(settings):
                 self._warn_once(warning)
+        self._from_models = _paths_from_models(settings, self.inputs.earlier)
         self._defaults = {
             name: value
             for name in JOB_FIELDS
@@ -145,6 +152,13 @@ class JobBuilder:
                 values.pop("system", None)
 
         own = {name: parse_field(name, value) for name, value in given.items()}
+        for name in self._from_models.intersection(own):
+            for path in [own[name]] if isinstance(own[name], str) else own[name]:
+                if not self.inputs.artifact(path):
+                    raise ValueError(
+                        f"{name} is filled from an earlier answer, so it may name only artifacts "
+                        f"of that run, and not {path[:80]!r}. Use {{{{ artifacts }}}}, or a column."
+                    )
         if self.variant and not self._templates:
             self._overrule(self.variant, own, is_batch_line=batch_line is not None)
         if "tools" in own:
@@ -207,7 +221,7 @@ class JobBuilder:
         return self._defaults.get("metadata", {}) | self._but_id(row) if self._templates else {}
 
     def _but_id(self, row: Json) -> Json:
-        return {k: v for k, v in row.items() if k.strip().lower() != self._id_field}
+        return {k: v for k, v in row.items() if k.strip().lower() not in self._not_metadata}
 
     def samples(self, job: Job) -> Iterator[Job]:
         """The job once for each sample, with its keys."""
@@ -227,6 +241,19 @@ class JobBuilder:
                     query=replace(job.query, seed=None if seed is None else seed + offset),
                 )
             yield one if one.problem else keys.with_keys(one)
+
+    def keeping(self, row: Json, job_id: str, index: int, kept: Result) -> Job:
+        """A job that has the answer *kept*, and these rules if the row can fill them."""
+        try:
+            job = self.build(row, job_id, index, True)
+        except UsageError:
+            raise
+        except ValueError:
+            named = {"id": job_id, "source_id": job_id, "index": index}
+            job = Job(**named, limits=self.limits, metadata=self.data_in(row))  # type: ignore[arg-type]
+        job = replace(job, query=replace(job.query, model=kept.model or ""))
+        said = [kept.request_key or kept.fingerprint, kept.output, kept.steps, kept.output_tokens]
+        return replace(job, request_key=keys.of_value(said), score_key=keys.score_key(job))
 
     def _pin_image(self, written: str) -> str:
         from batchrun.inputs import images
@@ -301,6 +328,20 @@ class JobBuilder:
                 return [spelling]
         prefix = tool.prefix_of(name).lower()
         return [tool for tool in self._all_tools if tool.lower().startswith(prefix)] or [name]
+
+
+def _paths_from_models(settings: Settings, earlier: Collection[str]) -> set[str]:
+    """The fields that name files, and whose templates may print what a model wrote."""
+    if not (earlier and settings.fill):
+        return set()
+    from batchrun.inputs.template import templates_in
+
+    said = {*OF_A_RUN, *OF_OPERATORS, *map(str.lower, earlier)} - {"passed", "score"}
+    return {
+        name
+        for _, name, template in templates_in(settings)
+        if name in _PATHS and template.variables & said
+    }
 
 
 def _is_unset(name: str, value: Any) -> bool:

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import io
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -18,6 +19,9 @@ from batchrun.settings.sources import CONFIG_NAME, Config
 
 MAX_DEPTH = 60
 _NOT_EXECUTABLE = {"inputs": b"", "check_inputs": b"0"}  # in a digest, and so in users' keys
+_is_an_artifact = re.compile(
+    r"((?P<stage>[\w-]+)/)?(?P<path>artifacts/[^/]+/(?P<name>[^\0]+))"
+).fullmatch
 _SAMPLES = (".env.example", ".env.sample", ".env.template", ".env.dist")
 
 
@@ -25,10 +29,11 @@ class Inputs:
     def __init__(self, config: Config, warn: Callable[[str], None] = lambda warning: None) -> None:
         self.settings = settings = config.settings
         self.tmpdir = config.tmpdir
-        self.base = config.base.resolve()
+        self.given_base, self.base = config.base, config.base.resolve()
+        self.earlier = config.earlier
         self._secret_files = config.secret_files
         self._roots = [Path(folder).resolve() for folder in settings.allow_read]
-        self._trusted_roots = [*self._roots, self.base]
+        self._trusted_roots = [*self._roots, self.base, *config.source_folders]
         self._warn, self._has_warned = warn, False
         self.digest = functools.lru_cache(maxsize=1024)(self._digest)
 
@@ -57,6 +62,13 @@ class Inputs:
         with self._naming(field, name):
             return self._named(name, is_the_runs)[1]
 
+    def artifact(self, name: str) -> tuple[str, Path] | None:
+        """Of a run that the rows came through: its name in its job's workspace, and its path."""
+        found = _is_an_artifact(name) if self.earlier else None
+        run = found and self.earlier.get(found["stage"] or "")
+        real = found and run and artifact(run, found["path"])
+        return (found["name"], real) if found and real and ".." not in name.split("/") else None
+
     def is_private(self, path: Path) -> bool:
         """Whether the real *path* is left out of a folder that holds it."""
         if is_left_out := self._is_private(path, path):
@@ -68,6 +80,9 @@ class Inputs:
     ) -> Iterator[tuple[str, Path, str | None]]:
         """Each file's name in the workspace, its real path and, if it stays a link, its target."""
         for name in names:
+            if found := self.artifact(name):
+                yield *found, None
+                continue
             with self._naming(field, name):
                 is_the_runs = name in getattr(self.settings, field)
                 path, real = self._named(name, is_the_runs)
@@ -169,6 +184,11 @@ class Inputs:
         return digest.hexdigest()
 
 
+def artifact(run: Path, path: str) -> Path | None:
+    real = (run / path).resolve()
+    return real if real.is_relative_to(run.resolve() / "artifacts") and real.is_file() else None
+
+
 def _is_private_name(name: str) -> bool:
     return name not in _SAMPLES and (
         name in (CONFIG_NAME, ".envrc")
@@ -178,4 +198,6 @@ def _is_private_name(name: str) -> bool:
 
 
 def _is_run(folder: Path) -> bool:
-    return os.path.isfile(folder / "run.json") and os.path.isdir(folder / "traces")
+    return os.path.isfile(folder / "run.json") and any(
+        os.path.exists(folder / n) for n in ("traces", ".batchrun-lock")
+    )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import meta, nodes
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
@@ -21,6 +21,8 @@ MAX_STEPS = 1_000_000
 MAX_CHARS = 32 * 2**20
 _MAX_BITS = 100_000
 _DEFAULTS = ("default", "d")
+_BREAKS = ("\n\n", "\n", ". ", "? ", "! ", "\u3002", "; ", ", ", " ")
+_SPACE = re.compile(r"\s")
 _TOO_LONG = "its text is over 32 MiB"
 
 
@@ -50,6 +52,20 @@ def _default(value: Any, default_value: Any = "", boolean: bool = False) -> Any:
     return default_value if is_absent or (boolean and not value) else value
 
 
+def chunks(text: Any, size: int, overlap: int = 0) -> list[str]:
+    """Pieces of at most *size* characters, cut at the strongest break in their second half."""
+    if not 0 <= 2 * overlap <= size or size < 1:
+        raise ValueError("chunks takes a size, and an overlap of at most half of that")
+    text, pieces, start = as_text(text), [], 0
+    while len(text) - start > size:
+        low, end = start + size // 2 + 1, start + size
+        found = (at + len(mark) for mark in _BREAKS if (at := text.rfind(mark, low, end)) >= 0)
+        pieces.append(text[start : (end := next(found, end))])
+        # The overlap begins with a whole word, where there are words.
+        start = word.end() if (word := _SPACE.search(text, end - overlap, end)) else end - overlap
+    return [piece for piece in map(str.strip, [*pieces, text[start:]]) if piece]
+
+
 class _Bounded(ImmutableSandboxedEnvironment):
     """Jinja's sandbox limits one `range`, but not loops within loops, recursion or arithmetic."""
 
@@ -68,6 +84,7 @@ class _Bounded(ImmutableSandboxedEnvironment):
             "_method": super().getattr,
             "regex_escape": lambda value: re.escape(as_text(value)),
             "tojson": _to_json,
+            "chunks": chunks,
             **dict.fromkeys(_DEFAULTS, _default),
         }
 
@@ -195,6 +212,40 @@ class Template:
         compiled = self._compile(_Marking().visit(self._tree))
         return lambda row, mark: self._generate(compiled, _context(row) | {" mark": mark})
 
+    @functools.cached_property
+    def variables(self) -> frozenset[str]:
+        """The columns that it reads, in lower case."""
+        names = meta.find_undeclared_variables(self._tree) - {"row"}
+        if not any(n.name == "row" and n.ctx != "load" for n in self._tree.find_all(nodes.Name)):
+            names |= {key for outer, key in self._keys() if outer == "row"}
+        return frozenset(name.lower() for name in names)
+
+    @property
+    def names(self) -> frozenset[str]:
+        """Its variables, and all that may be a key of one."""
+        texts = (node.value for node in self._tree.find_all(nodes.Const))
+        keys = (*(key for _, key in self._keys()), *texts)
+        return self.variables | {key.lower() for key in keys if isinstance(key, str)}
+
+    @property
+    def required(self) -> frozenset[str]:
+        """Those of its variables that it has no way round."""
+        guards = (
+            node
+            for node in self._tree.find_all((nodes.Filter, nodes.Test))
+            if getattr(node, "name", "") in (*_DEFAULTS, "defined", "undefined")
+        )
+        guarded = (each for guard in guards for each in guard.find_all((nodes.Name, nodes.Const)))
+        return self.variables - {
+            str(getattr(n, "name", getattr(n, "value", ""))).lower() for n in guarded
+        }
+
+    def _keys(self) -> Iterator[tuple[str | None, str]]:
+        for node in self._tree.find_all((nodes.Getattr, nodes.Getitem)):
+            key = getattr(node, "attr", None) or getattr(getattr(node, "arg", None), "value", None)
+            if isinstance(key, str):
+                yield getattr(getattr(node, "node", None), "name", None), key
+
     @property
     def has_unmarked_values(self) -> bool:
         return any(node.name == "safe" for node in self._tree.find_all(nodes.Filter))
@@ -222,24 +273,48 @@ class _Marking(NodeTransformer):
         return super().generic_visit(node, *args, **kwargs)
 
 
-def condition(source: str) -> Callable[[Json], bool]:
-    """The test of --where. Both it and this raise UsageError."""
-    expression = found[1] if (found := re.fullmatch(r"\s*\{\{(.*)\}\}\s*", source)) else source
-    try:
-        template = Template(f"{{% if {expression} %}}1{{% endif %}}")
-    except (jinja2.TemplateSyntaxError, RecursionError) as exc:
-        raise UsageError(f"--where: {exc}. Write it as in \"passed and team == 'a'\".") from exc
+class Expression:
+    """That of an operator. Making one raises UsageError, and using it ValueError."""
 
-    def holds(row: Json) -> bool:
+    def __init__(self, source: str, where: str) -> None:
+        self._where = where
+        text = found[1] if (found := re.fullmatch(r"\s*\{\{(.*)\}\}\s*", source, re.S)) else source
         try:
-            return bool(template.text(row))
+            self.template = Template(f"{{{{ ({text}) }}}}")
+            self._test = Template(f"{{{{ 1 if ({text}) else '' }}}}")
+        except (jinja2.TemplateSyntaxError, RecursionError) as exc:
+            example = "\"passed and team == 'a'\"" if where.endswith("where") else "data.name"
+            raise UsageError(f"{where}: {str(exc).rstrip('.')}. Write it as in {example}.") from exc
+
+    def value(self, row: Json) -> Any:
+        try:
+            return self.template.value(row)
+        except Exception as exc:
+            raise self._failure(exc, row, "Correct it") from exc
+
+    def holds(self, row: Json) -> bool:
+        try:
+            return bool(self._test.text(row))
         except Exception as exc:
             if isinstance(exc, TypeError) and "NoneType" in str(exc):  # as in SQL
                 return False
-            raise UsageError(
-                f"--where failed on {jsontext.shorten(str(row.get('id')), 60)}: {exc}. "
-                "Write (name | int) for a table's cell, and (name | default(0)) if rows lack it."
-            ) from exc
+            fix = "Write (name | int) for a table's cell, and (name | default(0)) if rows lack it"
+            raise self._failure(exc, row, fix) from exc
+
+    def _failure(self, error: Exception, row: Json, fix: str) -> ValueError:
+        said, known = jsontext.shorten(str(error)), jsontext.shorten(", ".join(row), 200)
+        return ValueError(f"{self._where} failed: {said}. {fix}. The row has: {known}.")
+
+
+def condition(source: str) -> Callable[[Json], bool]:
+    """For a run's own rows. Both it and this raise UsageError."""
+    test = Expression(source, "--where")
+
+    def holds(row: Json) -> bool:
+        try:
+            return test.holds(row)
+        except ValueError as exc:
+            raise UsageError(f"Job {jsontext.shorten(str(row.get('id')), 60)}: {exc}") from exc
 
     return holds
 

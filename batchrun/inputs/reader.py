@@ -3,13 +3,14 @@
 Memory holds a short digest of each id while the file is read, and 13 bytes a job afterwards.
 """
 
+import contextlib
 import hashlib
 import os
 import tempfile
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -17,15 +18,20 @@ from msgspec.structs import replace
 from batchrun import keys
 from batchrun.core import jsontext
 from batchrun.core.errors import JobFileError, UsageError
-from batchrun.core.job import Job
-from batchrun.core.messages import Json, text_of
+from batchrun.core.job import ORIGIN, Job, Origin
+from batchrun.core.messages import text_of
 from batchrun.inputs import lines
 from batchrun.inputs.builder import JobBuilder
 from batchrun.inputs.readers import formats
 from batchrun.inputs.readers.rows import Reading, Row, Unreadable
-from batchrun.settings.declarations import Settings
+from batchrun.settings.declarations import EXPRESSIONS, Settings
+from batchrun.store.manifest import Flow
+from batchrun.store.reader import StoredRun
+
+T = TypeVar("T")
 
 MAX_PROBLEMS = 20
+_MAX_COLUMNS = 10_000
 _UNITS = {"jsonl": "line", "json": "item"}
 _REPLACED = "A lone surrogate in the job's line was replaced with U+FFFD."
 _decode_job = msgspec.json.Decoder(Job).decode
@@ -70,6 +76,10 @@ class JobFile:
         self.copy = tempfile.TemporaryFile(dir=tmpdir)  # noqa: SIM115
         self.count = 0
         self.invalid = 0
+        self.flow: Flow | None = None
+        self.columns: set[str] = set()  # in lower case, and only for a pipeline
+        self.waiting: list[int] = []  # the groups that may lack a member
+        self.keeping = array("I")  # the jobs that have an earlier run's answer
         self.selected = bytearray()
         self.models: set[str] = set()  # of selected jobs, as is the next
         self.runs_commands = self.has_agents = self.has_images = False
@@ -83,6 +93,7 @@ class JobFile:
         self._row_name = row_name
         self._settings = settings
         self._selection = Selection(settings.shard, settings.only, settings.limit)
+        self._has_origins = False
         self._lines_by_id: dict[bytes, int] = {}
         self._nameless: dict[str, int] = {}  # position and line of bad lines with no usable id
 
@@ -113,25 +124,30 @@ class JobFile:
 
     def _decode(self, line: bytes) -> Job:
         job = _decode_job(line)
-        if self._systems.shared and not job.problem and self._systems.has(job):
+        if self._systems.shared and job.query.messages and self._systems.has(job):
             job = replace(job, query=replace(job.query, shares_system=True))
         if job.problem and not job.has_id and job.source_id in self._nameless:
             name = f"bad-line-{self._nameless[job.source_id]}"
             job = replace(job, id=job.id.replace(job.source_id, name, 1), source_id=name)
         return job
 
-    def read(self, source: IO[bytes]) -> None:
-        """Take in every line, or raise JobFileError with the first problems."""
-        reading = Reading(self._settings, self._tmpdir, self._warn)
+    def read(self, source: IO[bytes] | Path, is_copy: bool = False) -> None:
+        """Take in every row, or raise JobFileError with the first problems.
+
+        A run's copy of its jobs is as the operators left it.
+        """
         try:
-            with formats.opened(source, self.name, reading) as (self.format, rows):
-                problems = self._add_rows(rows)
+            with contextlib.ExitStack() as stack:
+                problems = self._add_rows(self._rows_of(source, is_copy, stack))
         except Unreadable as exc:
             where = f"{self.name}:{exc.number}" if exc.number else self.name
             raise JobFileError(jsontext.repair_text(f"{where}: {exc}")) from exc
         if problems:
             raise JobFileError("\n".join(problems))
-        if not self.count and not self._settings.allow_empty:
+        if self.flow and self.flow.not_ok:
+            self._warn(f"{self.flow.not_ok:,} row(s) are not ok, and are left out.")
+        may_be_empty = self._settings.allow_empty or is_copy or self.format == "run"
+        if not (self.count or may_be_empty or (self.flow and self.flow.rows_in)):
             raise JobFileError(f"{self.name}:1: there are no jobs. Add one, or pass --allow-empty.")
         for builder in self._builder.variants:
             builder.check_rules_were_filled()
@@ -143,20 +159,58 @@ class JobFile:
         self.copy.flush()
         self._spool.flush()
 
+    def _rows_of(
+        self, source: IO[bytes] | Path, is_copy: bool, stack: contextlib.ExitStack
+    ) -> Iterator[Row]:
+        settings, config = self._settings, self._builder.config
+        reading = Reading(settings, self._tmpdir, self._warn)
+        names = (*EXPRESSIONS, "group_size", "keep_unmatched")
+        self._has_origins = isinstance(source, Path) or any(getattr(settings, n) for n in names)
+        if is_copy and not isinstance(source, Path):
+            self._has_origins = True
+            return (Row(number, line) for number, line in lines.split(source))
+        if not isinstance(source, Path):
+            self.format, rows = stack.enter_context(formats.opened(source, self.name, reading))
+            if not self._has_origins:
+                self.flow = Flow() if config.stage else None
+                return _counted(rows, self.flow) if self.flow else rows
+        from batchrun.inputs import sources
+        from batchrun.inputs.operators import Operators
+
+        operators = Operators(config, is_of_a_run=bool(config.earlier))
+        self.flow = flow = operators.flow
+        if config.earlier:
+            self.format, run = "run", StoredRun(config.earlier[""])
+            items = sources.of_run(run, operators.names, settings.max_failed, flow)
+        elif isinstance(source, Path):
+            self.format, items = (
+                "folder",
+                _counted(sources.of_folder(source, self.inputs, reading), flow),
+            )
+        else:
+            items = _counted(sources.of_file(rows, self._builder.read_id), flow)
+        return stack.enter_context(contextlib.closing(operators.rows(items)))
+
     def _warn(self, warning: str) -> None:
         if len(self.warnings) < MAX_PROBLEMS:
             self.warnings[f"{self.name}: {warning}"] = None
 
     def _add_rows(self, rows: Iterator[Row]) -> list[str]:
         problems: list[str] = []
+        is_any_good = False
         for position, (number, line, fault) in enumerate(rows, 1):
-            problem = self._add_line(line, number, str(position), fault)
-            if problem and not self._settings.skip_invalid:
-                problems.append(problem)
-                if len(problems) == MAX_PROBLEMS or len(line) > lines.MAX_LINE_BYTES:
+            problem, is_forgiven = self._add_line(line, number, str(position), fault)
+            is_any_good |= is_forgiven or not problem
+            if problem and not (is_forgiven or self._settings.skip_invalid):
+                problems += [problem] * (len(problems) < MAX_PROBLEMS)
+                is_enough = len(problems) == MAX_PROBLEMS or len(line) > lines.MAX_LINE_BYTES
+                if is_enough and self.format != "run":
                     problems.append("The rest of the file was not checked.")
                     break
             self.copy.write((line.decode(errors="replace").encode() if problem else line) + b"\n")
+        # One odd answer must not hold up the rest. If no row makes a job, a setting is wrong.
+        if self.format == "run":
+            return [] if is_any_good else problems[:3]
         # How the table was understood may be the cause.
         return problems and [*self.warnings, *problems]
 
@@ -165,33 +219,48 @@ class JobFile:
             return self._row_name(number)
         return f"{_UNITS.get(self.format, 'row')} {number}"
 
-    def _where(self, number: int) -> str:
+    def _where(self, number: int, origin: Origin | None) -> str:
+        if origin and self.format in ("run", "folder"):
+            return f"{self.name}: {jsontext.shorten(origin.id, 60)}"
         if self._row_name or self.format == "json":
             return f"{self.name}: {self._called(number)}"
         return f"{self.name}:{number}"
 
-    def _add_line(self, line: bytes, number: int, position: str, fault: str | None) -> str | None:
-        """Add the line's jobs, one variant at a time. Return its first problem."""
-        written, problem = None, None
+    def _add_line(
+        self, line: bytes, number: int, position: str, fault: str | None
+    ) -> tuple[str | None, bool]:
+        """Add the line's jobs. Returns its first problem, and whether that is forgiven."""
+        written, problem, origin = None, None, None
         try:
             row, was_repaired = lines.decode(line)
-            written = self._claim_id(row, number, position)
+            if self._has_origins and ORIGIN in row:
+                origin = msgspec.convert(row.pop(ORIGIN), Origin)
+            written = self._claim_id(
+                origin.id if origin else self._builder.read_id(row), number, position
+            )
+            if self._builder.config.stage and len(self.columns) < _MAX_COLUMNS:
+                self.columns.update(name.strip().lower() for name in row)
         except ValueError as exc:
             fault = fault or str(exc)
             self._nameless[position] = number
         job_id, has_id = written or position, written is not None
         for builder in self._builder.variants:
             try:
-                if fault:
-                    raise ValueError(fault)
-                job = builder.build(row, job_id, self.count, has_id)
-                if was_repaired:
-                    job = replace(job, warnings=(*job.warnings, _REPLACED))
-                jobs = list(builder.samples(job))
+                if cause := fault or (origin and origin.fault):
+                    raise ValueError(cause)
+                if origin and origin.keeps:
+                    jobs = [builder.keeping(row, job_id, self.count, origin.keeps)]
+                else:
+                    job = builder.build(row, job_id, self.count, has_id)
+                    if was_repaired:
+                        job = replace(job, warnings=(*job.warnings, _REPLACED))
+                    if origin and origin.warning:
+                        job = replace(job, warnings=(*job.warnings, origin.warning))
+                    jobs = list(builder.samples(job))
             except UsageError:
                 raise
             except ValueError as exc:
-                under = f"under {builder.variant.name}, " if builder.variant and not fault else ""
+                under = f"under {builder.variant.name}, " if builder.variant and not cause else ""
                 bad = Job(
                     id=job_id,
                     source_id=job_id,
@@ -199,19 +268,19 @@ class JobFile:
                     has_id=has_id,
                     limits=builder.limits,
                     metadata={} if fault else builder.data_in(row),
-                    problem=jsontext.repair_text(f"{self._where(number)}: {under}{exc}"),
+                    problem=jsontext.repair_text(f"{self._where(number, origin)}: {under}{exc}"),
                     request_key=keys.of_bytes(line),
                 )
                 problem, jobs = problem or bad.problem, list(builder.samples(bad))
             for job in jobs:
-                self._add(job)
-        self.invalid += problem is not None
-        return problem
+                self._add(replace(job, origin=origin) if origin else job)
+        self.invalid += problem is not None and not (origin and origin.waits)
+        return problem, bool(origin and origin.is_forgiven)
 
-    def _claim_id(self, row: Json, number: int, position: str) -> str | None:
-        written = self._builder.read_id(row)
-        first = self._lines_by_id.setdefault(_key(written or position), number)
-        if first != number:
+    def _claim_id(self, written: str | None, number: int, position: str) -> str | None:
+        first = self._lines_by_id.get(key := _key(written or position))
+        self._lines_by_id.setdefault(key, number)
+        if first is not None:
             whose = "the id" if written else "this line has no id, and its position"
             raise ValueError(
                 f"{whose} {(written or position)[:60]!r} is taken by {self._called(first)}. "
@@ -226,12 +295,24 @@ class JobFile:
         )
         self.count += 1
         self.selected.append(is_selected := self._selection.takes(job))
+        if is_selected and job.origin and job.origin.waits:
+            self.waiting.append(job.index)
         if is_selected and not job.problem:
-            self._systems.add(job)
-            self.models.update(filter(None, (job.query.model, job.rules.judge_model)))
+            if job.keeps:
+                self.keeping.append(job.index)
+            else:
+                self._systems.add(job)
+                self.models.add(job.query.model)
+            self.models.update(filter(None, [job.rules.judge_model]))
             self.runs_commands = self.runs_commands or job.runs_commands
             self.has_images = self.has_images or bool(job.environment.from_image)
             self.has_agents = self.has_agents or job.query.agent_command is not None
+
+
+def _counted(items: Iterator[T], flow: Flow) -> Iterator[T]:
+    for item in items:
+        flow.rows_in += 1
+        yield item
 
 
 def _key(job_id: str) -> bytes:

@@ -14,6 +14,8 @@ from batchrun.core.job import RULE_FIELDS
 from batchrun.core.messages import Json
 from batchrun.inputs import quoting
 from batchrun.inputs.jinja import Template
+from batchrun.inputs.readers.grid import texts_in
+from batchrun.inputs.variants import variants_of
 from batchrun.settings import parsers
 from batchrun.settings.declarations import (
     JOB_FIELDS,
@@ -95,6 +97,22 @@ class Templates:
         for (where, _), was_filled in self._was_filled.items():
             if not was_filled:
                 raise UsageError(f"{where} is blank in every row. Check the column that it names.")
+
+
+def templates_in(settings: Settings) -> Iterator[tuple[str, str, Template]]:
+    """Each one's name for the user and its field, under every variant. Raises UsageError."""
+    variants = [each.settings for each in variants_of(settings)] if settings.vary else [settings]
+    fillers: dict[bytes, Filler] = {}
+    seen: set[tuple[str, str]] = set()
+    for each in variants:
+        if each.template is None and not each.fill:
+            continue
+        Templates(each, fillers)
+        for where, target, source in _sources(each):
+            for text in {(where, text) for text in texts_in(source)} - seen:
+                seen.add(text)
+                with contextlib.suppress(jinja2.TemplateSyntaxError):  # JSON, of which parts are
+                    yield where, target.partition(".")[0], Template(text[1])
 
 
 def unfilled(settings: Settings) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """An invocation's settings: those that it is given, over those that its run remembers."""
 
+import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,25 +26,60 @@ _OF_AN_INVOCATION = ("budget_usd", "budget_tokens", "deadline")
 _NOT_FILES = ("stdin", "jobs")  # what a run of standard input, or of dicts, calls its input
 
 
+def for_path(
+    given: Mapping[str, Any], environ: Mapping[str, str], path: Path
+) -> tuple[Source, Config]:
+    """For `run` and `check` of a file, a folder of files, or a run."""
+    source = Source.of_path(path)
+    if not (path / MANIFEST).is_file():
+        path = Path(os.path.abspath(path)) if source.folder else path
+        source = replace(source, stands_for=path.name)
+        return source, for_jobs(given, environ, path, source)
+    run = StoredRun(path)
+    base = Path.cwd()
+    if run.manifest.remembered and run.manifest.remembered.is_own(environ):
+        # Which the paths in its rows are relative to.
+        folder = run.manifest.remembered.moved(run.manifest.jobs_folder or ".", run.path)
+        base = Path(folder).absolute() if os.path.isdir(folder) else base
+    name = os.path.relpath(run.path, base.resolve())
+    source = replace(source, stem=f"from-{run.manifest.source}", stands_for=name)
+    return source, from_run(for_jobs(given, environ, None, source, base), run)
+
+
+def from_run(config: Config, run: StoredRun) -> Config:
+    from batchrun.inputs.sources import earlier_runs
+
+    settings = replace(config.settings, id_field="id")
+    return replace(config, settings=settings, earlier=earlier_runs(run))
+
+
 def for_jobs(
-    given: Mapping[str, Any], environ: Mapping[str, str], jobs: Path | None, source: Source
+    given: Mapping[str, Any],
+    environ: Mapping[str, str],
+    jobs: Path | None,
+    source: Source,
+    base: Path | None = None,
 ) -> Config:
-    """For `run` and `check`."""
     first = _first_look(given, environ, jobs)
     run = None
     if first.settings.resume and first.settings.out:
         run = named_by(first.settings.out, source.stem)
     elif first.settings.resume:
-        runs = runs_of_file(source, first.base)
+        runs = runs_of_file(source, base or first.base)
         run = next(filter(may_have_open_batch, runs), runs[0] if runs else None)
     earlier = read_manifest(run).remembered if run and (run / MANIFEST).exists() else None
-    return _over(earlier or Remembered(), run or Path(), given, environ, jobs, first=first)
+    config = _over(earlier or Remembered(), run or Path(), given, environ, jobs, first=first)
+    return replace(config, base=base or config.base)
 
 
 def for_resume(
     given: Mapping[str, Any], environ: Mapping[str, str], path: Path, has_scorers: bool = False
 ) -> tuple[Source, Config]:
-    run = StoredRun(path)
+    run, stage = StoredRun(path, as_whole=True), None
+    if given.get("rerun") and given.get("where"):
+        given = _selecting(given, run)
+    if run.manifest.stage and (run.path.parent / MANIFEST).is_file():
+        run, stage = StoredRun(run.path.parent, as_whole=True), run.manifest.stage
     manifest, earlier = run.manifest, run.manifest.remembered
     if earlier is None:
         raise UsageError(
@@ -52,17 +88,30 @@ def for_resume(
         )
     name = manifest.jobs_file or JOBS
     folder = Path(earlier.moved(manifest.jobs_folder or str(run.path), run.path))
-    is_there = name not in _NOT_FILES and (folder / name).is_file() and not manifest.merged_from
+    is_there = (
+        name not in _NOT_FILES
+        and not manifest.earlier
+        and (folder / name).exists()
+        and not manifest.merged_from
+    )
+    is_trusted = given.get("trust") or earlier.is_own(environ)
+    if manifest.stages and not is_there:
+        raise UsageError(f"{folder / name} is gone. Run the pipeline with --out {path} --resume.")
+    if (manifest.stages or (is_there and (folder / name).is_dir())) and not is_trusted:
+        raise UsageError(
+            f"{path} was not written by your batchrun, and would read {folder / name}. "
+            "Look at that, and pass --trust."
+        )
     if earlier.scorers and not has_scorers and "scorers_from" not in str(given.get("forget")):
         raise UsageError(
             f"{path} was scored by the function {earlier.scorers[0]}. Pass it again as scorers=, "
             "or drop its verdicts with --forget scorers_from."
         )
-    if not (is_there or given.get("trust") or earlier.is_own(environ)):
+    if not (is_there or is_trusted):
         folder = run.path  # the copy's `inputs` must not be read from where a stranger says
     given = {**given, "out": run.path, "resume": True}
     given["shard"] = given.get("shard") or manifest.settings.get("shard")
-    beside = None if name in _NOT_FILES else folder / name
+    beside = None if name in _NOT_FILES or manifest.earlier else folder / name
     config = _over(earlier, run.path, given, environ, beside, with_variables=True)
     has_lost_config = earlier.found_config and not (folder / sources.CONFIG_NAME).exists()
     if has_lost_config and not (given.get("config") or "config" in config.settings.forget):
@@ -70,8 +119,24 @@ def for_resume(
             f"{earlier.found_config} is gone, and without it the jobs may all be asked again. "
             "Name it with --config, or pass --forget config."
         )
+    config = replace(config, base=folder, stage=stage, earlier=run.earlier)
     source = Source.of_path(folder / name if is_there else run.path / JOBS)
-    return replace(source, stem=manifest.source, stands_for=name), replace(config, base=folder)
+    if manifest.earlier and (rows := run.earlier.get("")):
+        source, is_there = Source.of_path(rows), True
+        config = from_run(config, StoredRun(rows))
+    return replace(source, stem=manifest.source, stands_for=name, is_copy=not is_there), config
+
+
+def _selecting(given: Mapping[str, Any], run: StoredRun) -> Mapping[str, Any]:
+    """With --rerun, --where picks among the run's own rows."""
+    from batchrun.inputs.jinja import condition
+
+    if run.manifest.stages:
+        stage = run.path / run.manifest.stages[-1]
+        raise UsageError(f"--rerun --where is for one stage. Name its folder, such as {stage}.")
+    run.where = condition(given["where"])
+    ids = [row.id for row in run.rows() if row.id in given.get("only", [row.id])]
+    return {**given, "where": None} | ({"only": ids} if ids else {"rerun": None, "limit": 0})
 
 
 def as_scored(config: Config, run: StoredRun) -> Config:

@@ -40,7 +40,7 @@ from batchrun.store.unfinished import JobsUnfinished, UnfinishedArea
 
 
 class Forecast(msgspec.Struct, frozen=True):
-    jobs: int
+    jobs: int | None
     selected: int
     to_run: Counter[RunReason]
     path: Path

@@ -33,7 +33,12 @@ def recalled(run: StoredRun, config: Config) -> Iterator[JobFile | None]:
     base = Path(run.manifest.jobs_folder or config.base)
     try:
         settings = msgspec.convert(run.manifest.settings | changes, Settings)
-        config = replace(config, settings=settings, base=base if base.is_dir() else config.base)
+        config = replace(
+            config,
+            settings=settings,
+            base=base if base.is_dir() else config.base,
+            earlier=run.earlier,
+        )
         jobs = JobFile(JOBS, JobBuilder(config, tools_of(run), {}), settings, config.tmpdir)
     except ValueError:
         yield None
@@ -41,7 +46,7 @@ def recalled(run: StoredRun, config: Config) -> Iterator[JobFile | None]:
     with contextlib.closing(jobs):
         try:
             with (run.path / JOBS).open("rb") as file:
-                jobs.read(file)
+                jobs.read(file, is_copy=True)
         except (UsageError, FileNotFoundError):
             yield None
         else:

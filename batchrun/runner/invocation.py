@@ -1,5 +1,6 @@
 """One call of a command: what the caller asks for, and how it ended."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from batchrun.core.stopping import Stop
 from batchrun.core.tool import Function
 from batchrun.inputs.readers.formats import unpacked_name
 from batchrun.runner.observer import Observer
+from batchrun.settings.declarations import Settings
 from batchrun.settings.sources import Config
 
 
@@ -24,12 +26,16 @@ class Source(msgspec.Struct, frozen=True):
     stem: str  # for the run folder
     open: Callable[[], IO[bytes]]
     row_name: Callable[[int], str] | None = None  # for messages, given a line's number
-    stands_for: str | None = None  # the file's name, where a run's copy of it is read
+    stands_for: str | None = None  # its name in the manifest, where that is not its own
+    is_copy: bool = False  # a run's, of its jobs
+    folder: Path | None = None  # of files or of a run, in place of a file to open
 
     @classmethod
     def of_path(cls, path: Path) -> "Source":
-        stem = unpacked_name(str(path)).stem
-        return cls(str(path), stem.lstrip(".") or "jobs", lambda: path.open("rb"))
+        stem, folder = unpacked_name(str(path)).stem, None
+        if path.is_dir():
+            stem, folder = Path(os.path.abspath(path)).name, path
+        return cls(str(path), stem.lstrip(".") or "jobs", lambda: path.open("rb"), folder=folder)
 
 
 class Invocation(msgspec.Struct, frozen=True):
@@ -51,6 +57,7 @@ class Ending(msgspec.Struct, frozen=True):
     duration_s: float
     judged: Usage  # by the judge, which is in no row
     is_idle: bool = False  # every row was there before
+    stages: tuple[tuple[str, Settings, "Ending"], ...] = ()  # of a pipeline, as far as it came
 
 
 class Counts:

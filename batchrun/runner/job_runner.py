@@ -1,5 +1,6 @@
 """From one job to its row: the two stages, and the boundary that keeps a failure from spreading."""
 
+import contextlib
 import errno
 import traceback
 from functools import partial
@@ -12,14 +13,14 @@ from batchrun.core import jsontext
 from batchrun.core.errors import RunStopped, shortage
 from batchrun.core.job import Job
 from batchrun.core.messages import Json, Recorder
-from batchrun.core.result import Reason, StopReason, Verdict
+from batchrun.core.result import Reason, Result, StopReason, Verdict, timestamp
 from batchrun.core.stopping import Stop, cannot_write, interruption, is_disk_full
 from batchrun.inputs.files import Inputs
 from batchrun.runner.generation import Generation
 from batchrun.runner.job_files import JobFiles
 from batchrun.runner.recheck import PreviousAttempt
 from batchrun.runner.scoring import Scoring, needs_trace
-from batchrun.store.folder import RunFolder
+from batchrun.store.folder import Place, RunFolder
 from batchrun.store.records import Answer, Record, Score
 
 
@@ -50,7 +51,11 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
         files = JobFiles(job, record.place.name, self.inputs, self.folder)
         trace = partial(self.writer.add_event, files.name)
         try:
-            if record.answer and record.answer.has_ended:
+            if job.keeps and not record.answer:
+                record.answer = await self.generation.disk.run(self._kept, job.keeps, record)
+            if not (record.answer and record.answer.has_ended):
+                await self._answer_and_score(files, record, trace)
+            elif job.score_key:
                 previous = (
                     await anyio.to_thread.run_sync(PreviousAttempt, self.generation.stored, record)
                     if needs_trace(job)
@@ -59,8 +64,6 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
                 record.score = await self.scoring.score_again(
                     job, record.answer, previous, files, trace
                 )
-            else:
-                await self._answer_and_score(files, record, trace)
         except RunStopped as exc:
             self.stop.request(exc)
         except Exception as exc:  # noqa: BLE001
@@ -77,6 +80,28 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
         await self.writer.written()
         if files.name in (unfinished := self.generation.unfinished):
             await self.generation.disk.run(unfinished.settle, record)
+
+    def _kept(self, row: Result, record: Record) -> Answer:
+        """With its trace, in which this job's rules find the verdicts that were paid for."""
+        run, there, artifacts = self.inputs.earlier.get(""), Place.of(row.trace or ""), []
+        self.folder.clear(record.place)
+        with contextlib.suppress(FileNotFoundError):
+            if run and row.trace:
+                self.folder.bring(run, there, record.place)
+                artifacts = [path.removeprefix(there.artifact("")) for path in row.artifacts]
+        return Answer(
+            output=row.output,
+            data=row.data,
+            steps=row.steps,
+            tool_calls=row.tool_calls,
+            input_tokens=row.saved_input_tokens or row.input_tokens,
+            output_tokens=row.saved_output_tokens or row.output_tokens,
+            cost_usd=row.saved_usd or row.cost_usd,
+            started_at=timestamp(),
+            artifacts=artifacts,
+            warnings=row.warnings,
+            reused_from=row.run_id,
+        )
 
     async def _answer_and_score(self, files: JobFiles, record: Record, trace: Recorder) -> None:
         async def save_answer() -> None:

@@ -11,6 +11,8 @@ from batchrun.core.result import Spent, Tally
 class Observer:
     """Hears how a run is going. This one says nothing; whoever prints overrides it."""
 
+    stage = ""  # of a pipeline, which the progress is of
+
     def warn(self, message: str) -> None:
         """Something that the user should know, though the run goes on."""
 
@@ -21,9 +23,12 @@ class Observer:
         """Called a few times a second. *tally* counts the selected jobs that have a row."""
 
 
-def describe_progress(tally: Tally, spent: Spent) -> str:
+def describe_progress(tally: Tally, spent: Spent, stage: str) -> str:
     cost = f", ${spent.usd:,.4f}" if spent.usd else ""
-    return f"{tally.ok:,} ok, {tally.failed:,} failed, {spent.tokens:,} tokens{cost}"
+    return (
+        f"stage {stage}, " * bool(stage)
+        + f"{tally.ok:,} ok, {tally.failed:,} failed, {spent.tokens:,} tokens{cost}"
+    )
 
 
 class Bar(Observer):
@@ -47,7 +52,7 @@ class Bar(Observer):
             self._bar.initial = tally.jobs  # those of a resume, which took no time
         if self._bar.n != tally.jobs:
             self._bar.n = tally.jobs
-            self._bar.set_postfix_str(describe_progress(tally, spent), refresh=False)
+            self._bar.set_postfix_str(describe_progress(tally, spent, self.stage), refresh=False)
         self._bar.refresh()
 
     def close(self) -> None:

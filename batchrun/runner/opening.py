@@ -3,16 +3,19 @@
 These functions block. A stop breaks them off, and so does the caller's cancellation.
 """
 
+import contextlib
+import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import anyio.from_thread
 import msgspec
 
 from batchrun.core import jsontext
+from batchrun.core.errors import UsageError
 from batchrun.core.result import Result, timestamp
-from batchrun.core.stopping import Stop
+from batchrun.core.stopping import Stop, cannot_write, is_disk_full
 from batchrun.inputs.reader import JobFile
 from batchrun.runner import edits, ledgers
 from batchrun.runner.invocation import Invocation
@@ -35,6 +38,8 @@ from batchrun.store.writer import read_spent
 
 def claim_for(invocation: Invocation, jobs: JobFile) -> FolderClaim:
     settings, given = invocation.config.settings, Input(invocation, jobs)
+    if settings.out and Path(settings.out).resolve() in invocation.config.earlier.values():
+        raise UsageError(f"The rows come from {settings.out}. Name another folder with --out.")
     return FolderClaim(
         invocation.source.stem,
         settings.out,
@@ -85,6 +90,7 @@ def make_plan(
         if earlier:
             plan.compare(earlier, config.gives_rules)
             changed = edits.changed_fields(plan.edits, earlier, _without_secrets(settings))
+        plan.set_apart()
         reuse = Reuse(config, plan)
         if not settings.rerun:
             reuse.find(folder.path, warn)
@@ -148,6 +154,13 @@ def _new_manifest(
         times=times,
         spent=read_spent(folder, earlier),
         warnings=prepared.warnings,
+        flow=prepared.jobs.flow
+        or (earlier.flow if earlier and invocation.source.is_copy else None),
+        earlier={
+            name: jsontext.repair_text(os.path.relpath(path, folder.path.resolve()))
+            for name, path in invocation.config.earlier.items()
+        },
+        stage=invocation.config.stage,
     )
 
 
@@ -169,3 +182,14 @@ def _without_secrets(settings: Settings) -> dict[str, object]:
         "endpoints": settings.endpoints and public_endpoints(settings.endpoints),
         "env": [entry.partition("=")[0] for entry in settings.env],
     }
+
+
+@contextlib.contextmanager
+def writing_the_folder() -> Iterator[None]:
+    try:
+        yield
+    except OSError as exc:
+        where = exc.filename or "the run folder"
+        if is_disk_full(exc):
+            raise cannot_write(exc, where) from exc
+        raise UsageError(f"Cannot write to {where}: {exc.strerror}. Choose another --out.") from exc

@@ -36,6 +36,7 @@ class RunReason(IntEnum):
     RERUN = 6
     SCORING = 7  # it has its answer, and only the rules are applied
     REUSED = 8  # another run has its answer
+    KEPT = 9  # the run that its row is from has, by --keep-unmatched
 
 
 ASKING = range(RunReason.NEW, RunReason.SCORING)
@@ -97,6 +98,14 @@ class Plan:
             if record.answer and action >= Action.KEEP and self.why[position] in ASKING:
                 self.begun.add(position)
             self.restored += is_superseded and action >= Action.KEEP and record.answer is not None
+
+    def set_apart(self) -> None:
+        """The jobs that ask nothing, whatever they had."""
+        for position in self.jobs.waiting:
+            self.reuse(position, RunReason.NOT)
+        for position in self.jobs.keeping:
+            if self.why[position] in ASKING:
+                self.reuse(position, RunReason.KEPT)
 
     def reuse(self, position: int, why: RunReason) -> None:
         if self.again:

@@ -120,7 +120,8 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
         scorers=scorers,
     )
     if jobs.invalid:
-        warnings.append(f"{jobs.invalid} bad line(s) get a failed row (--skip-invalid).")
+        why = " (--skip-invalid)" * settings.skip_invalid
+        warnings.append(f"{jobs.invalid} bad line(s) get a failed row{why}.")
     _fit_concurrency(prepared, settings.concurrency)
     mcp_servers = servers_of(tools.values())
     needs_sandbox = (
@@ -154,8 +155,8 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
 
 def _read(source: Source, jobs: JobFile, tmpdir: str) -> None:
     try:
-        with source.open() as file:
-            jobs.read(file)
+        with contextlib.nullcontext(source.folder) if source.folder else source.open() as file:
+            jobs.read(file, source.is_copy)
     except OSError as exc:
         if is_disk_full(exc):
             raise cannot_write(exc, tmpdir) from exc

@@ -169,6 +169,16 @@ def _was_resumed(run: StoredRun) -> bool:
         return True
 
 
+def _serving(run: StoredRun, own: Path) -> list[StoredRun]:
+    """Of a pipeline, the stage of this name if it has one. A second opinion must stay one."""
+    if not run.manifest.stages:
+        return [run]
+    stages = {} if run.path == own.parent else run.stages
+    if own.name in run.manifest.stages:
+        return [stage for name, stage in stages.items() if name == own.name]
+    return list(stages.values())
+
+
 def _runs_in(paths: tuple[str, ...], own: Path, warn: Callable[[str], None]) -> list[StoredRun]:
     folders: set[Path] = set()
     for path in map(Path, paths):
@@ -178,7 +188,7 @@ def _runs_in(paths: tuple[str, ...], own: Path, warn: Callable[[str], None]) -> 
     runs = []
     for folder in sorted(folders - {own.resolve()}):
         try:
-            runs.append(StoredRun(folder))
+            runs += _serving(StoredRun(folder, as_whole=True), own.resolve())
         except UsageError as exc:
             warn(f"--reuse passes over a run: {exc}")
     return sorted(runs, key=lambda run: run.manifest.times.started_at, reverse=True)

@@ -77,7 +77,7 @@ class Rounds:
     ) -> None:
         settings, replies = self._settings, await writer.between_writes(self.queue.replies, record)
         is_answered = record.answer and record.answer.has_ended
-        if job.problem or is_answered or not (replies or settings.batch):
+        if job.problem or job.keeps or is_answered or not (replies or settings.batch):
             return await runner.run(job, record)
         if replies:  # whose cost is counted again as they are read
             record.answer = None

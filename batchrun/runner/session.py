@@ -11,7 +11,7 @@ import anyio.to_thread
 from batchrun.core.errors import RunStopped, UsageError
 from batchrun.core.job import Job
 from batchrun.core.result import Result, Status, StopReason, Tally
-from batchrun.core.stopping import cannot_write, interruption, is_disk_full
+from batchrun.core.stopping import cannot_write, interruption
 from batchrun.core.threads import run_abandonable
 from batchrun.llm.metering import Budget
 from batchrun.runner import ledgers
@@ -19,7 +19,7 @@ from batchrun.runner.earlier import why_none_goes_on
 from batchrun.runner.generation import Generation
 from batchrun.runner.invocation import Counts, Ending, Invocation
 from batchrun.runner.job_runner import JobRunner, pending_because
-from batchrun.runner.opening import claim_for, make_plan, open_folder
+from batchrun.runner.opening import claim_for, make_plan, open_folder, writing_the_folder
 from batchrun.runner.plan import ASKING, RunReason
 from batchrun.runner.preflight import Prepared, prepare
 from batchrun.runner.scoring import Scoring
@@ -38,28 +38,23 @@ _SLOW_TO_CLOSE = 200_000  # jobs
 
 
 async def run_jobs(invocation: Invocation) -> Ending:
+    if invocation.config.stages:
+        from batchrun.runner.pipeline import run_pipeline
+
+        return await run_pipeline(invocation, run_jobs)
     async with prepare(invocation) as prepared:
         with contextlib.ExitStack() as stack:
             claim = stack.enter_context(contextlib.closing(claim_for(invocation, prepared.jobs)))
-            session = await anyio.to_thread.run_sync(_begin, invocation, prepared, claim, stack)
+            with writing_the_folder():
+                session = await anyio.to_thread.run_sync(
+                    _Session, invocation, prepared, claim, stack
+                )
             ending = await session.run()
             if session.plan.keeps_scores and not ending.stopped_by:
                 from batchrun.runner.rescoring import score_as_before
 
                 return await score_as_before(invocation, ending, prepared.jobs.selected)
             return ending
-
-
-def _begin(
-    invocation: Invocation, prepared: Prepared, claim: FolderClaim, stack: contextlib.ExitStack
-) -> "_Session":
-    try:
-        return _Session(invocation, prepared, claim, stack)
-    except OSError as exc:
-        where = exc.filename or "the run folder"
-        if is_disk_full(exc):
-            raise cannot_write(exc, where) from exc
-        raise UsageError(f"Cannot write to {where}: {exc.strerror}. Choose another --out.") from exc
 
 
 class _Session:
@@ -166,7 +161,7 @@ class _Session:
             return self._cannot_write(exc)
         if self._reuse.going_on:
             await prepared.host.disk.run(self._unfinished.survey)
-        wanted = self.plan.having(*ASKING, RunReason.SCORING)
+        wanted = self.plan.having(*ASKING, RunReason.SCORING, RunReason.KEPT)
         if self._rounds:
             return await self._rounds.work_through(once, wanted, runner.scoring.budget)
         return await once(wanted)
@@ -230,7 +225,7 @@ class _Session:
         manifest, writer, warn = self._manifest, self._writer, self._invocation.observer.warn
         cause = None
         if self._counts.tally.jobs < self._prepared.jobs.selected_count:
-            cause = self._invocation.stop.cause or interruption("the caller")
+            cause = self._invocation.stop.cause or self._why_waiting() or interruption("the caller")
         if self._rounds:
             cause = self._rounds.with_what_is_open(cause)
         left = manifest.jobs - self._all.jobs
@@ -264,6 +259,16 @@ class _Session:
             cause = self._first_of(cause, exc)
         self._ledger.close()  # last, since it may take what is left of the disk
         return cause
+
+    def _why_waiting(self) -> RunStopped | None:
+        jobs = self._prepared.jobs
+        if self._counts.tally.jobs + len(jobs.waiting) < jobs.selected_count:
+            return None
+        return RunStopped(
+            StopReason.INCOMPLETE_GROUP,
+            f"{len(jobs.waiting):,} group(s) may lack rows that failed or are pending at an "
+            "earlier step. Retry those with --retry-failed, or do without them with --max-failed.",
+        )
 
     def _put_in_order(self, cause: RunStopped) -> None:
         """Replace results.jsonl by a row for each job, in the order of the input."""

@@ -206,6 +206,22 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         INPUT, p.filled_text, "NAME", "Field that holds a job's id.")] = "id"
     sheet: Annotated[str | None, Option(
         INPUT, p.filled_text, "NAME", "Sheet to read, of a workbook that has several.")] = None
+    encoding: Annotated[str | None, Option(
+        INPUT, p.encoding, "NAME", "Encoding of the text files to read, if not UTF-8.")] = None
+    columns: Annotated[tuple[str, ...], Option(
+        INPUT, p.names, "A,B,C", "Names for the columns of a table that has no header.")] = ()
+    each: Annotated[str | None, Option(
+        INPUT, p.filled_text, "EXPR", "One job for each element of this list, as item.")] = None
+    where: Annotated[str | None, Option(
+        INPUT, p.filled_text, "EXPR", "Only the rows for which this Jinja is true.")] = None
+    keep_unmatched: Annotated[bool, Option(
+        INPUT, p.boolean, "", "A run's rows that --where leaves out keep their answers.")] = False
+    unique: Annotated[str | None, Option(
+        INPUT, p.filled_text, "EXPR", "Only the first row with each value.")] = None
+    group_by: Annotated[str | None, Option(
+        INPUT, p.filled_text, "EXPR", "One job for each value, with key and rows.")] = None
+    group_size: Annotated[int | None, Option(
+        INPUT, COUNT, "N", "Split groups that have more rows than this.")] = None
     samples: Annotated[int, Option(
         INPUT, COUNT, "N", "Run each job N times.")] = 1
     skip_invalid: Annotated[bool, Option(
@@ -278,7 +294,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         RUN, p.boolean, "", "With --batch: give up the run's batches, keeping what is done.",
         trusted=True)] = False
     rerun: Annotated[bool, Option(
-        RUN, p.boolean, "", "Resume, and run the jobs of --only again, even if ok.")] = False
+        RUN, p.boolean, "",
+        "Resume, and run the jobs of --only or --where again, even if ok.")] = False
     attempts: Annotated[int, Option(
         RUN, COUNT, "N", "Tries of a job after timeout, server_error or invalid_output.")] = 1
     deadline: Annotated[float | None, Option(
@@ -355,6 +372,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 OPTIONS: Mapping[str, Option] = {
     name: hint.__metadata__[0] for name, hint in Settings.__annotations__.items()
 }
+EXPRESSIONS = ("each", "where", "unique", "group_by")  # in the order in which they apply
 JOB_FIELDS = tuple(name for name, option in OPTIONS.items() if option.group is JOB)
 
 

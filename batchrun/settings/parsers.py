@@ -285,3 +285,20 @@ def shard(value: Any) -> tuple[int, int]:
     if not match or int(match[1]) >= int(match[2]):
         raise _wrong("I/N with I from 0 to N-1, such as 0/4", value)
     return int(match[1]), int(match[2])
+
+
+def encoding(value: Any) -> str:
+    try:
+        "".encode(name := filled_text(value))
+    except (LookupError, ValueError) as exc:
+        raise ValueError("must be one that Python knows, such as cp1252 or shift_jis") from exc
+    return name
+
+
+def names(value: Any) -> tuple[str, ...]:
+    found = tuple(
+        name.strip() for name in (value.split(",") if isinstance(value, str) else texts(value))
+    )
+    if not all(found) or len(set(found)) < len(found):
+        raise ValueError("must be different names, with commas between them")
+    return found

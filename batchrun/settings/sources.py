@@ -5,6 +5,7 @@ import io
 import os
 import tomllib
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from batchrun.core.job import RULE_FIELDS
 from batchrun.settings import assignments
 from batchrun.settings.declarations import OPTIONS, Section, Settings, flag, variable
 from batchrun.settings.remembered import Given, Remembered
+from batchrun.settings.stages import Stage, is_pipeline, take_stages
 
 CONFIG_NAME = "batchrun.toml"
 _WITH_COMMAS = ("header", "fill", "vary", "follow_ups", "must_pass")
@@ -30,6 +32,11 @@ class Config(msgspec.Struct, frozen=True):
     origins: Mapping[str, str] = {}  # of the settings that no flag gave
     remembered: Remembered | None = None  # for the run folder
     gives_rules: bool = False  # by a flag of this very invocation
+    stages: tuple[Stage, ...] = ()  # of a pipeline, for which the settings are those for all
+    stage: str | None = None  # which of them this is, or else which one the selection is for
+    earlier: Mapping[str, Path] = {}  # the runs that its rows come through, as in a manifest
+    source_folders: tuple[Path, ...] = ()  # whose files its rows may name
+    later_names: frozenset[str] = frozenset()  # that the templates of later stages use
 
     @property
     def tmpdir(self) -> str:
@@ -66,7 +73,13 @@ def resolve(
         if found and values.get("untrusted"):
             warnings.append(f"--untrusted ignores {path}. Name it with --config if it is yours.")
         else:
-            from_file = _from_file(path, found)
+            from_file = _from_table(_table(path), path, found)
+    origins = {name: f"{path}: {name}" for name in from_file}
+    stages: tuple[Stage, ...] = ()
+    if jobs and is_pipeline(jobs):
+        stages = take_stages(table := _table(jobs), jobs, partial(_parse, folder=base))
+        from_file |= (for_all := _from_table(table, jobs, False))
+        origins |= {name: f"{jobs}: {name}" for name in for_all}
     if not env_file:
         environ = _with_env_file(environ, env_file := from_file.get("env_file"))
     values = from_file | fallbacks | _from_variables(environ) | flags
@@ -74,16 +87,20 @@ def resolve(
     secret_files = [
         Path(file).resolve() for file in (path, env_file, *values.get("mcp", ())) if file
     ]
-    if values.get("cancel") and not values.get("batch"):
+    for stage in stages:
+        secret_files += [
+            Path(file).resolve() for file in (jobs, *stage.values.get("mcp", ())) if file
+        ]
+    if values.get("cancel") and not (values.get("batch") or stages):
         raise UsageError("--cancel gives up a run's batches. Pass --batch with it.")
     if values.get("rerun") and not values.get("only"):
         raise UsageError("--rerun needs --only ID, so that no whole run is paid for twice.")
     if any(map(values.get, ("retry_failed", "cancel", "rerun"))):
         values["resume"] = True
-    origins = {name: f"{path}: {name}" for name in from_file}
     origins |= {name: variable(name) for name in OPTIONS if environ.get(variable(name))}
     origins = {name: where for name, where in origins.items() if name not in flags}
-    return Config(Settings(**values), environ, base, tuple(secret_files), tuple(warnings), origins)
+    told = tuple(secret_files), tuple(warnings), origins
+    return Config(Settings(**values), environ, base, *told, stages=stages)
 
 
 def read_text(path: Path, what: str) -> str:
@@ -120,11 +137,14 @@ def _recalled(earlier: Mapping[str, Given] | None) -> dict[str, Any]:
     }
 
 
-def _from_file(path: Path, found: bool) -> dict[str, Any]:
+def _table(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(read_text(path, "the config file"))
+        return tomllib.loads(read_text(path, "the config file"))
     except tomllib.TOMLDecodeError as exc:
         raise UsageError(f"{path} is not valid TOML: {exc}. Correct that line.") from exc
+
+
+def _from_table(table: Mapping[str, Any], path: Path, found: bool) -> dict[str, Any]:
     values = {}
     for key, value in table.items():
         name = key.lower().replace("-", "_")

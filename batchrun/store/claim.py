@@ -47,6 +47,7 @@ class FolderClaim:
         reopen: Callable[[Path], bool],
         has_replies: Callable[[Path], bool] = lambda path: False,
         own_runs: Callable[[list[Path]], list[Path]] = list,
+        is_pipeline: bool = False,
     ) -> None:
         """With no *out*, *resume* chooses among the series' *own_runs*.
 
@@ -55,6 +56,7 @@ class FolderClaim:
         """
         self._has_replies, self._own_runs = has_replies, own_runs
         self._out, self._shared, self._resume, self._reopen = out, shared, resume, reopen
+        self._is_pipeline = is_pipeline
         self._locks: list[int] = []
         self._series = series = (RUNS / stem).absolute()
         self._now = datetime.now(UTC)
@@ -83,7 +85,10 @@ class FolderClaim:
                 f"{folder.path} already holds a run. Pass --resume to continue it, "
                 "or name another folder with --out."
             )
-        return folder, read_manifest(folder.path)
+        if bool((manifest := read_manifest(folder.path)).stages) != self._is_pipeline:
+            what = "a pipeline" if manifest.stages else "a run that is no pipeline"
+            raise UsageError(f"{folder.path} holds {what}. Name another folder with --out.")
+        return folder, manifest
 
     def check_unlocked(self) -> None:
         for lock in (self._series_lock, self._path and self._path / LOCK):

@@ -42,10 +42,10 @@ def hidden_by_link(path: Path) -> StoredRun | None:
     unended = []
     for folder in behind_link(path):
         with contextlib.suppress(UsageError):
-            if (run := StoredRun(folder)).state in ("running", "killed"):
+            if (run := StoredRun(folder, as_whole=True)).state in ("running", "killed"):
                 unended.append(run)
     newest = max(unended, key=began, default=None)
-    return newest if newest and began(newest) > began(StoredRun(path)) else None
+    return newest if newest and began(newest) > began(StoredRun(path, as_whole=True)) else None
 
 
 def run_before(run: StoredRun) -> StoredRun:

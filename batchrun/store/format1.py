@@ -192,7 +192,7 @@ class _Importer:
                 number = self._count = self._count + 1
                 named = job_id, job_id.partition("#")[0], int(sample), "", ""
                 ledger.add_jobs(
-                    [(Record(number, 0, *named, key, None, {}, (), ""), None, SET_ASIDE)]
+                    [(Record(number, 0, *named, key, None, {}, (), (), ""), None, SET_ASIDE)]
                 )
             # A kill could come between a row and the removal of its replies.
             outcome = ledger.value("SELECT outcome FROM answers WHERE answer = ?", number)
@@ -226,7 +226,9 @@ class _Importer:
                 row.scores = [Verdict(rule, passed, None if row.reason else float(row.passed))]
                 row.scores[0].note = row.error
         named = row.index, row.id, row.source_id, row.sample, row.variant or "", row.model or ""
-        record = Record(self._count, *named, request, score_key, row.metadata, ())
+        record = Record(
+            self._count, *named, request, score_key, row.metadata, (), tuple(row.parents)
+        )
         is_usual = state == CURRENT and row.trace in (None, Place(name_for(row.id)).trace)
         record.trace = None if is_usual else row.trace or ""
         if row.status is not Status.PENDING or row.trace or row.attempts:

@@ -13,6 +13,7 @@ from batchrun.core.result import Tally
 from batchrun.store import folder as layout
 from batchrun.store import format1
 from batchrun.store.claim import holding_lock
+from batchrun.store.manifest import read_manifest
 from batchrun.store.reader import StoredRun
 from batchrun.store.submitted import may_have_open_batch
 
@@ -29,7 +30,7 @@ def runs_below(top: Path, warn: Callable[[str], None]) -> list[StoredRun]:
         found = {folder for folder in level if os.path.exists(folder / layout.MANIFEST)}
         for folder in found:
             try:
-                runs.append(StoredRun(folder))
+                runs.append(StoredRun(folder, as_whole=True))
             except UsageError as exc:
                 warn(f"warning: {exc}")
         inside = (path for folder in level if folder not in found for path in folder.glob("*"))
@@ -41,8 +42,9 @@ def describe(run: StoredRun) -> Json:
     state, tally = run.state, run.manifest.totals
     if tally is None or state in ("running", "killed"):
         tally = Tally()
-        for row in run.rows():
-            tally.add(row)
+        for part in run.parts:
+            for row in part.rows():
+                tally.add(row)
     size, jobs = 0, max(run.manifest.jobs, tally.jobs)
     for parent, _, names in os.walk(run.path):
         for name in names:
@@ -76,13 +78,17 @@ def prune(runs: list[StoredRun], keep: int) -> Iterator[Path]:
     for path, source in ((run.path, _work_of(run)) for run in reversed(runs)):
         try:
             with holding_lock(path):
-                if StoredRun(path).manifest.state != "finished" or may_have_open_batch(path):
+                if read_manifest(path).state != "finished" or may_have_open_batch(path):
                     continue
                 newer[path.parent, source] += 1
                 if newer[path.parent, source] <= keep:
                     continue
-                for name in _OWN:
-                    layout.remove(path / name)
+                stages = [each.parent for each in path.glob(f"*/{layout.MANIFEST}")]
+                for folder in (path, *(stages if read_manifest(path).stages else ())):
+                    for name in _OWN:
+                        layout.remove(folder / name)
+                    with contextlib.suppress(OSError):
+                        folder.rmdir()
                 format1.remove_leftovers(path)
         except LockedError:
             continue

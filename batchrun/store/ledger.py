@@ -13,7 +13,7 @@ import os
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ import msgspec
 
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
+from batchrun.core.job import Job
 from batchrun.core.result import Reason
 from batchrun.store.folder import LEDGER, RunFolder, sync_folder
 from batchrun.store.records import Answer, Record, Score
@@ -35,7 +36,7 @@ _SCHEMA = """
 CREATE TABLE IF NOT EXISTS jobs (
     answer INTEGER PRIMARY KEY, position INT, id TEXT, source TEXT, sample INT, variant TEXT,
     model TEXT, request TEXT, score_key TEXT,
-    about BLOB,      -- metadata and warnings
+    about BLOB,      -- metadata, warnings and parents
     trace TEXT,
     occurrence INT,  -- among the file's jobs that ask the same
     own_key TEXT,    -- the score key of its own rules, which `score` may have set aside
@@ -60,7 +61,7 @@ _RECORDS = f"""SELECT {RECORD} FROM jobs LEFT JOIN answers USING (answer)
     LEFT JOIN scores ON (scores.answer, key) = (jobs.answer, score_key)"""
 IS_SUBMITTED = "answer IN (SELECT answer FROM requests WHERE coalesce(status, 200) = 200)"
 
-_decode_about = msgspec.json.Decoder(tuple[dict[str, Any], tuple[str, ...]]).decode
+_decode_about = msgspec.json.Decoder(tuple[dict[str, Any], tuple[str, ...], tuple[str, ...]]).decode
 decode_answer = msgspec.json.Decoder(Answer).decode
 decode_score = msgspec.json.Decoder(Score).decode
 
@@ -169,7 +170,7 @@ class Ledger:
     def add_jobs(self, records: Iterable[tuple[Record, str | None, int]]) -> None:
         """Each comes with its own score key and its state."""
         values = (
-            (*msgspec.structs.astuple(r)[:9], about(r.metadata, r.warnings), r.trace, 1, key, state)
+            (*msgspec.structs.astuple(r)[:9], about(r), r.trace, 1, key, state)
             for r, key, state in records
         )
         self.run_each(f"INSERT INTO jobs VALUES ({', '.join('?' * 14)})", values)
@@ -220,8 +221,8 @@ class Ledger:
             ) from exc
 
 
-def about(metadata: Mapping[str, Any], warnings: Sequence[str]) -> bytes:
-    return jsontext.encode((metadata, warnings))
+def about(job: Job | Record) -> bytes:
+    return jsontext.encode((job.metadata, job.warnings, job.parents))
 
 
 @contextlib.contextmanager

@@ -277,5 +277,5 @@ class Lookup:
 
 def _row(job: Job) -> tuple[object, ...]:
     named = job.index, job.id, job.source_id, int(job.has_id), job.sample, job.variant or ""
-    rest = job.query.model, about(job.metadata, job.warnings)
+    rest = job.query.model, about(job)
     return *named, job.request_key, job.score_key, *rest

@@ -3,7 +3,7 @@
 import os
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -11,6 +11,7 @@ from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.result import Spent, Tally, timestamp
 from batchrun.settings.remembered import Remembered
+from batchrun.settings.stages import STAGE_NAME
 from batchrun.store.folder import MANIFEST, RunFolder
 from batchrun.store.series import behind_link
 from batchrun.version import __version__
@@ -23,6 +24,15 @@ class Times(msgspec.Struct, kw_only=True):
     resumed_at: str | None = None
     finished_at: str | None = None
     duration_s: float = 0.0  # of the invocations that ended by themselves
+
+
+class Flow(msgspec.Struct, kw_only=True):
+    """What became of a source's rows on their way to jobs."""
+
+    rows_in: int = 0
+    not_ok: int = 0  # of a run, and not among `rows_in`
+    filtered: int = 0
+    duplicates: int = 0
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -48,6 +58,12 @@ class Manifest(msgspec.Struct, kw_only=True):
     spent: Spent = msgspec.field(default_factory=Spent)
     warnings: list[str] = []
     merged_from: list[str] = []
+    flow: Flow | None = None
+    # The runs that its rows came through, from its own folder: "" is its source, the rest stages.
+    earlier: dict[str, str] = {}
+    stage: str | None = None  # its name in a pipeline
+    # Of a pipeline, whose folder has these runs and no rows of its own.
+    stages: list[Annotated[str, msgspec.Meta(pattern=STAGE_NAME)]] = []
 
     def end(self, stop_reason: str | None = None, stop_message: str | None = None) -> None:
         self.state = "stopped" if stop_reason else "finished"

@@ -49,11 +49,44 @@ def row_at(file: BinaryIO, offset: int) -> Result:
 
 
 class StoredRun:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        given = Path(path).resolve()
-        self.path = given.parent if given.name in (RESULTS, MANIFEST) and given.is_file() else given
+    def __init__(self, path: str | os.PathLike[str], as_whole: bool = False) -> None:
+        """A pipeline stands for its last stage, unless it is wanted *as_whole*."""
+        given = Path(path)
+        for each in (given, given := given.resolve()):  # a pipeline's results.jsonl is a link
+            if each.name in (RESULTS, MANIFEST) and each.with_name(MANIFEST).is_file():
+                given = each.parent.resolve()
+                break
+        self.path = given
         self.manifest = read_manifest(self.path)
+        if (names := self.manifest.stages) and not as_whole:
+            if not (self.path / names[-1] / MANIFEST).exists():
+                raise UsageError(
+                    f"The last stage of {self.path} has not begun. Resume the run, or name the "
+                    f"folder of a stage, such as {self.path / names[0]}."
+                )
+            self.path /= names[-1]
+            self.manifest = read_manifest(self.path)
         self.where: Callable[[Json], bool] | None = None  # which rows its readers get
+
+    @property
+    def stages(self) -> "dict[str, StoredRun]":
+        """Those of a whole pipeline that have begun."""
+        paths = {name: self.path / name for name in self.manifest.stages}
+        runs = {name: StoredRun(path) for name, path in paths.items() if (path / MANIFEST).exists()}
+        for run in runs.values():
+            run.where = self.where
+        return runs
+
+    @property
+    def parts(self) -> "list[StoredRun]":
+        """The runs that have its rows."""
+        return list(self.stages.values()) if self.manifest.stages else [self]
+
+    @property
+    def earlier(self) -> dict[str, Path]:
+        """The runs that its rows came through, and that are still there."""
+        paths = {name: (self.path / path).resolve() for name, path in self.manifest.earlier.items()}
+        return {name: path for name, path in paths.items() if (path / MANIFEST).is_file()}
 
     @property
     def is_live(self) -> bool:

@@ -90,6 +90,7 @@ class Record(msgspec.Struct, gc=False):
     score_key: str | None
     metadata: dict[str, Any]
     warnings: tuple[str, ...]
+    parents: tuple[str, ...]
     trace: str | None = None  # where that is not the usual place for its id. Empty for none.
     uid: int | None = None  # the answer's, in every run that has it
     answer: Answer | None = None
@@ -98,7 +99,8 @@ class Record(msgspec.Struct, gc=False):
     @classmethod
     def of(cls, job: Job, number: int) -> "Record":
         named = job.index, job.id, job.source_id, job.sample, job.variant or "", job.query.model
-        return cls(number, *named, job.request_key, job.score_key, job.metadata, job.warnings)
+        about = job.metadata, job.warnings, job.parents
+        return cls(number, *named, job.request_key, job.score_key, *about)
 
     @property
     def place(self) -> Place:
@@ -141,6 +143,7 @@ class Record(msgspec.Struct, gc=False):
             score_key=self.score_key,
             reused_from=answer.reused_from,
             address=answer.address,
+            parents=list(self.parents),
         )
         usage = answer.input_tokens, answer.output_tokens, answer.cost_usd
         if answer.reused_from:

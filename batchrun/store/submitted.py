@@ -12,8 +12,9 @@ from batchrun.store.ledger import IS_SUBMITTED, snapshot
 
 def may_have_open_batch(folder: Path) -> bool:
     """A ledger that is damaged may hold anything."""
-    query = "SELECT 1 FROM batches LIMIT 1"
-    return _ask(folder / LEDGER, query) != [] or _ask(folder / format1.BATCHES, query) != []
+    databases = [folder / LEDGER, folder / format1.BATCHES]
+    databases += folder.glob(f"*/{LEDGER}")  # of a pipeline's stages
+    return any(_ask(each, "SELECT 1 FROM batches LIMIT 1") != [] for each in databases)
 
 
 def submitted_requests(folder: Path) -> list[str]:

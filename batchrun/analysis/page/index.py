@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from batchrun.analysis import wording
+from batchrun.analysis import lineage, wording
 from batchrun.analysis.causes import Causes, telling_line
 from batchrun.analysis.compare import names_of
 from batchrun.analysis.page.files import patch_size
@@ -50,8 +50,20 @@ class Index:
         self._verdicts: dict[int, bool | None] = {}
         self._flaky: set[int] = set()
         self._reused: list[int] = []
+        self._places: dict[tuple[str, str], int] = {}
+        self._links: list[tuple[int, int]] = []
 
-    def add(self, run: int, row: Result) -> None:
+    def link(self, stage: StoredRun, row: Result) -> None:
+        """Before a row of a pipeline is added."""
+        at, source = (
+            len(self._columns["id"]),
+            stage.manifest.earlier.get("", "").removeprefix("../"),
+        )
+        self._places[stage.path.name, row.id] = at
+        known = (self._places.get((source, parent)) for parent in row.parents)
+        self._links += [(parent, at) for parent in known if parent is not None]
+
+    def add(self, run: int, part: StoredRun, row: Result) -> None:
         key = self._keys[run][row.source_id] if len(self._runs) > 1 else row.source_id
         job = self._jobs.setdefault(key, len(self._jobs))
         group = self._groups.setdefault((run, row.variant), len(self._groups))
@@ -65,7 +77,7 @@ class Index:
                 if self._verdicts.setdefault(hash(alike), row.passed) != row.passed:
                     self._flaky.add(job)
         if row.reused_from or row.warnings or row.artifacts:
-            self._note_rare(self._runs[run], row, at=len(self._columns["id"]))
+            self._note_rare(part, row, at=len(self._columns["id"]))
         has_ended = outcome != "pending"
         rules = tuple((v.name, v.passed, v.unread) for v in row.scores) if has_ended else ()
         duration = row.duration_s if has_ended and row.attempts else None
@@ -113,7 +125,9 @@ class Index:
         return self._causes.add(", ".join(missed) or "expect or check", text, row.id).number
 
     def _without_row(self, run: int) -> int:
-        return max(0, self._runs[run].manifest.jobs - self._counts[run].total())
+        return max(
+            0, sum(part.manifest.jobs for part in self._runs[run].parts) - self._counts[run].total()
+        )
 
     def finish(self) -> Json:
         # A live run's rows are in any order, and its variants are to stand as they were given.
@@ -124,6 +138,7 @@ class Index:
             **self._columns,
             "jobs": len(self._jobs),
             "reused": self._reused,
+            "links": self._links,
             "patches": self._patches,
             "warnings": [
                 {"text": warning.text, "rows": self._warned[warning.number]}
@@ -158,6 +173,7 @@ class Index:
             "verdict": ("" if is_alone else "Last run: ") + _verdict(counts, self._scored[last]),
             "tone": worst.replace(" ", "-"),
             "facts": list(filter(None, facts)),
+            "funnel": lineage.table(lineage.funnel(self._runs[last])) if is_alone else [],
             "notices": _notices(self._runs[last], self._states[last]),
         }
 
@@ -182,4 +198,7 @@ def _notices(run: StoredRun, state: str) -> list[str]:
         "stopped": f"The run stopped early ({run.manifest.stop_reason}). "
         + (run.manifest.stop_message or "Continue it with --resume."),
     }
-    return [*filter(None, [said.get(state)]), *run.manifest.warnings]
+    return [
+        *filter(None, [said.get(state)]),
+        *(text for part in run.parts for text in part.manifest.warnings),
+    ]

@@ -75,6 +75,15 @@ function verdictCard(row, fields) {
     said([FAILED, AT_A_LIMIT].includes(index.outcome[row]) ? "Text so far" : "Answer", fields.output));
 }
 
+/** The rows of other stages that it came from, or led to.
+ * @param {number} row @param {"parents" | "children"} kind */
+function lineageCard(row, kind) {
+  const [own, other] = kind === "parents" ? [1, 0] : [0, 1];
+  const { shown, pager } = paged(index.links.filter((pair) => pair[own] === row).map((pair) => pair[other]), `page.${kind}`, 20);
+  const lines = shown.map((kin) => [jobLink(kin, index.id[kin]), rowBadge(kin)]);
+  return lines.length > 0 && card(kind, kind === "parents" ? "Came from" : "Led to", null, table(["Job", "Outcome"], lines), pager);
+}
+
 /** @param {number} row
  * @param {number[]} rows the slice, in order */
 async function jobPage(row, rows) {
@@ -93,7 +102,7 @@ async function jobPage(row, rows) {
     h(`header.${tone(index.outcome[row])}`, {},
       h("h1", { tabindex: -1 }, index.id[row], " ", rowBadge(row), flaky.has(index.job[row]) && [" ", h("span.badge.flaky", {}, "flaky")]),
       h("p.soft", {}, facts.filter((text) => text && !String(text).startsWith("-")).join(" · "))),
-    verdictCard(row, fields),
+    verdictCard(row, fields), lineageCard(row, "parents"), lineageCard(row, "children"),
     files.length > 0 && card("files", "Files", null, await Promise.all(files.map(fileView))),
     (kin.shown.length > 1 || kin.pager) && card("kin", "Every answer to this job", null, await abreast(kin.shown, row), kin.pager),
     card("conversation", "Conversation", null, !passages.length && h("p.soft", {}, absence),

@@ -22,7 +22,7 @@ EARLY_BYTES = 2**20
 MAX_FIELDS = 1000
 MAX_FACET_VALUES = 100
 _COMPARING = ("expect_exact", "expect_number", "expect_data")
-_LISTS = ("warnings", "artifacts")
+_LISTS = ("warnings", "artifacts", "parents")
 
 
 class _Facet(NamedTuple):
@@ -72,7 +72,9 @@ class Jobs:
     def _note_facets(self, fields: Json) -> None:
         if not self._count:
             names = [name for name in fields if name.startswith("metadata.")]
-            self._facets = {name: _Facet({}, bytearray()) for name in [*names[:20], "model"]}
+            self._facets = {
+                name: _Facet({}, bytearray()) for name in [*names[:20], "model", "stage"]
+            }
         self._count += 1
         for name, (values, codes) in list(self._facets.items()):
             codes.append(values.setdefault(fields.get(name), len(values)))
@@ -88,7 +90,9 @@ class Jobs:
 
     def _suggestion(self, jobs: int) -> Json | None:
         """The column that the page is first sliced by. It is in the index, to be drawn at once."""
-        facets = sorted(self._facets.items(), key=lambda f: (f[0] == "model", len(f[1].values)))
+        facets = sorted(
+            self._facets.items(), key=lambda f: (f[0] != "stage", f[0] == "model", len(f[1].values))
+        )
         for name, (values, codes) in facets:
             # Samples and variants repeat a job's metadata, which makes it no more of a group.
             most = (self._count if name == "model" else jobs) / 2

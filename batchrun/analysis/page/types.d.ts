@@ -15,6 +15,7 @@ interface Index {
   jobs: number;
   flaky: number[]; // jobs
   reused: number[]; // rows
+  links: [parent: number, child: number][]; // rows of a pipeline
   warnings: { text: string; rows: number[] }[];
   patches: [row: number, files: number, added: number, removed: number][];
   groups: { run: number; variant: string | null }[];

@@ -76,7 +76,10 @@ def _records(text: TextIO, dialect: _Dialect) -> Iterator[list[str]]:
             if len(line) == MAX_LINE_BYTES:
                 raise Unreadable("the row is over 32 MiB. Move large content to `inputs`.", number)
             if not line.isascii() and _undecoded(line):
-                raise Unreadable('this is not UTF-8. Save the file again as "CSV UTF-8".', number)
+                raise Unreadable(
+                    'this is not UTF-8. Save the file again as "CSV UTF-8", or pass --encoding.',
+                    number,
+                )
             yield line
 
     text.seek(0)

@@ -4,7 +4,9 @@ import codecs
 import contextlib
 import json
 import re
+import tempfile
 from collections.abc import Generator, Iterator
+from functools import partial
 from pathlib import PurePath
 from typing import IO
 
@@ -40,7 +42,17 @@ def opened(file: IO[bytes], name: str, reading: Reading) -> Iterator[tuple[str, 
             from batchrun.inputs.readers import packing
 
             file = stack.enter_context(packing.gunzipped(file, reading.tmpdir))
-        kind = _format(_start(file), unpacked_name(name).suffix.lower())
+        suffix, encoding = unpacked_name(name).suffix.lower(), reading.settings.encoding
+        if encoding and not any(begins(_start(file)) for begins in _BINARY.values()):
+            file = stack.enter_context(_in_utf8(file, encoding, reading.tmpdir))
+        kind = _format(_start(file), suffix)
+        if kind == "jsonl" and suffix == ".json":
+            from batchrun.inputs.readers import array, packing
+
+            file = stack.enter_context(packing.seekable(file, reading.tmpdir))
+            kind = "json" if array.has_rows_under_a_key(file) else kind
+        if reading.settings.columns and kind not in ("csv", "tsv", "xlsx"):
+            reading.warn("--columns is ignored, since the file is not a table.")
         if reading.settings.sheet and kind != "xlsx":
             reading.warn("--sheet is ignored, since the file is not a workbook.")
         if kind not in ("jsonl", "json"):
@@ -48,6 +60,18 @@ def opened(file: IO[bytes], name: str, reading: Reading) -> Iterator[tuple[str, 
 
             file = stack.enter_context(packing.seekable(file, reading.tmpdir))
         yield kind, stack.enter_context(contextlib.closing(_rows(kind, file, reading)))
+
+
+@contextlib.contextmanager
+def _in_utf8(file: IO[bytes], encoding: str, tmpdir: str) -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile(dir=tmpdir) as copy:
+        try:
+            for text in codecs.iterdecode(iter(partial(file.read, 2**16), b""), encoding):
+                copy.write(text.encode())
+        except UnicodeError as exc:
+            raise Unreadable(f"the file is not valid {encoding}. Check --encoding.") from exc
+        copy.seek(0)
+        yield copy
 
 
 def _start(file: IO[bytes]) -> bytes:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from batchrun.core import jsontext
 from batchrun.inputs.readers.rows import Reading, Row, Unreadable, line_of
-from batchrun.settings.declarations import JOB_FIELDS, OPTIONS, Settings
+from batchrun.settings.declarations import EXPRESSIONS, JOB_FIELDS, OPTIONS, Settings
 
 SAMPLE_ROWS = 50
 Cells = Sequence[Any]
@@ -32,18 +32,19 @@ def wanted_names(settings: Settings) -> frozenset[str]:
     if not settings.template:
         names |= {"prompt", "messages"}
     given = [getattr(settings, name) for name in ("template", "fill", "vary", *JOB_FIELDS)]
-    for text in _texts(given) if rows_are_data(settings) else ():
+    tags = [f"{{{{{getattr(settings, name) or ''}}}}}" for name in EXPRESSIONS]
+    for text in texts_in([given if rows_are_data(settings) else (), tags]):
         for tag in _TAG.findall(text):
             names.update(name for found in _NAME.findall(tag) for name in found[1:])
     return frozenset(map(key_of, names)) - {""}
 
 
-def _texts(value: Any) -> Iterator[str]:
+def texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+            yield from texts_in(item)
 
 
 def name_of(cell: Any) -> str:
@@ -82,7 +83,9 @@ def rows(grid: Grid, reading: Reading, delimiter: str | None = None) -> Iterator
     if not (sample := list(itertools.islice(grid, SAMPLE_ROWS))):
         return
     wanted = wanted_names(reading.settings)
-    at = find_header([cells for _, cells in sample], wanted).at
+    if named := reading.settings.columns:
+        sample.insert(0, (0, named))
+    at = 0 if named else find_header([cells for _, cells in sample], wanted).at
     (number, titles), body = sample[at], sample[at + 1 :]
     if at:
         reading.warn(f"Row {number} is taken as the header, and what is above it is left out.")

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from batchrun.core import jsontext
+from batchrun.core.job import ORIGIN
 from batchrun.core.messages import Json
 from batchrun.core.result import Reason, Result
 from batchrun.store.folder import JOBS
@@ -59,13 +60,13 @@ class Joined:
         if (at := row.index // self.jobs_a_line) < len(self._lines):
             line = self._line(at)
             if self._id(line, at) == row.source_id:
-                return line
+                return _own(line)
             is_by_position = row.source_id == str(at + 1) or row.source_id.startswith("bad-line-")
             if row.reason == Reason.INVALID_JOB and is_by_position:
-                return line
+                return _own(line)
         # Runs of different files are numbered anew when they are merged.
         if (found := self._by_id.get(row.source_id)) is not None:
-            return self._line(found)
+            return _own(self._line(found))
         return {self.id_field: row.source_id, **row.metadata}
 
     @functools.cached_property
@@ -73,7 +74,8 @@ class Joined:
         return {self._id(self._line(at), at): at for at in range(len(self._lines))}
 
     def _id(self, line: Json, at: int) -> str:
-        written = self.written_id(line)
+        origin = line.get(ORIGIN)
+        written = origin.get("id") if isinstance(origin, dict) else self.written_id(line)
         if written is None and line.keys() & {"body", "params"}:
             written = line.get("custom_id")
         if isinstance(written, float) and written.is_integer():
@@ -89,3 +91,8 @@ class Joined:
             if isinstance(line := jsontext.repair(json.loads(text))[0], dict):
                 return line
         return {}  # kept by --skip-invalid
+
+
+def _own(line: Json) -> Json:
+    line.pop(ORIGIN, None)
+    return line

@@ -1,0 +1,146 @@
+"""Rows as items for the operators: those of a file, of a folder of files, or of a run."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+
+from batchrun.core import jsontext
+from batchrun.core.job import ORIGIN
+from batchrun.core.messages import Json
+from batchrun.core.result import Result, Status
+from batchrun.inputs import lines
+from batchrun.inputs.files import Inputs, artifact
+from batchrun.inputs.readers.rows import Reading, Row, Unreadable
+from batchrun.settings.stages import OF_A_RUN, OF_OPERATORS
+from batchrun.store.folder import Place
+from batchrun.store.joined import joined
+from batchrun.store.manifest import Flow
+from batchrun.store.reader import StoredRun
+
+_NEVER_TEXT = (".pdf", ".png", ".jpg", ".jpeg", ".gif", ".webp")
+_MAX_TEXT_BYTES = lines.MAX_LINE_BYTES // 2  # JSON makes it longer
+
+
+class Item(msgspec.Struct, gc=False):
+    number: int
+    id: str
+    fields: Json
+    parents: tuple[str, ...] = ()
+    row: Result | None = None  # of the run that it is from
+    fault: str | None = None
+    is_forgiven: bool = False
+    keeps: bool = False
+    waits: bool = False
+    warning: str | None = None
+    # A row that some earlier run should have had. Only a group has any use for it.
+    is_missing: bool = False
+    is_tolerated: bool = False  # by --max-failed
+
+
+def of_file(rows: Iterable[Row], read_id: Callable[[Json], str | None]) -> Iterator[Item]:
+    for position, (number, line, fault) in enumerate(rows, 1):
+        try:
+            fields = lines.decode(line)[0]
+            fields.pop(ORIGIN, None)
+            yield Item(number, read_id(fields) or str(position), fields, fault=fault)
+        except ValueError as exc:
+            yield Item(number, f"bad-line-{number}", {}, fault=fault or str(exc))
+
+
+def of_folder(top: Path, inputs: Inputs, reading: Reading) -> Iterator[Item]:
+    """Hidden files, secrets and runs are left out, and no link leads out of it."""
+
+    def refuse(error: OSError) -> None:
+        raise Unreadable(f"cannot read {error.filename}: {error.strerror}. Check its owner.")
+
+    number, top = 0, Path(os.path.normpath(top.absolute()))
+    for parent, folders, names in os.walk(top, onerror=refuse):
+        shown = [name for name in sorted(folders) if name[0] != "."]
+        folders[:] = [name for name in shown if not inputs.is_private(Path(parent, name))]
+        for path in (Path(parent, name) for name in sorted(names) if name[0] != "."):
+            real = path.resolve()
+            if not real.is_relative_to(top.resolve()):
+                reading.warn("A link that leads out of the folder is left out.")
+            elif real.is_file() and not inputs.is_private(real):
+                fields = {"path": os.path.relpath(path, inputs.given_base), "name": path.name}
+                fields = jsontext.repair(fields | _text_of(path, reading))[0]
+                number += 1
+                yield Item(number, jsontext.repair_text(str(path.relative_to(top))), fields)
+
+
+def _text_of(path: Path, reading: Reading) -> Json:
+    if path.suffix.lower() in _NEVER_TEXT:
+        return {}
+    try:
+        if path.stat().st_size > _MAX_TEXT_BYTES:
+            reading.warn(f"{path.name} is over 16 MiB, so its row has no text. Split it.")
+            return {}
+        return {"text": path.read_text(reading.settings.encoding or "utf-8-sig")}
+    except UnicodeError:
+        reading.warn(f"{path.name} is not text in UTF-8 or --encoding, so its row has none.")
+        return {}
+    except OSError as exc:
+        raise Unreadable(f"cannot read {path}: {exc.strerror}. Check its owner.") from exc
+
+
+def of_run(
+    run: StoredRun, wanted: Collection[str], max_failed: float, flow: Flow
+) -> Iterator[Item]:
+    """Its ok rows, and then what it and the runs before it lack. *wanted* names are in use."""
+    stage, not_its_own = run.manifest.stage, {*OF_A_RUN, *run.manifest.earlier}
+    with joined(run) as pairs:
+        for line, row in pairs:
+            if row.status is not Status.OK:
+                continue
+            line.pop("rows", None)  # or each level of a tree would hold all below it
+            fields = line | _said(run, row, wanted)
+            if stage:
+                used = {
+                    k: v for k, v in line.items() if k.lower() in wanted and k not in not_its_own
+                }
+                artifacts = [f"{stage}/{path}" for path in row.artifacts]
+                fields[stage] = used | _said(run, row, wanted) | {"artifacts": artifacts}
+                del fields[stage]["metadata"]
+            flow.rows_in += 1
+            yield Item(row.index + 1, row.id, fields, (row.id,), row)
+        flow.not_ok = max(run.manifest.jobs, len(pairs)) - flow.rows_in
+    yield from _missing(run, max_failed, frozenset((run.path,)))
+
+
+def _said(run: StoredRun, row: Result, wanted: Collection[str]) -> Json:
+    said = {name: getattr(row, name) for name in OF_A_RUN if name != "patch"}
+    path = Place.of(row.trace or "").artifact("changes.patch")
+    if "patch" in wanted and path in row.artifacts and (file := artifact(run.path, path)):
+        with file.open("rb") as patch:
+            said["patch"] = patch.read(lines.MAX_LINE_BYTES).decode(errors="replace")
+    return said
+
+
+def _missing(run: StoredRun, max_failed: float, seen: frozenset[Path]) -> Iterator[Item]:
+    """With the columns that they would have had for certain. *seen* ends a loop of runs."""
+    totals, found = run.manifest.totals, 0
+    has_ended = totals and run.state != "running" and not totals.pending
+    is_tolerated = bool(has_ended and totals and totals.failed <= max_failed * totals.jobs)
+    unsure = {*OF_A_RUN, *(OF_OPERATORS if len(seen) > 1 else ())}
+    if not (is_tolerated and totals and not totals.failed):
+        with joined(run) as pairs:
+            for line, row in pairs:
+                if row.status is not Status.OK:
+                    fields = {name: value for name, value in line.items() if name not in unsure}
+                    yield Item(0, row.id, fields, is_missing=True, is_tolerated=is_tolerated)
+            if len(pairs) < run.manifest.jobs:
+                yield Item(0, "", {}, is_missing=True)
+    source = run.earlier.get("")
+    if source and source not in seen:
+        for item in _missing(StoredRun(source), max_failed, seen | {source}):
+            found += 1
+            yield item
+    if run.manifest.flow and found < run.manifest.flow.not_ok:  # which it has not taken in since
+        yield Item(0, "", {}, is_missing=True)
+
+
+def earlier_runs(source: StoredRun) -> Mapping[str, Path]:
+    """Those that the rows of *source* come through, itself included."""
+    return source.earlier | dict.fromkeys(("", source.manifest.stage or ""), source.path)
