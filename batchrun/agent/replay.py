@@ -28,7 +28,7 @@ class Replay:
         if earlier := context.progress.earlier:
             self._events += earlier.events
             self._must_tell = earlier.has_processes
-            context.clock.left_s -= earlier.used_s
+            context.clock.left_s -= earlier.used_s + earlier.cut_off_s
             record("resume", {"step": earlier.steps, "takes_back": earlier.takes_back})
 
     @property
@@ -61,7 +61,9 @@ class Replay:
         if event["kind"] == "call":
             self._must_tell = False
             event = {"id": call.id, "name": call.name, "arguments": call.arguments, **CUT_OFF}
-            self._record("tool", event | {"duration_s": 0.0})
+            took_s = self._progress.earlier.cut_off_s if self._progress.earlier else 0.0
+            times = {"duration_s": round(took_s, 4), "used_s": self._context.clock.used_s}
+            self._record("tool", event | times)
         self._tools.warning = self._tools.warning or event.get("warning")
         pictures = [await self._progress.picture(name) for name in event.get("pictures", ())]
         return result_message(call, event, tuple(pictures))

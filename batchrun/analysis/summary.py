@@ -15,10 +15,10 @@ from batchrun.analysis.statistics import Group, pass_at_k, standard_error
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import BYTES_PER_TOKEN, Json
-from batchrun.core.result import Result, Spent, Status
-from batchrun.store.folder import RunFolder, name_for, trace_path
+from batchrun.core.result import Result, Status
+from batchrun.store.folder import name_for, trace_path
 from batchrun.store.reader import StoredRun
-from batchrun.store.writer import read_running, read_spent
+from batchrun.store.writer import read_running, spent_by
 
 TOP = 5
 MAX_GROUPS = 1000
@@ -108,12 +108,6 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
         raise UsageError(f"No row has {by!r} in its metadata. Check the name.")
 
     manifest, parts = run.manifest, run.parts
-    spent = [read_spent(RunFolder(part.path), part.manifest) for part in parts]
-    in_all = max(
-        manifest.spent,
-        Spent(sum(s.tokens for s in spent), sum(s.usd for s in spent)),
-        key=lambda s: s.tokens,
-    )
     figures = whole.figures()
     without_row = (
         0 if run.where else max(0, sum(part.manifest.jobs for part in parts) - figures["jobs"])
@@ -133,7 +127,7 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
         **passes.figures(),
         "confusion": confusion.tables(),
         **counts,
-        "spent": msgspec.structs.asdict(in_all),
+        "spent": msgspec.structs.asdict(spent_by(run)),
         "errors": errors.top("error", TOP),
         "warnings": warnings.top("warning", TOP),
         "run_warnings": [warning for part in parts for warning in part.manifest.warnings],

@@ -40,10 +40,11 @@ def how_to_resume(folder: Path, config: Config) -> list[str]:
     words += itertools.chain(*hidden) if secrets.variables else ()
     words += [] if settings.limit is None else ["--limit", str(settings.limit)]
     only = settings.only
-    if settings.rerun:  # without which a rejected answer would come back
+    # Without it, --reuse would bring a rejected answer back. With it, no turn goes on.
+    if is_rerun := settings.rerun and bool(settings.reuse):
         only = tuple(row.id for row in StoredRun(folder).rows() if row.status is Status.PENDING)
     words += [word for job in only for word in ("--only", job)]
-    words += ["--rerun"] * bool(settings.rerun and only)
+    words += ["--rerun"] * bool(is_rerun and only)
     words += ["--retry-failed"] * settings.retry_failed
     needs = [f"Export {name} as {what}." for name, what in secrets.variables.items()]
     for name in (word.partition("=")[0] for flag, word in given if flag == "--env" and "=" in word):

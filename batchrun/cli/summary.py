@@ -91,7 +91,8 @@ def _headlines(s: Json) -> Iterator[tuple[str, str]]:
     if (more := s["spent"]["tokens"] - (s["input_tokens"] or 0) - (s["output_tokens"] or 0)) > 0:
         money = f" and {dollars(s['spent']['usd'])}" * bool(s["spent"]["usd"])
         in_all = f"{s['spent']['tokens']:,} tokens{money} in all"
-        yield "spent", f"{in_all}; {more:,} are in no row, such as a judge's"
+        whose = "a judge's" if s["state"] in ("finished", "stopped") else "unfinished jobs'"
+        yield "spent", f"{in_all}; {more:,} are in no row, such as {whose}"
     if s["reused"]:
         yield "reused", savings(s["reused"], s["saved_tokens"], s["saved_usd"])
     yield "latency", ", ".join(f"{name} {seconds(value)}" for name, value in s["latency_s"].items())

@@ -25,12 +25,19 @@ class Recording(msgspec.Struct, kw_only=True):
     has_processes: bool = False  # which the model believes to be alive
     is_at_rest: bool = True  # nothing could change its files after its last event
     last_at: float = 0.0
+    killed_at: float | None = None  # its run's last sign of life, where that is known
     takes_back: bool = False  # its last reply, which is not among `events`
     is_stuck: bool = False  # it has gone on before, and got no further
 
     @property
     def can_go_on(self) -> bool:
         return bool(self.turn and self.steps and self.events)
+
+    @property
+    def cut_off_s(self) -> float:
+        """How long the call had run that a kill cut off."""
+        is_in_a_call = self.events and self.events[-1]["kind"] == "call"
+        return max(0.0, self.killed_at - self.last_at) if is_in_a_call and self.killed_at else 0.0
 
     @property
     def checkpoint(self) -> str:

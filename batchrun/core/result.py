@@ -43,10 +43,11 @@ LIMITS = (
     *(Reason.TRUNCATED, Reason.CONTEXT_OVERFLOW, Reason.EMPTY_ANSWER, Reason.INVALID_OUTPUT),
     *(Reason.REFUSED, Reason.AGENT_ERROR),
 )
-# A turn that ends so can go on: with a higher limit, or with the request that failed.
+# A turn that ends so can go on: with what failed, or else with a higher limit.
+MISHAPS = (Reason.SERVER_ERROR, Reason.BAD_REQUEST, Reason.SETUP_ERROR, Reason.INTERNAL_ERROR)
 MAY_GO_ON = (
+    *MISHAPS,
     *(Reason.STEP_LIMIT, Reason.TOOL_LIMIT, Reason.TOKEN_LIMIT, Reason.TIMEOUT, Reason.TRUNCATED),
-    *(Reason.SERVER_ERROR, Reason.BAD_REQUEST),
 )
 
 

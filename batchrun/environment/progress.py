@@ -33,6 +33,7 @@ Wait = Callable[[], Awaitable[None]]
 
 LOST = "its files were lost"
 _is_draft = re.compile(r"\.[0-9a-f]{16}\.part").fullmatch  # of a write that was cut off
+_DYING_S = 30.0  # from a run's last sign of life to the end of its commands, on a busy machine
 _ROUNDING_S = 0.002  # of a trace's times
 
 
@@ -191,8 +192,8 @@ class Lasting(Progress):
             workspace.add_folder(suffix)  # now, so that it is missed if it goes
         self._note = f"{workspace.path}.json"
         note = {
-            "owner": _owner(self._unfinished),
-            "folders": workspace.written,
+            "owner": _owner(self._unfinished.identity()),
+            "folders": list(map(os.path.basename, workspace.written)),
             "is_overlay": bool(workspace.overlay),
             "layers": list(workspace.image.layers) if workspace.image else [],
             "copied_bytes": workspace.copied_bytes,
@@ -203,11 +204,22 @@ class Lasting(Progress):
     async def _take_over(
         self, start: Start, workspace: Workspace, earlier: Recording
     ) -> Baseline | None:
-        self._note = f"{workspace.parent.lasting_folder()}/{self.turn}.json"
-        note = await self._disk.run(_read_note, self._note, self._unfinished)
-        # Whatever the job itself had running has ended within its time.
-        latest = earlier.last_at + (_ROUNDING_S if earlier.is_at_rest else start.job.limits.timeout)
-        if note is None or not await self._disk.run(_is_as_left, note["folders"], latest):
+        parent = workspace.parent.lasting_folder()
+        self._note = f"{parent}/{self.turn}.json"
+        if (
+            note := await self._disk.run(_read_note, self._note, self._unfinished.identity())
+        ) is None:
+            return None
+        latest = earlier.last_at + _ROUNDING_S
+        if not earlier.is_at_rest:  # whatever it had running has ended with the run, or in its time
+            latest = (
+                earlier.killed_at + _DYING_S
+                if earlier.killed_at
+                else latest + start.job.limits.timeout
+            )
+        if not await self._disk.run(
+            _is_as_left, [f"{parent}/{n}" for n in note["folders"]], latest
+        ):
             return None
         workspace.is_left = True  # a stop meanwhile must not take it away
         is_ready = await start.take_over(workspace, note["base"], note["is_overlay"])
@@ -224,12 +236,20 @@ def are_files_left(earlier: Recording, unfinished: Unfinished, workspaces: Works
     """At a glance, which changes nothing."""
     if not earlier.writes or unfinished.path(earlier.checkpoint).exists():
         return True
-    return bool(_read_note(f"{workspaces.lasting}/{earlier.turn}.json", unfinished))
+    return bool(_read_note(f"{workspaces.lasting}/{earlier.turn}.json", unfinished.identity()))
 
 
-def _owner(unfinished: Unfinished) -> str:
+def hand_over(turn: str, workspaces: Workspaces, run_id: str, old: int, new: int) -> None:
+    """Take the workspace that a killed run has left. *old* and *new* are the runs' identities."""
+    if note := _read_note(f"{workspaces.lasting_of(run_id)}/{turn}.json", old):
+        workspaces.take_from(run_id, turn)
+        path = Path(workspaces.lasting_folder(), f"{turn}.json")
+        path.write_text(json.dumps(note | {"owner": _owner(new)}))
+
+
+def _owner(identity: int) -> str:
     """A workspace is never synced to disk, so it cannot be trusted after a reboot."""
-    return f"{_boot_id()} {unfinished.identity()}"
+    return f"{_boot_id()} {identity}"
 
 
 @functools.cache
@@ -238,10 +258,10 @@ def _boot_id() -> str:
     return path.read_text() if path.exists() else ""
 
 
-def _read_note(path: str, unfinished: Unfinished) -> Json | None:
+def _read_note(path: str, identity: int) -> Json | None:
     with contextlib.suppress(OSError, ValueError):
         note: Json = json.loads(Path(path).read_bytes())
-        if note["owner"] == _owner(unfinished):
+        if note["owner"] == _owner(identity):
             return note
     return None
 

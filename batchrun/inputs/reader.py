@@ -148,7 +148,8 @@ class JobFile:
             self._warn(f"{self.flow.not_ok:,} row(s) are not ok, and are left out.")
         may_be_empty = self._settings.allow_empty or is_copy or self.format == "run"
         if not (self.count or may_be_empty or (self.flow and self.flow.rows_in)):
-            raise JobFileError(f"{self.name}:1: there are no jobs. Add one, or pass --allow-empty.")
+            what = ": there are no files" if self.format == "folder" else ":1: there are no jobs"
+            raise JobFileError(f"{self.name}{what}. Add one, or pass --allow-empty.")
         for builder in self._builder.variants:
             builder.check_rules_were_filled()
         if unmatched := self._selection.unmatched:

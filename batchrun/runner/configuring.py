@@ -18,7 +18,7 @@ from batchrun.settings.remembered import Given, Remembered
 from batchrun.settings.sources import Config
 from batchrun.store.claim import named_by
 from batchrun.store.folder import JOBS, MANIFEST
-from batchrun.store.manifest import read_manifest
+from batchrun.store.manifest import Manifest, read_manifest
 from batchrun.store.reader import StoredRun
 from batchrun.store.submitted import may_have_open_batch
 
@@ -139,10 +139,14 @@ def _selecting(given: Mapping[str, Any], run: StoredRun) -> Mapping[str, Any]:
     return {**given, "where": None} | ({"only": ids} if ids else {"rerun": None, "limit": 0})
 
 
+def can_score_as_before(manifest: Manifest) -> bool:
+    return manifest.score_flags is not None and not manifest.score_flags.scorers
+
+
 def as_scored(config: Config, run: StoredRun) -> Config:
     """That of the run's last `score`, with the budgets of the resume that *config* is of."""
     earlier, settings = run.manifest.score_flags, config.settings
-    if earlier is None or earlier.scorers:
+    if earlier is None or not can_score_as_before(run.manifest):
         raise UsageError("Its last `score` was of an earlier release, or was given functions.")
     given = {name: getattr(settings, name) for name in ("budget_usd", "budget_tokens", "trust")}
     flags = {name: each for name, each in earlier.flags.items() if name not in _OF_AN_INVOCATION}
@@ -156,8 +160,11 @@ def for_run(
     given: Mapping[str, Any], environ: Mapping[str, str], path: Path, names: Collection[str]
 ) -> Config:
     """For `score` and `shell`, which take only some *names*, and none of the run's rules."""
-    earlier = StoredRun(path).manifest.remembered or Remembered()
+    manifest = StoredRun(path).manifest
+    earlier = manifest.remembered or Remembered()
     flags = {name: each for name, each in earlier.flags.items() if name in names}
+    if "judge_model" in names and (last := manifest.score_flags) and last.is_own(environ):
+        flags |= {name: each for name, each in last.flags.items() if name == "judge_model"}
     for name in (*remembered.OF_RULES, "fill", "scorers_from", "config", "model"):
         flags.pop(name, None)
     if given.get("base_url"):  # which is then the judge's

@@ -7,6 +7,7 @@ from functools import partial
 from batchrun.core import jsontext
 from batchrun.core.job import Job
 from batchrun.core.messages import Json
+from batchrun.runner.earlier import why_none_goes_on
 from batchrun.runner.plan import Plan, RunReason
 from batchrun.settings.declarations import Shapes, job_fields
 from batchrun.store.reader import StoredRun
@@ -53,8 +54,8 @@ def _differ(one: object, other: object) -> bool:
 
 
 def notices(plan: Plan, changed: list[str]) -> Iterator[str]:
+    fields = ", ".join(_LABELS.get(name, name) for name in changed) or "a field of the line"
     if plan.again:
-        fields = ", ".join(_LABELS.get(name, name) for name in changed) or "a field of the line"
         causes = {
             RunReason.EDITED: f"changed ({fields})",
             RunReason.FAILED: "had failed",
@@ -63,6 +64,13 @@ def notices(plan: Plan, changed: list[str]) -> Iterator[str]:
         }
         parts = ", ".join(f"{count:,} {causes[why]}" for why, count in sorted(plan.again.items()))
         yield f"{plan.again.total():,} finished job(s) will run again: {parts}."
+    if plan.going_on and not why_none_goes_on(plan.settings):
+        yield f"{plan.going_on:,} job(s) will go on from their last finished step."
+    if plan.begun_and_edited:
+        count = plan.begun_and_edited
+        yield f"{count:,} unfinished job(s) have changed ({fields}), and start afresh."
+    if plan.outdated:
+        yield f"{plan.outdated:,} job(s) have changed and are not selected, so their old rows stay."
     if count := plan.why.count(RunReason.SCORING):
         yield f"{count:,} answer(s) will be scored again, with no request to their model."
     if plan.gone:

@@ -1,7 +1,7 @@
 """The first stage: from a job to its answer, in as many attempts as it may have."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import msgspec
 
@@ -41,6 +41,7 @@ class Generation(msgspec.Struct, frozen=True, kw_only=True):
     unfinished: UnfinishedArea
     disk: Disk
     is_resumed: bool
+    killed_at: Mapping[str, float]  # of the jobs that were at work when the run was last killed
     new_model: Callable[[Job, Servers, Budget, Recorder], JobModel] = JobModel
     cannot_go_on: str | None = None  # why no turn does
 
@@ -52,6 +53,8 @@ class Generation(msgspec.Struct, frozen=True, kw_only=True):
         *save* is awaited when the answer must be safe, and *traced* when the trace must.
         """
         earlier = await self.disk.run(Earlier, self.stored, into) if into.answer else None
+        if earlier:
+            earlier.recording.killed_at = self.killed_at.get(files.job.id)
         attempts = _Attempts(self, files, into, record, save, traced, earlier)
         try:
             await attempts.make()
@@ -170,6 +173,12 @@ class _Attempts:
             started_at=self._started_at,
         )
         took_s = time.monotonic() - self._started
+        if (
+            earlier
+            and not (last.steps or self._afresh)
+            and self._number == earlier.recording.attempt
+        ):
+            answer.steps = earlier.recording.steps  # its workspace was not ready in time
         if self._has_ended and last.reason:
             answer.reason, answer.error = last.reason, last.error
             answer.limit = job.setting(name) if (name := LIMIT_BEHIND.get(last.reason)) else None
@@ -180,7 +189,10 @@ class _Attempts:
             if earlier and earlier.recording.steps:
                 answer.started_at = earlier.started_at
                 answer.retries += earlier.answer.retries
-                took_s += max(earlier.answer.duration_s or 0.0, earlier.recording.used_s)
+                took_s += max(
+                    earlier.answer.duration_s or 0.0,
+                    earlier.recording.used_s + earlier.recording.cut_off_s,
+                )
             answer.input_tokens, answer.output_tokens = usage.input_tokens, usage.output_tokens
             answer.cached_tokens = usage.cached_tokens
             answer.cost_usd = None if usage.cost_usd is None else round(usage.cost_usd, 10)

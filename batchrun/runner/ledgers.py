@@ -76,9 +76,11 @@ def private(run: StoredRun | None, config: Config, jobs: JobFile | None) -> Iter
 
 
 @contextlib.contextmanager
-def readable(run: StoredRun, config: Config, jobs: JobFile | None) -> Iterator[str]:
-    """A URI for `Ledger.attached`."""
-    if has_ledger(run):
+def readable(
+    run: StoredRun, config: Config, jobs: JobFile | None, as_is: bool = True
+) -> Iterator[str]:
+    """A URI for `Ledger.attached`. Unless *as_is*, it also has the turns that a kill cut off."""
+    if has_ledger(run) and (as_is or run.manifest.state != "running"):
         with snapshot(run.path / LEDGER) as uri:
             yield uri
     else:

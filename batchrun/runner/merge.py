@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import hashlib
+import operator
 import os
 import shutil
 from collections.abc import Mapping, Sequence
@@ -36,6 +37,12 @@ INSERT INTO answers SELECT answer + :base, uid, outcome, body FROM other.answers
 INSERT INTO scores SELECT answer + :base, key, body FROM other.scores ORDER BY rowid;
 INSERT OR IGNORE INTO unanswered SELECT id, answer + :base, {_COLUMNS} FROM other.jobs
 WHERE state <= {CURRENT} AND answer NOT IN (SELECT answer FROM other.answers)
+"""
+# An edit can move a job to another shard, which then has the say.
+_SET_STRAYS_ASIDE = f"""
+UPDATE jobs SET state = {SUPERSEDED} WHERE state = {CURRENT} AND answer IN strays AND id IN (
+    SELECT id FROM jobs WHERE state = {CURRENT} AND answer NOT IN strays
+)
 """
 # Of equally good answers, that of the run named later wins.
 _CHOOSE = f"""
@@ -76,6 +83,7 @@ def merge(runs: Sequence[StoredRun], out: Path, environ: Mapping[str, str]) -> T
             "again. Collect each first: repeat its command with --resume, or with --cancel to "
             "give it up."
         )
+    _refuse_other_versions(runs)
     _clear_unfinished(out)
     check_is_free(out)
     folder.make_folder(out)
@@ -95,6 +103,25 @@ def merge(runs: Sequence[StoredRun], out: Path, environ: Mapping[str, str]) -> T
     return manifest.totals
 
 
+def _refuse_other_versions(runs: Sequence[StoredRun]) -> None:
+    """A file that has only grown is the same for the jobs that it had."""
+    first: dict[tuple[str | None, int], StoredRun] = {}
+    for run in sorted(runs, key=lambda run: -os.path.getsize(run.path / layout.JOBS)):
+        if shard := run.manifest.settings.get("shard"):
+            other = first.setdefault((run.manifest.jobs_file, shard[1]), run)
+            is_another_part = shard != other.manifest.settings["shard"]
+            if is_another_part and not _begin_alike(run, other):
+                raise UsageError(
+                    f"{other.path} and {run.path} are shards of different versions of their jobs "
+                    "file. Resume each with the same one, and merge again."
+                )
+
+
+def _begin_alike(run: StoredRun, other: StoredRun) -> bool:
+    with run.open(layout.JOBS) as ours, other.open(layout.JOBS) as theirs:
+        return all(map(operator.eq, ours, theirs))
+
+
 def _clear_unfinished(out: Path) -> None:
     if (out / _DRAFT).exists() and not (out / layout.MANIFEST).exists():
         for name in (*layout.OWN, _DRAFT):
@@ -105,17 +132,28 @@ def _clear_unfinished(out: Path) -> None:
 
 def _fill(ledger: Ledger, runs: Sequence[StoredRun], folder: RunFolder, config: Config) -> Manifest:
     ledger.run(f"CREATE TEMP TABLE unanswered (key PRIMARY KEY, answer, {_COLUMNS})")
+    ledger.run("CREATE TEMP TABLE strays (answer INTEGER PRIMARY KEY)")
     bases = [0]  # each run's answers are numbered on from those of the one before
     for run in runs:
-        with ledgers.readable(run, config, None) as uri, ledger.attached(uri), ledger.change():
+        with (
+            ledgers.readable(run, config, None, as_is=False) as uri,
+            ledger.attached(uri),
+            ledger.change(),
+        ):
             if ledger.value("SELECT 1 FROM other.moves"):
                 raise UsageError(
                     f"{run.path} is in the middle of a resume. Let --resume finish it."
                 )
             ledger.run_script(_ADD, base=bases[-1])
+            if shard := run.manifest.settings.get("shard"):
+                query = (
+                    "INSERT INTO strays SELECT answer + ? FROM other.jobs WHERE position % ? != ?"
+                )
+                ledger.run(query, bases[-1], shard[1], shard[0])
             bases.append(
                 bases[-1] + ledger.value("SELECT coalesce(max(answer), 0) FROM other.jobs")
             )
+    ledger.run(_SET_STRAYS_ASIDE)
     _refuse_conflicts(ledger)
     ledger.db.create_function("run_of", 1, partial(bisect.bisect_left, bases))
     folder.make_folder(folder.path / layout.TRACES)

@@ -91,7 +91,7 @@ def make_plan(
             plan.compare(earlier, config.gives_rules)
             changed = edits.changed_fields(plan.edits, earlier, _without_secrets(settings))
         plan.set_apart()
-        reuse = Reuse(config, plan)
+        reuse = Reuse(config, plan, prepared.host.workspaces)
         if not settings.rerun:
             reuse.find(folder.path, warn)
     if earlier and settings.only and not plan.counts():
@@ -161,6 +161,7 @@ def _new_manifest(
             for name, path in invocation.config.earlier.items()
         },
         stage=invocation.config.stage,
+        is_trial=earlier is None or earlier.was_only_tried,
     )
 
 

@@ -24,7 +24,7 @@ from batchrun.store.claim import FolderClaim
 from batchrun.store.folder import MANIFEST, RESULTS, RunFolder
 from batchrun.store.manifest import Manifest, Times, new_run_id, read_manifest
 from batchrun.store.reader import StoredRun
-from batchrun.store.writer import read_spent
+from batchrun.store.writer import spent_by
 
 Run = Callable[[Invocation], Awaitable[Ending]]
 
@@ -108,13 +108,11 @@ async def _run_in_turn(
     return waiting
 
 
-def _spent(folder: RunFolder, but: str = "") -> Spent:
-    """Also by stages that are no longer in the file."""
-    total = Spent()
-    for path in (each.parent for each in folder.path.glob(f"*/{MANIFEST}")):
-        if path.name != but:
-            spent = read_spent(RunFolder(path), read_manifest(path))
-            total.tokens, total.usd = total.tokens + spent.tokens, total.usd + spent.usd
+def _spent(folder: RunFolder, but: str | None = None) -> Spent:
+    total = spent_by(StoredRun(folder.path, as_whole=True))
+    if but and (folder.path / but / MANIFEST).exists():
+        own = spent_by(StoredRun(folder.path / but))
+        return Spent(total.tokens - own.tokens, total.usd - own.usd)
     return total
 
 
@@ -132,7 +130,7 @@ def _begin(invocation: Invocation, folder: RunFolder, earlier: Manifest | None) 
         settings={name: getattr(config.settings, name) for name in ("limit", "only", "shared")},
         remembered=to_remember(invocation, config.remembered, folder),
         times=times,
-        spent=_spent(folder),
+        is_trial=earlier is None or earlier.was_only_tried,
         stages=[stage.name for stage in config.stages],
     )
     manifest.save(folder)

@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import TypeVar
 
 from batchrun.core.job import Job
-from batchrun.core.result import Reason
+from batchrun.core.result import MISHAPS, Reason
 from batchrun.inputs.reader import JobFile
 from batchrun.runner.earlier import Earlier, why_none_goes_on
 from batchrun.runner.provenance import Provenance
@@ -21,7 +21,6 @@ T = TypeVar("T")
 
 MAX_EDITS_SHOWN = 200
 _TRANSIENT = (Reason.TIMEOUT, Reason.SERVER_ERROR, Reason.INTERNAL_ERROR, Reason.SETUP_ERROR)
-_OF_A_REQUEST = (Reason.SERVER_ERROR, Reason.BAD_REQUEST)
 
 
 class RunReason(IntEnum):
@@ -64,7 +63,7 @@ class Plan:
         # For the user:
         self.again = Counter[RunReason]()  # finished jobs that run again
         self.edits: list[tuple[Job, str]] = []  # the first of them, with the old trace
-        self.gone = self.restored = 0
+        self.gone = self.restored = self.going_on = self.begun_and_edited = self.outdated = 0
         self.moved: dict[str, str] = {}  # the old address of each model that has a new one
 
     def counts(self) -> Counter[RunReason]:
@@ -94,6 +93,8 @@ class Plan:
                 action = self._decide(self.jobs.at(position), record, run, is_submitted)
             else:
                 action = Action.KEEP_AS_IS if record.answer or is_submitted else Action.SUPERSEDE
+                if record.answer and not self.settings.shard:
+                    self.outdated += record.request_key != self.jobs.at(position).request_key
             self.actions[position] = action
             if record.answer and action >= Action.KEEP and self.why[position] in ASKING:
                 self.begun.add(position)
@@ -143,6 +144,12 @@ class Plan:
         self.is_submitted[job.index] = is_submitted and is_same
         if not (answer and answer.has_ended):
             self.why[job.index] = RunReason.PENDING
+            if answer and not is_same:
+                self.begun_and_edited += 1
+                self._note_edit(job, record)
+            if answer and is_same and self.settings.rerun:
+                return Action.REPLACE
+            self.going_on += bool(answer and answer.steps and is_same)
             return Action.KEEP if is_same else Action.SUPERSEDE
         is_as_scored = self.keeps_scores and (record.score or not record.score_key)
         why = self._why_ask(job, record, answer) if is_same else RunReason.EDITED
@@ -153,9 +160,10 @@ class Plan:
         if why in ASKING:
             if why is not RunReason.PENDING:
                 self.again[why] += 1
-            if why is RunReason.EDITED and len(self.edits) < MAX_EDITS_SHOWN:
-                self.edits.append((job, record.place.trace))
-            if self._goes_on(job, record, answer, why, run):
+            if why is RunReason.EDITED:
+                self._note_edit(job, record)
+            if goes_on(job, record, answer, why, run, self.settings):
+                self.going_on += 1
                 return Action.REOPEN
             return Action.REPLACE if is_replaced else Action.SUPERSEDE
         if answer.address and not self.provenance.is_same_server(job, answer):
@@ -166,31 +174,41 @@ class Plan:
             return Action.KEEP_AS_IS
         return Action.KEEP_UNCHECKED if job.score_key and not record.score else Action.KEEP
 
+    def _note_edit(self, job: Job, record: Record) -> None:
+        if len(self.edits) < MAX_EDITS_SHOWN:
+            self.edits.append((job, record.place.trace))
+
     def _why_ask(self, job: Job, record: Record, answer: Answer) -> RunReason:
         if self.settings.rerun:
             return RunReason.RERUN
         if record.variant != (job.variant or "") and not is_within_limits(job, answer):
             return RunReason.EDITED  # variants may differ in their limits alone
-        if answer.is_whole or (record.score and record.score.passed):
-            return RunReason.NOT
-        if _is_raised(job, answer):
-            return RunReason.LIMIT_RAISED
-        is_due = self.settings.retry_failed or answer.reason in _TRANSIENT
-        return RunReason.FAILED if is_due else RunReason.NOT
+        return why_ask_again(job, record, answer, self.settings)
 
-    def _goes_on(
-        self, job: Job, record: Record, answer: Answer, why: RunReason, run: StoredRun
-    ) -> bool:
-        """Whether a turn that had ended is taken up again, and not replaced by a new one."""
-        has_met_it = why is RunReason.LIMIT_RAISED and _is_raised(job, answer)
-        is_retry = why is RunReason.FAILED and answer.reason in _OF_A_REQUEST
-        is_due = has_met_it or is_retry or why is RunReason.PENDING
-        if not is_due or answer.reused_from or why_none_goes_on(self.settings):
-            return False
-        recording = Earlier(run, record).recording
-        # Its own history may be what the server fails on.
-        is_stuck = is_retry and recording.is_stuck and self.settings.retry_failed
-        return recording.can_go_on and not is_stuck
+
+def why_ask_again(job: Job, record: Record, answer: Answer, settings: Settings) -> RunReason:
+    """For a turn of this very job that has ended."""
+    if answer.is_whole or (record.score and record.score.passed):
+        return RunReason.NOT
+    if _is_raised(job, answer):
+        return RunReason.LIMIT_RAISED
+    is_due = settings.retry_failed or answer.reason in _TRANSIENT
+    return RunReason.FAILED if is_due else RunReason.NOT
+
+
+def goes_on(
+    job: Job, record: Record, answer: Answer, why: RunReason, run: StoredRun, settings: Settings
+) -> bool:
+    """Whether a turn that had ended is taken up again, and not replaced by a new one."""
+    has_met_it = why is RunReason.LIMIT_RAISED and _is_raised(job, answer)
+    is_retry = why is RunReason.FAILED and answer.reason in MISHAPS
+    is_due = has_met_it or is_retry or why is RunReason.PENDING
+    if not is_due or answer.reused_from or why_none_goes_on(settings):
+        return False
+    recording = Earlier(run, record).recording
+    # Its own history may be what it fails on.
+    may_be_stuck = is_retry and (settings.retry_failed or answer.reason == Reason.INTERNAL_ERROR)
+    return recording.can_go_on and not (may_be_stuck and recording.is_stuck)
 
 
 def _is_raised(job: Job, answer: Answer) -> bool:

@@ -208,7 +208,7 @@ class _Rescoring:
                         )
                         await writer.written()
                 helpers.cancel_scope.cancel()
-        except* (OSError, UsageError) as group:
+        except ExceptionGroup as group:
             raise _first_in(group) from None
         finally:
             with anyio.CancelScope(shield=True):

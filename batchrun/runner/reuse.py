@@ -10,25 +10,36 @@ from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.job import Job
 from batchrun.core.result import timestamp
+from batchrun.environment.progress import hand_over
 from batchrun.runner import ledgers
 from batchrun.runner.earlier import Earlier, why_none_goes_on
-from batchrun.runner.plan import ASKING, Plan, RunReason, has_its_artifacts, is_within_limits
+from batchrun.runner.plan import (
+    ASKING,
+    Plan,
+    RunReason,
+    goes_on,
+    has_its_artifacts,
+    is_within_limits,
+    why_ask_again,
+)
 from batchrun.settings.sources import Config
 from batchrun.store import format1
 from batchrun.store.finding import run_folders
 from batchrun.store.folder import KEPT_AREAS, Place, RunFolder
-from batchrun.store.ledger import CUT_OFF, WHOLE, decode_answer, decode_score
+from batchrun.store.ledger import decode_answer, decode_score
 from batchrun.store.lookup import Action
 from batchrun.store.manifest import read_manifest
 from batchrun.store.reader import StoredRun
 from batchrun.store.records import Record
 from batchrun.store.writer import RunWriter
+from batchrun_sandbox.workspace import Workspaces
 
 _AT_ONCE = 500
 
 
 class Reuse:
-    def __init__(self, config: Config, plan: Plan) -> None:
+    def __init__(self, config: Config, plan: Plan, workspaces: Workspaces) -> None:
+        self._workspaces = workspaces
         self._config, self._plan, self._ledger = config, plan, plan.lookup.ledger
         self._runs: list[StoredRun] = []
         self.to_score = bytearray(plan.jobs.count)  # which answers come without their verdicts
@@ -50,33 +61,36 @@ class Reuse:
         )
         plan.lookup.seek(compress(range(jobs.count), is_seeking))
         self._ledger.run("CREATE TEMP TABLE taken (position, run, trace, uid, answer, score)")
-        offers = [(number, WHOLE) for number in range(len(self._runs))]
+        offers = [(number, True) for number in range(len(self._runs))]
         if not why_none_goes_on(plan.settings):  # or a job longer than a night would never end
-            stopped = (n for n, run in enumerate(self._runs) if run.manifest.state == "stopped")
-            offers += [(number, CUT_OFF) for number in stopped]
-        for number, outcome in offers:
+            offers += [(n, False) for n, run in enumerate(self._runs) if _has_other_turns(run)]
+        for number, is_whole in offers:
             run = self._runs[number]
             if next(plan.lookup.sought(), None) is None:
                 break
             try:
                 sought = map(jobs.at, plan.checked(plan.lookup.sought()))
                 if ledgers.has_ledger(run) or format1.may_answer_any(run, sought, jobs.input_files):
-                    with ledgers.readable(run, self._config, jobs) as uri:
-                        self._take_from(number, uri, outcome)
+                    with ledgers.readable(run, self._config, jobs, is_whole) as uri:
+                        self._take_from(number, uri, is_whole)
             except (UsageError, OSError) as exc:
                 warn(f"--reuse passes over {run.path}: {getattr(exc, 'strerror', None) or exc}")
 
-    def _take_from(self, number: int, uri: str, outcome: int) -> None:
+    def _take_from(self, number: int, uri: str, is_whole: bool) -> None:
         plan, run, served = self._plan, self._runs[number], array("I")
 
         def taken() -> Iterator[tuple[object, ...]]:
             # Each shard would hand out what is left over in its own way.
-            in_turn = outcome == WHOLE and not plan.settings.shard
-            for position, record in plan.lookup.other_pairs(outcome, in_turn):
-                if not plan.jobs.selected[position]:
+            in_turn = is_whole and not plan.settings.shard
+            for position, record in plan.lookup.other_pairs(is_whole, in_turn):
+                job, why = plan.jobs.at(position), None
+                if plan.jobs.selected[position]:
+                    why = (self._why_score if is_whole else self._why_go_on)(job, record, run)
+                # Of unfinished turns only the latest counts, or its calls would be made again.
+                if why is not None or not (is_whole and plan.jobs.selected[position]):
                     served.append(position)
-                elif (why := self._why_score(plan.jobs.at(position), record, run)) is not None:
-                    served.append(position)
+                if why is not None:
+                    plan.reuse(position, RunReason.REUSED if is_whole else RunReason.PENDING)
                     self._taken += 1
                     self.to_score[position] = why is RunReason.SCORING
                     score = record.score if why is RunReason.NOT else None
@@ -86,8 +100,6 @@ class Reuse:
         with self._ledger.attached(uri), self._ledger.change():
             self._ledger.run_each("INSERT INTO taken VALUES (?, ?, ?, ?, ?, ?)", taken())
             plan.lookup.end_other(served)
-        for position in filter(plan.jobs.selected.__getitem__, served):
-            plan.reuse(position, RunReason.REUSED if outcome == WHOLE else RunReason.PENDING)
 
     def _why_score(self, job: Job, record: Record, run: StoredRun) -> RunReason | None:
         """Whether the answer must be scored. None if it does not serve the job."""
@@ -102,19 +114,28 @@ class Reuse:
             and has_its_artifacts(record, run)
         ):
             return None
-        if not answer.has_ended:
-            return RunReason.PENDING if self._goes_on(job, record, run) else None
         why = self._plan.why_score(job, record, run)
         is_undecided = why is RunReason.NOT and record.score and record.score.undecided
         return None if why in ASKING or is_undecided else why
 
-    def _goes_on(self, job: Job, record: Record, run: StoredRun) -> bool:
-        if job.index in self._plan.begun or not (it := Earlier(run, record).recording).can_go_on:
-            return False
-        if it.writes and not os.access(run.path / record.place.unfinished / it.checkpoint, os.R_OK):
-            return False
-        self.going_on[job.id] = it.steps
-        return True
+    def _why_go_on(self, job: Job, record: Record, run: StoredRun) -> RunReason | None:
+        answer, plan = record.answer, self._plan
+        if not answer or job.index in plan.begun or record.trace == "":
+            return None
+        provenance, is_known = plan.provenance, answer.attempts  # a kill leaves only a trace
+        if is_known and not (
+            provenance.is_same_server(job, answer) and provenance.is_made_alike(job, answer)
+        ):
+            return None
+        why = (
+            why_ask_again(job, record, answer, plan.settings)
+            if answer.has_ended
+            else RunReason.PENDING
+        )
+        if not goes_on(job, record, answer, why, run, plan.settings):
+            return None
+        self.going_on[job.id] = Earlier(run, record).recording.steps
+        return RunReason.PENDING
 
     async def bring(self, folder: RunFolder, writer: RunWriter) -> None:
         """Give each reused job its answer. One whose answer has gone meanwhile is asked."""
@@ -144,7 +165,7 @@ class Reuse:
             record = Record.of(plan.jobs.at(position), plan.lookup.first + position)
             record.uid, record.score = uid, score and decode_score(score)
             record.answer = answer = decode_answer(answer)
-            if answer.has_ended:
+            if answer.is_whole:
                 answer.reused_from, answer.run_id = run.manifest.run_id, None
                 answer.started_at = timestamp()
             else:
@@ -152,6 +173,11 @@ class Reuse:
             try:
                 folder.bring(run.path, Place.of(trace), record.place, has_kept[number])
                 by_run.setdefault(number, []).append(record)
+                if not answer.is_whole and (
+                    turn := Earlier(StoredRun(folder.path), record).recording.turn
+                ):
+                    inodes = run.path.stat().st_ino, folder.path.stat().st_ino
+                    hand_over(turn, self._workspaces, run.manifest.run_id, *inodes)
             except FileNotFoundError:
                 plan.why[position] = RunReason.NEW
         for number in list(by_run):
@@ -160,6 +186,13 @@ class Reuse:
                     folder.clear(record.place)
                     plan.why[record.index] = RunReason.NEW
         return [record for records in by_run.values() for record in records]
+
+
+def _has_other_turns(run: StoredRun) -> bool:
+    """Than those with a whole answer. A live run is still at work on its own."""
+    state, totals = run.state, run.manifest.totals
+    has_any = state != "finished" or bool(totals and totals.failed)
+    return has_any and state != "running" and ledgers.has_ledger(run)
 
 
 def _was_resumed(run: StoredRun) -> bool:

@@ -37,6 +37,7 @@ class Scoring(msgspec.Struct, frozen=True, kw_only=True):
     matcher: Matcher
     scorers: Mapping[str, Scorer]
     provenance: Provenance
+    leaves_judging: bool = False  # to the rules of `score`, which are applied afterwards
     judged: Usage = msgspec.field(default_factory=Usage)
     unjudged: set[str] = set()  # the lines that the judge has failed on since its last verdict
 
@@ -52,7 +53,10 @@ class Scoring(msgspec.Struct, frozen=True, kw_only=True):
         if not is_scorable(job, answer):
             return Score()
         verdicts = [turn.check] if turn.check else []
-        if answer.is_whole:
+        if answer.is_whole and self.leaves_judging and job.rules.expect_rubric:
+            note = "It is yet to be scored by the rules that `score` set. Resume the run."
+            verdicts.append(Verdict("expect_rubric", note=note))
+        elif answer.is_whole:
             judge = Judge(
                 connect=partial(self._judges_model, job, record),
                 known=known or {},

@@ -10,11 +10,12 @@ import anyio.to_thread
 
 from batchrun.core.errors import RunStopped, UsageError
 from batchrun.core.job import Job
-from batchrun.core.result import Result, Status, StopReason, Tally
+from batchrun.core.result import Reason, Result, Status, StopReason, Tally
 from batchrun.core.stopping import cannot_write, interruption
 from batchrun.core.threads import run_abandonable
 from batchrun.llm.metering import Budget
 from batchrun.runner import ledgers
+from batchrun.runner.configuring import can_score_as_before
 from batchrun.runner.earlier import why_none_goes_on
 from batchrun.runner.generation import Generation
 from batchrun.runner.invocation import Counts, Ending, Invocation
@@ -31,7 +32,7 @@ from batchrun.store.lookup import Action
 from batchrun.store.reader import StoredRun
 from batchrun.store.records import Record
 from batchrun.store.unfinished import UnfinishedArea
-from batchrun.store.writer import RunWriter
+from batchrun.store.writer import RunWriter, last_signs_of_life
 
 _PROGRESS_INTERVAL_S = 0.2
 _SLOW_TO_CLOSE = 200_000  # jobs
@@ -108,6 +109,7 @@ class _Session:
                 unfinished=self._unfinished,
                 disk=prepared.host.disk,
                 cannot_go_on=why_none_goes_on(settings),
+                killed_at=last_signs_of_life(self._folder.path),
                 is_resumed=self._manifest.times.resumed_at is not None,
             ),
             scoring=Scoring(
@@ -117,6 +119,7 @@ class _Session:
                 engine=prepared.engine,
                 matcher=prepared.host.matcher,
                 scorers=prepared.scorers,
+                leaves_judging=can_score_as_before(self._manifest),
                 provenance=prepared.provenance,
             ),
             inputs=prepared.jobs.inputs,
@@ -184,13 +187,10 @@ class _Session:
             del self._running[job.id]
 
     async def _report_progress(self) -> None:
-        noted: dict[str, float] = {}
         while True:
             self._tell_progress()
             await anyio.sleep(_PROGRESS_INTERVAL_S)
-            if noted != self._running:
-                noted = self._running.copy()
-                await self._writer.between_writes(self._writer.note_running, noted)
+            await self._writer.between_writes(self._writer.note_running, self._running.copy())
 
     def _tell_progress(self) -> None:
         total = self._prepared.jobs.selected_count
@@ -239,8 +239,8 @@ class _Session:
         if writer.error:
             cause = self._first_of(cause, writer.error)
         else:
-            self._unfinished.sweep(self._ledger.current())
-            if not left:
+            is_any_set_aside = self._unfinished.sweep(self._ledger)
+            if not (left or is_any_set_aside or Reason.SETUP_ERROR in self._all.reasons):
                 self._prepared.host.workspaces.forget_lasting()
         if cause:
             manifest.end(cause.reason, str(cause))

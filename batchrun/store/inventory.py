@@ -16,6 +16,7 @@ from batchrun.store.claim import holding_lock
 from batchrun.store.manifest import read_manifest
 from batchrun.store.reader import StoredRun
 from batchrun.store.submitted import may_have_open_batch
+from batchrun.store.writer import spent_by
 
 # The manifest goes first, so that a run which is half deleted is no run.
 _OWN = (*layout.OWN, "report.html", layout.LOCK)
@@ -60,7 +61,7 @@ def describe(run: StoredRun) -> Json:
         "failed": tally.failed,
         "pending": jobs - tally.ok - tally.failed,
         "pass_rate": tally.pass_rate,
-        "cost_usd": tally.cost_usd,
+        "cost_usd": spent_by(run).usd or tally.cost_usd,
         "bytes": size,
     }
 
@@ -68,7 +69,8 @@ def describe(run: StoredRun) -> Json:
 def _work_of(run: StoredRun) -> bytes:
     """A run replaces an older one only of the same input, and the same part of it."""
     manifest = run.manifest
-    part = [manifest.settings.get(name) or None for name in ("shard", "limit", "only")]
+    names = ("shard", "limit", "only") if manifest.was_only_tried else ("shard",)
+    part = [manifest.settings.get(name) or None for name in names]
     return jsontext.encode([manifest.jobs_folder, manifest.jobs_file, part])
 
 
@@ -79,6 +81,9 @@ def prune(runs: list[StoredRun], keep: int) -> Iterator[Path]:
         try:
             with holding_lock(path):
                 if read_manifest(path).state != "finished" or may_have_open_batch(path):
+                    if newer[path.parent, source] >= max(keep, 1):  # later runs have done its work
+                        for part in StoredRun(path, as_whole=True).parts:
+                            layout.remove(part.path / layout.UNFINISHED)
                     continue
                 newer[path.parent, source] += 1
                 if newer[path.parent, source] <= keep:

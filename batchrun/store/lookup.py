@@ -63,7 +63,7 @@ INSERT INTO repeats SELECT * FROM (
 _OFFER = """
 DROP TABLE IF EXISTS offered;
 CREATE TEMP TABLE offered AS SELECT answer, position, source, sample, variant, request, score_key,
-    occurrence, state, {is_whole} AS is_whole
+    occurrence, state, {may_move} AS may_move
 FROM {schema}.jobs LEFT JOIN {schema}.answers USING (answer) WHERE {where};
 CREATE INDEX temp.by_source ON offered (source, variant, sample)
 """
@@ -80,12 +80,12 @@ DELETE FROM offered WHERE answer IN (SELECT answer FROM {{pairs}});
 CREATE INDEX temp.by_occurrence ON offered (request, sample, variant, occurrence);
 INSERT OR IGNORE INTO {{pairs}} SELECT job.position, answer FROM {{jobs}} AS job
 CROSS JOIN offered AS it INDEXED BY by_occurrence
-ON {_SAME} AND it.occurrence = job.occurrence AND (is_whole OR NOT has_id) {_BEST_FIRST}
+ON {_SAME} AND it.occurrence = job.occurrence AND (may_move OR NOT has_id) {_BEST_FIRST}
 """
 _IN_TURN = """
 CREATE TEMP TABLE spare AS SELECT answer, request, sample,
     row_number() OVER (PARTITION BY request, sample ORDER BY state, position) AS turn
-FROM offered WHERE is_whole AND answer NOT IN (SELECT answer FROM {pairs});
+FROM offered WHERE may_move AND answer NOT IN (SELECT answer FROM {pairs});
 CREATE INDEX temp.by_turn ON spare (request, sample, turn);
 INSERT INTO {pairs} SELECT position, answer FROM (
     SELECT *, row_number() OVER (PARTITION BY request, sample ORDER BY position) AS turn
@@ -174,12 +174,12 @@ class Lookup:
     def pair_own(self) -> None:
         """What is paid for comes first, then what was begun, and last what was since edited."""
         is_paid = f"(coalesce(outcome, 0) > {CUT_OFF} OR {IS_SUBMITTED})"
-        is_whole = f"outcome IS {WHOLE} OR {IS_SUBMITTED}"
+        may_move = f"outcome IN ({WHOLE}, {CUT_OFF}) OR {IS_SUBMITTED}"
         with self.ledger.change():
             for where in (is_paid, f"NOT {is_paid}"):
                 where += f" AND state IN ({CURRENT}, {SUPERSEDED})"
                 if self._is_any_left():
-                    self._offer("main", where, is_whole)
+                    self._offer("main", where, may_move)
                     self._pair("own", "wanted", in_turn=True)
             if self._is_any_left():
                 self.ledger.run_script(_EDITED)
@@ -222,14 +222,13 @@ class Lookup:
     def sought(self) -> Iterator[int]:
         return (position for (position,) in self.ledger.rows("SELECT position FROM seeking"))
 
-    def other_pairs(self, outcome: int, in_turn: bool) -> Iterator[tuple[int, Record]]:
+    def other_pairs(self, is_whole: bool, in_turn: bool) -> Iterator[tuple[int, Record]]:
         """Of the attached ledger. An answer that several runs hold is offered once."""
         asks = "request IN (SELECT request FROM seeking) AND uid NOT IN seen"
         is_in_place = "answer NOT IN (SELECT answer FROM other.moves)"
+        outcome = f"outcome {'=' if is_whole else '<'} {WHOLE}"
         self.ledger.run("DELETE FROM found")
-        self._offer(
-            "other", f"{asks} AND outcome = {outcome} AND state < {REPLACED} AND {is_in_place}", "1"
-        )
+        self._offer("other", f"{asks} AND {outcome} AND state < {REPLACED} AND {is_in_place}", "1")
         self._pair(
             "found", "(SELECT wanted.* FROM seeking CROSS JOIN wanted USING (position))", in_turn
         )
@@ -260,8 +259,8 @@ class Lookup:
             ledger.run_script(_COMMIT, first=self.first)
             begin_moves(ledger)
 
-    def _offer(self, schema: str, where: str, is_whole: str) -> None:
-        self.ledger.run_script(_OFFER.format(schema=schema, where=where, is_whole=is_whole))
+    def _offer(self, schema: str, where: str, may_move: str) -> None:
+        self.ledger.run_script(_OFFER.format(schema=schema, where=where, may_move=may_move))
 
     def _pair(self, pairs: str, jobs: str, in_turn: bool) -> None:
         jobs = f"(SELECT * FROM {jobs} WHERE position NOT IN (SELECT position FROM {pairs}))"

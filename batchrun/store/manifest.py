@@ -58,12 +58,18 @@ class Manifest(msgspec.Struct, kw_only=True):
     spent: Spent = msgspec.field(default_factory=Spent)
     warnings: list[str] = []
     merged_from: list[str] = []
+    is_trial: bool = True  # as far as its earlier invocations go: each had --limit or --only
     flow: Flow | None = None
     # The runs that its rows came through, from its own folder: "" is its source, the rest stages.
     earlier: dict[str, str] = {}
     stage: str | None = None  # its name in a pipeline
     # Of a pipeline, whose folder has these runs and no rows of its own.
     stages: list[Annotated[str, msgspec.Meta(pattern=STAGE_NAME)]] = []
+
+    @property
+    def was_only_tried(self) -> bool:
+        is_selected = self.settings.get("limit") or self.settings.get("only")
+        return bool(is_selected) and self.is_trial
 
     def end(self, stop_reason: str | None = None, stop_message: str | None = None) -> None:
         self.state = "stopped" if stop_reason else "finished"

@@ -4,16 +4,20 @@ import contextlib
 import os
 import shutil
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from batchrun.core.result import MAY_GO_ON
 from batchrun.store.folder import ARCHIVE, UNFINISHED, Place, RunFolder
+from batchrun.store.ledger import CURRENT, SUPERSEDED, WHOLE, Ledger
 from batchrun.store.records import Record
 
 MAX_JOB_BYTES, MAX_RUN_BYTES = 2**30, 10 * 2**30
 _SHARE_OF_FREE = 0.5
+_MAY_COME_BACK = f"""state = {SUPERSEDED} AND outcome < {WHOLE} AND id NOT IN (
+    SELECT id FROM jobs JOIN answers USING (answer) WHERE state = {CURRENT} AND outcome = {WHOLE}
+)"""
 
 
 class UnfinishedArea:
@@ -27,7 +31,8 @@ class UnfinishedArea:
 
     def survey(self) -> None:
         self._sizes = {path.name: _size(path) for path in self.top.glob("*")}  # by job
-        self._total = sum(self._sizes.values())
+        set_aside = self.folder.path.glob(f"{ARCHIVE}/*/{UNFINISHED}/*")
+        self._total = sum(self._sizes.values()) + sum(map(_size, set_aside))
 
     def __contains__(self, name: str) -> bool:
         return name in self._sizes
@@ -54,16 +59,22 @@ class UnfinishedArea:
         if not (may_go_on or (record.score and record.score.undecided)):
             self.forget(record.place.name)
 
-    def sweep(self, records: Iterable[Record]) -> None:
-        """What kills and edits have left."""
-        for record in records if self._sizes else ():
+    def sweep(self, ledger: Ledger) -> bool:
+        """Remove what kills and edits have left. Returns whether a superseded turn may yet go on.
+
+        One may until its job has another answer: a mistyped model must lose nothing.
+        """
+        for record in ledger.current() if self._sizes else ():
             if record.place.name in self:
                 self.settle(record)
-        for path in self.folder.path.glob(f"{ARCHIVE}/*/{UNFINISHED}"):
-            shutil.rmtree(path, ignore_errors=True)
+        waiting = {record.place.unfinished for record in ledger.records(_MAY_COME_BACK)}
+        for path in self.folder.path.glob(f"{ARCHIVE}/*/{UNFINISHED}/*"):
+            if str(path.relative_to(self.folder.path)) not in waiting:
+                shutil.rmtree(path, ignore_errors=True)
         for path in (*self.top.glob("*"), self.top):
             with contextlib.suppress(OSError):
                 path.rmdir()
+        return bool(waiting)
 
 
 class JobsUnfinished(NamedTuple):

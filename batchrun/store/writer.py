@@ -21,9 +21,10 @@ from batchrun.core.messages import Json
 from batchrun.core.result import Result, Spent, timestamp
 from batchrun.core.stopping import cannot_write
 from batchrun.core.threads import Disk
-from batchrun.store.folder import RESULTS, RunFolder, append, trace_path, trim
+from batchrun.store.folder import MANIFEST, RESULTS, RunFolder, append, trace_path, trim
 from batchrun.store.ledger import Ledger
 from batchrun.store.manifest import Manifest
+from batchrun.store.reader import StoredRun
 from batchrun.store.records import Record
 
 T = TypeVar("T")
@@ -43,10 +44,25 @@ def read_spent(folder: RunFolder, manifest: Manifest | None) -> Spent:
     return manifest.spent if manifest else Spent()
 
 
+def spent_by(run: StoredRun) -> Spent:
+    """A pipeline's is that of its stages, also of those that are no longer in its file."""
+    if not run.manifest.stages:
+        return read_spent(RunFolder(run.path), run.manifest)
+    parts = [spent_by(StoredRun(each)) for each in run.path.glob(f"*/{MANIFEST}")]
+    return Spent(sum(part.tokens for part in parts), sum(part.usd for part in parts))
+
+
 def read_running(run: Path) -> dict[str, float]:
     """The ids of a live run's jobs that are at work, and since when."""
     with contextlib.suppress(OSError, ValueError):
         return msgspec.json.decode((run / _RUNNING).read_bytes(), type=dict[str, float])
+    return {}
+
+
+def last_signs_of_life(run: Path) -> dict[str, float]:
+    """For each job that a killed run had at work."""
+    with contextlib.suppress(OSError):
+        return dict.fromkeys(read_running(run), (run / _RUNNING).stat().st_mtime)
     return {}
 
 
@@ -70,6 +86,7 @@ class RunWriter:
         self._rows: list[Record] = []
         self._has_work, self._written = anyio.Event(), anyio.Event()
         self._is_synced = True
+        self._running: Mapping[str, float] = {}
         self._disk = Disk(threads=1)  # its own, so that busy tools cannot hold up rows
         self._results = folder.descriptor(RESULTS, os.O_WRONLY | os.O_APPEND)
         self._spent_file = folder.descriptor(_SPENT, os.O_WRONLY)
@@ -225,9 +242,13 @@ class RunWriter:
 
     def note_running(self, since: Mapping[str, float]) -> None:
         with contextlib.suppress(OSError):
+            if since == self._running:
+                return os.utime(self._folder.path / _RUNNING)
+            self._running = since
             with self._folder.create(draft := f"{_RUNNING}.new") as file:
                 file.write(jsontext.encode(since))
             os.rename(self._folder.path / draft, self._folder.path / _RUNNING)
+        return None
 
     def release_reserve(self) -> None:
         with contextlib.suppress(OSError):

@@ -56,8 +56,21 @@ class Workspaces:
         return Workspace(self, name)
 
     def belong_to(self, run_id: str) -> None:
+        self.lasting = self.lasting_of(run_id)
+
+    def lasting_of(self, run_id: str) -> str:
         digest = hashlib.sha256(f"{os.geteuid()} {run_id}".encode()).hexdigest()
-        self.lasting = f"{self.tmpdir}/{_LASTING_PREFIX}{digest[:16]}"
+        return f"{self.tmpdir}/{_LASTING_PREFIX}{digest[:16]}"
+
+    def take_from(self, run_id: str, name: str) -> None:
+        """Move here what another run has left under *name*, unless that run is live."""
+        if lock := _lock_own(theirs := self.lasting_of(run_id)):
+            with contextlib.suppress(OSError):
+                for each in os.listdir(theirs):
+                    if each.partition(".")[0] == name:
+                        os.rename(f"{theirs}/{each}", f"{self.lasting_folder()}/{each}")
+                os.rmdir(theirs)
+            os.close(lock)
 
     def space(self) -> tuple[int, int]:
         """Bytes that are free on the disk, and its size. Both are 0 if it does not say."""

@@ -412,3 +412,18 @@ def test_a_patch_is_shown_as_a_diff(server, run, reader):
     reader.key("Escape")
     assert reader.table("#patches") == [["under 10 lines", "", "1", "-"]]
     assert reader.table("#jobs")[0][3] == "+1 \u22121 in 1 file"
+
+
+def test_a_pipeline_opens_with_its_funnel_and_links_each_row_to_its_kin(server, reader):
+    write_jobs("ab")
+    second = "[stage.two]\nwhere = \"id == 'a/1'\"\neach = '[1, 2]'\ntemplate = '{{ item }}'"
+    Path("p.toml").write_text(f"source = 'jobs.jsonl'\n[stage.one]\n{second}")
+    cli("run", "p.toml", "-o", "out")
+    reader.open("report", "out")
+    funnel = [row[:5] for row in reader.table("#funnel")]
+    assert funnel == [["one", "finished", "2", "0", "2"], ["two", "finished", "2", "3", "1"]]
+    reader.click("#funnel a:text('two')")
+    assert reader.ids == ["two: a/1"]
+    reader.click("#jobs td.id a")
+    reader.click("#parents a")
+    assert reader.table("#children") == [["two: a/1", "ok"]]

@@ -4,7 +4,18 @@ import argparse
 import compileall
 import resource
 
-from tests.benchmarks import alone, endpoints, images, killing, page, race, repos, reusing, tables
+from tests.benchmarks import (
+    alone,
+    endpoints,
+    images,
+    killing,
+    page,
+    pipelines,
+    race,
+    repos,
+    reusing,
+    tables,
+)
 from tests.benchmarks.harness import HERE
 
 CASES = alone.sandbox, alone.pacing, endpoints.replicas, endpoints.waiting, alone.growth
@@ -15,6 +26,7 @@ ALONE = {
 ALONE |= {case.__name__: case for case in (tables.tables, tables.tables_million, page.report)}
 ALONE["repository"] = repos.repository
 ALONE |= {"kills": killing.kills, "going_on": killing.going_on}
+ALONE |= {case.__name__: case for case in (pipelines.pipeline, pipelines.pipeline_growth)}
 ALONE["image"] = images.image
 
 parser = argparse.ArgumentParser(description="Time batchrun, alone and beside its peers.")

@@ -131,9 +131,11 @@ def test_standard_input_and_an_empty_file(server):
     assert Path("out/results.jsonl").read_bytes() == b""
 
 
-@pytest.mark.parametrize("path", ["absent.jsonl", "."])
-def test_a_path_that_is_no_file_is_named(server, path):
-    assert f"Cannot read {path}" in cli("run", path, expect=2).stderr
+@pytest.mark.parametrize(
+    ("path", "said"), [("absent.jsonl", "Cannot read absent.jsonl"), (".", ".: there are no files")]
+)
+def test_a_path_that_has_no_rows_is_named(server, path, said):
+    assert said in cli("run", path, expect=2).stderr
 
 
 VALUES = st.recursive(

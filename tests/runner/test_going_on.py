@@ -427,6 +427,74 @@ def test_a_job_longer_than_a_night_ends_under_reuse(server):
     assert (finish(*night, out="runs/4")["saved_input_tokens"], len(server.requests)) == (50, 5)
 
 
+def test_a_night_goes_on_from_the_latest_one_however_that_ended(server, stop, backend):
+    server.script = steps(*(bash(f"echo {n} >> log") for n in range(7)), Say("done"))
+    job(outputs="log")
+    for night, how in enumerate((TERM, KILL)):
+        stop(3, how, "--reuse", "runs", "-o", f"runs/{night}")
+    limited = "--reuse", "runs", "--max-steps", 5
+    assert finish(*limited, out="runs/2", expect=1)["reason"] == "step_limit"
+    row = finish("--reuse", "runs", out="runs/3")
+    assert (len(server.requests), row["input_tokens"], row["warnings"]) == (10, 80, [])
+    assert Path("runs/3/artifacts/j/log").read_text().split() == list("0123456")
+    cli("prune", "runs", "--keep", 1)
+    assert (left_in_tmpdir(), list(Path("runs").rglob("*.zip"))) == ([], [])
+
+
+def test_a_night_does_not_go_back_behind_one_that_failed(server, stop):
+    server.script = writing(9)
+    job(max_steps=4)
+    stop(3, TERM, "-o", "runs/0")
+    for out in ("runs/1", "runs/2"):
+        finish("--reuse", "runs", out=out, expect=1)
+    assert [len(request.results) for request in server.requests] == [0, 1, 2, 2, 3, 0, 1, 2, 3]
+
+
+def test_rerun_starts_a_stopped_job_afresh(server, stop):
+    server.script = writing(2)
+    job()
+    stop(3, TERM)
+    assert (finish("--rerun", "--only", "j")["input_tokens"], len(server.requests)) == (30, 6)
+
+
+@pytest.mark.parametrize("how", [KILL, TERM])
+def test_a_mistake_between_two_resumes_loses_nothing(server, stop, how):
+    server.script = script = writing(2)
+    job(outputs="*")
+    stop(3, how)
+    server.script = lambda request: Raw(404, {"error": {"message": "The model does not exist"}})
+    assert "unfinished job(s) have changed (model)" in cli(*RUN, "-m", "openai:mm", expect=3).stderr
+    server.script = lambda request: Say("done")
+    write_jobs(["other"])
+    cli(*RUN, "-m", "openai:m")
+    server.script, server.requests = script, []
+    job(id="renamed", outputs="*")
+    assert (len(finish()["artifacts"]), len(server.requests)) == (2, 1)
+
+
+def test_a_setup_that_fails_once_loses_no_step(server, stop):
+    server.script = writing(2)
+    (mirror := Path("mirror").absolute()).mkdir()
+    (mirror / "up").touch()
+    job(setup_command=f"test -e {mirror}/up", outputs="*")
+    stop(3, TERM, "--allow-read", mirror)
+    cli("cache", "--clear")
+    (mirror / "up").unlink()
+    assert finish(expect=1)["reason"] == "setup_error"
+    (mirror / "up").touch()
+    assert (len(finish()["artifacts"]), len(server.requests)) == (2, 4)
+
+
+def test_a_kill_does_not_give_a_command_its_time_back(server, start):
+    server.script = steps(bash("sleep 2; : > late; sleep 300"), Say("done"))
+    job()
+    process = start(*RUN)
+    wait_until(lambda: any((path / "late").exists() for path in left_in_tmpdir()))
+    process.kill()
+    process.wait(30)
+    assert finish("--timeout", 1, expect=1)["reason"] == "timeout"
+
+
 def test_a_renamed_job_goes_on_with_its_own_files(server, stop):
     server.script = writing(2)
     write_jobs([{"prompt": "go", "outputs": "*"}])

@@ -265,7 +265,7 @@ def test_a_run_is_a_source_and_its_answers_are_only_data(server, run):
         "b": '{"a": 1}',
         "c": str([*range(10_001)]),
     }
-    server.script = lambda request: Say(said[request.prompt]) if request.prompt in said else REFUSED
+    server.script = lambda request: REFUSED if request.prompt == "d" else Say(said[request.prompt])
     first = run([{"id": name, "prompt": name, "team": "t"} for name in "abcd"], schema="{}")
     server.script = model
     second = batchrun.run(first, each="data", template="say {{ team }} {{ item }}", out="second")

@@ -197,3 +197,31 @@ def test_a_strangers_run_cannot_name_a_schema_file_through_vary(server):
     manifest["remembered"]["flags"]["vary"] = [{"schema": ["mine.json"]}, os.getcwd()]
     Path("out/run.json").write_text(json.dumps(manifest))
     assert "--trust" in cli("resume", "out", expect=2).stderr
+
+
+def test_a_run_that_was_repaired_is_no_trial_for_prune(server):
+    jobs = write_jobs("ab")
+    for night in ("runs/1", "runs/2"):
+        cli("run", jobs, "-o", night)
+    cli("resume", "runs/2", "--rerun", "--only", "a")
+    cli("run", jobs, "-o", "runs/trial", "--only", "a")
+    cli("prune", "runs", "--keep", 1)
+    assert sorted(path.name for path in Path("runs").iterdir()) == ["2", "trial"]
+
+
+def test_after_score_a_new_row_is_judged_once_and_by_the_new_rubric(server):
+    server.script = lambda request: Say('{"reason": "", "passed": true}')
+    cli("run", write_jobs("a"), "-o", "out", "--expect-rubric", "old", "--judge-model", "openai:j")
+    cli("score", "out", "--expect-rubric", "newer", "--judge-model", "openai:k")
+    cli("score", "out", "--expect-rubric", "new")
+    write_jobs("ab")
+    server.requests.clear()
+    cli("resume", "out")
+    assert [request.body["model"] for request in server.requests] == ["m", "k"]
+    assert ("Rubric: new" in server.prompts[1], column(rows_of(), "passed")) == (True, [True] * 2)
+
+
+def test_a_selection_that_leaves_changed_jobs_out_says_so(server):
+    cli("run", write_jobs("abc"), "-o", "out")
+    said = cli("resume", "out", "--system", "new", "--limit", 1).stderr
+    assert "2 job(s) have changed and are not selected" in said

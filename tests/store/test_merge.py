@@ -136,3 +136,17 @@ def test_unlike_shards_are_named_and_a_shard_s_spending_counts_once(run):
     assert "differ in --system, --expect," in cli("merge", first, second, "--out", "both").stderr
     assert "warning" not in cli("merge", "both", first, "--out", "out").stderr
     assert manifest_of()["spent"]["tokens"] == 4 * 15
+
+
+def test_shards_are_merged_only_when_they_have_read_the_same_file(server):
+    def run_shard(number, jobs):
+        cli("run", write_jobs(jobs), "--shard", f"{number}/2", "-o", f"s{number}", "--resume")
+
+    edited = ["new", "a", {"id": "b", "prompt": "edited"}, "c"]
+    run_shard(0, "abc")
+    run_shard(1, "abc")
+    run_shard(0, edited)
+    assert "different versions" in cli("merge", "s0", "s1", "-o", "out", expect=2).stderr
+    run_shard(1, edited)
+    cli("merge", "s0", "s1", "-o", "out")
+    assert column(rows_of(), "output") == ["echo: new", "echo: a", "echo: edited", "echo: c"]
