@@ -34,7 +34,7 @@ def _figures(name: str, run: StoredRun | None) -> Json:
         for row in StoredRun(run.path).rows():
             tally.add(row)
     jobs = max(manifest.jobs, tally.jobs)
-    source = source_of(run)
+    source = run.source
     return {
         "name": name,
         "state": state,
@@ -57,19 +57,13 @@ def as_of_stage(row: Result, stage: StoredRun) -> Result:
     return row
 
 
-def source_of(run: StoredRun) -> StoredRun | None:
-    with contextlib.suppress(KeyError, UsageError):
-        return StoredRun(run.earlier[""])
-    return None
-
-
 def ancestors(run: StoredRun, row: Result) -> Iterator[tuple[StoredRun, list[Result]]]:
     """The rows that it came from in each earlier run, the nearest first."""
     rows = [row]
     for _ in range(_MAX_DEPTH):
         if not (wanted := {each for row in rows for each in row.parents}):
             return
-        if not (source := source_of(run)):
+        if not (source := run.source):
             return
         run, rows = source, [each for each in source.rows() if each.id in wanted]
         yield run, rows

@@ -50,7 +50,6 @@ class JobBuilder:
         self.config, self._settings = config, (settings := config.settings)
         self._id_field = settings.id_field.lower()
         self._not_metadata = {self._id_field}
-        self._not_metadata |= {"metadata"} if config.earlier else set()  # its columns have that
         self._not_metadata |= {"rows"} if settings.group_by else set()
         self._provider = modelname.split(settings.model)[0] if settings.model else None
         self._endpoints = {name: dict[str, Any]() for name in PROFILES} | (settings.endpoints or {})

@@ -49,6 +49,7 @@ class Operators:
         self._needed = config.later_names.union(*(template.names for template in used))
         self.names = self._needed.union(*(e.template.names for e in self.expressions.values()))
         self._is_data = rows_are_data(settings)
+        self.names |= set() if self._is_data else {"metadata"}  # which is then a job's field
         for name in {"each", "group_by"} & self.expressions.keys() if not self._is_data else ():
             what = "{{ item }}" if name == "each" else "{{ key }} and {{ rows }}"
             raise UsageError(f"{config.where(name)} needs a template, which can use {what}.")
@@ -165,7 +166,6 @@ class Operators:
             if item.fault:
                 yield replace(item, id=f"bad-row-{item.id}")
             elif not item.is_missing:
-                item.fields.pop("metadata", None)  # which its columns repeat
                 parent = item.parents[0] if item.parents else item.id
                 member = name, parent, jsontext.encode(item.fields | {"id": item.id})
                 db.execute("INSERT INTO members VALUES (?, ?, ?)", member)

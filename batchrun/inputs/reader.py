@@ -26,7 +26,7 @@ from batchrun.inputs.readers import formats
 from batchrun.inputs.readers.rows import Reading, Row, Unreadable
 from batchrun.settings.declarations import EXPRESSIONS, Settings
 from batchrun.store.manifest import Flow
-from batchrun.store.reader import StoredRun
+from batchrun.store.reader import StoredRun, decode_object
 
 T = TypeVar("T")
 
@@ -93,7 +93,7 @@ class JobFile:
         self._row_name = row_name
         self._settings = settings
         self._selection = Selection(settings.shard, settings.only, settings.limit)
-        self._has_origins = False
+        self._has_origins, self._decode_line = False, lines.decode
         self._lines_by_id: dict[bytes, int] = {}
         self._nameless: dict[str, int] = {}  # position and line of bad lines with no usable id
 
@@ -180,6 +180,7 @@ class JobFile:
 
         operators = Operators(config, is_of_a_run=bool(config.earlier))
         self.flow = flow = operators.flow
+        self._decode_line = lambda line: (decode_object(line), False)  # which we have just written
         if config.earlier:
             self.format, run = "run", StoredRun(config.earlier[""])
             items = sources.of_run(run, operators.names, settings.max_failed, flow)
@@ -233,7 +234,7 @@ class JobFile:
         """Add the line's jobs. Returns its first problem, and whether that is forgiven."""
         written, problem, origin = None, None, None
         try:
-            row, was_repaired = lines.decode(line)
+            row, was_repaired = self._decode_line(line)
             if self._has_origins and ORIGIN in row:
                 origin = msgspec.convert(row.pop(ORIGIN), Origin)
             written = self._claim_id(

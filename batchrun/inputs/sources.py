@@ -95,14 +95,13 @@ def of_run(
             if row.status is not Status.OK:
                 continue
             line.pop("rows", None)  # or each level of a tree would hold all below it
-            fields = line | _said(run, row, wanted)
+            fields = line | (said := _said(run, row, wanted))
             if stage:
                 used = {
                     k: v for k, v in line.items() if k.lower() in wanted and k not in not_its_own
                 }
                 artifacts = [f"{stage}/{path}" for path in row.artifacts]
-                fields[stage] = used | _said(run, row, wanted) | {"artifacts": artifacts}
-                del fields[stage]["metadata"]
+                fields[stage] = used | said | {"artifacts": artifacts}
             flow.rows_in += 1
             yield Item(row.index + 1, row.id, fields, (row.id,), row)
         flow.not_ok = max(run.manifest.jobs, len(pairs)) - flow.rows_in
@@ -110,9 +109,12 @@ def of_run(
 
 
 def _said(run: StoredRun, row: Result, wanted: Collection[str]) -> Json:
-    said = {name: getattr(row, name) for name in OF_A_RUN if name != "patch"}
-    path = Place.of(row.trace or "").artifact("changes.patch")
-    if "patch" in wanted and path in row.artifacts and (file := artifact(run.path, path)):
+    said: Json = {"id": row.id, "output": row.output, "data": row.data}
+    said |= {"passed": row.passed, "score": row.score, "artifacts": row.artifacts}
+    if "metadata" in wanted:  # which its columns repeat
+        said["metadata"] = row.metadata
+    path = "patch" in wanted and Place.of(row.trace or "").artifact("changes.patch")
+    if path and path in row.artifacts and (file := artifact(run.path, path)):
         with file.open("rb") as patch:
             said["patch"] = patch.read(lines.MAX_LINE_BYTES).decode(errors="replace")
     return said
@@ -132,9 +134,8 @@ def _missing(run: StoredRun, max_failed: float, seen: frozenset[Path]) -> Iterat
                     yield Item(0, row.id, fields, is_missing=True, is_tolerated=is_tolerated)
             if len(pairs) < run.manifest.jobs:
                 yield Item(0, "", {}, is_missing=True)
-    source = run.earlier.get("")
-    if source and source not in seen:
-        for item in _missing(StoredRun(source), max_failed, seen | {source}):
+    if (source := run.source) and source.path not in seen:
+        for item in _missing(source, max_failed, seen | {source.path}):
             found += 1
             yield item
     if run.manifest.flow and found < run.manifest.flow.not_ok:  # which it has not taken in since

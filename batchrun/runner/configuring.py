@@ -121,9 +121,8 @@ def for_resume(
         )
     config = replace(config, base=folder, stage=stage, earlier=run.earlier)
     source = Source.of_path(folder / name if is_there else run.path / JOBS)
-    if manifest.earlier and (rows := run.earlier.get("")):
-        source, is_there = Source.of_path(rows), True
-        config = from_run(config, StoredRun(rows))
+    if rows := run.source:
+        source, config, is_there = Source.of_path(rows.path), from_run(config, rows), True
     return replace(source, stem=manifest.source, stands_for=name, is_copy=not is_there), config
 
 

@@ -84,9 +84,13 @@ class StoredRun:
 
     @property
     def earlier(self) -> dict[str, Path]:
-        """The runs that its rows came through, and that are still there."""
-        paths = {name: (self.path / path).resolve() for name, path in self.manifest.earlier.items()}
-        return {name: path for name, path in paths.items() if (path / MANIFEST).is_file()}
+        """The runs that its rows came through. They may be gone."""
+        return {name: (self.path / path).resolve() for name, path in self.manifest.earlier.items()}
+
+    @property
+    def source(self) -> "StoredRun | None":
+        path = self.earlier.get("")
+        return StoredRun(path) if path and (path / MANIFEST).is_file() else None
 
     @property
     def is_live(self) -> bool:
