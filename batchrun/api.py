@@ -143,8 +143,8 @@ def run(
     *progress* is True for a bar, or a function such as `print` that is given a line now and then.
     Bad input raises ValueError before anything runs, and a locked folder RuntimeError.
     """
-    jobs = jobs.path if isinstance(jobs, Run) else jobs
-    return _run_of(jobs, _run_to_its_end(jobs, {**settings, "model": model, "out": out}, progress))
+    rows = jobs.path if isinstance(jobs, Run) else jobs
+    return _run_of(jobs, _run_to_its_end(rows, {**settings, "model": model, "out": out}, progress))
 
 
 def _run_to_its_end(
@@ -175,18 +175,18 @@ async def arun(
     """Like `run`, on the caller's asyncio loop. Cancelling it leaves a run that can be resumed."""
     from batchrun.runner.session import run_jobs
 
-    jobs = jobs.path if isinstance(jobs, Run) else jobs
+    rows = jobs.path if isinstance(jobs, Run) else jobs
     with (
         _naming_shortages(),
         _observing(progress) as observer,
-        _invocation(jobs, {**settings, "model": model, "out": out}, observer) as invocation,
+        _invocation(rows, {**settings, "model": model, "out": out}, observer) as invocation,
     ):
         return _run_of(jobs, (await run_jobs(invocation)).path)
 
 
-def _run_of(jobs: Jobs, path: Path) -> Run:
+def _run_of(jobs: Jobs | Run, path: Path) -> Run:
     done = Run(path)
-    done._index = index_of(jobs)
+    done._index = jobs._index if isinstance(jobs, Run) else index_of(jobs)
     return done
 
 

@@ -80,8 +80,8 @@ def pipelines_model(request):
         return Say(json.dumps({"reason": "", "passed": "Why" not in prompt}))
     if "quiz questions" in prompt:
         return Say(json.dumps({"questions": [f"What of {prompt[-9:]}?", "Why?"]}))
-    if "Does it do" in prompt:
-        verdict = Say(json.dumps({"approved": request.results == ["done"] and "+done" in prompt}))
+    if "This patch" in prompt:
+        verdict = Say("yes" if request.results == ["done"] and "+done" in prompt else "no")
         return steps(call("read_file", path="README.md"), verdict)(request)
     if "README.md" in prompt:
         return steps(call("write_file", path="README.md", content="done"), Say("ok"))(request)

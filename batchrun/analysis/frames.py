@@ -29,14 +29,15 @@ def declared(struct: type[msgspec.Struct]) -> dict[str, Any]:
 class _Table(NamedTuple):
     columns: dict[str, list[Any]]
     kinds: dict[str, type]  # of the columns that have one plain type
-    lines: list[int]  # each row's place in the input
+    lines: list[Any]  # each row's place in the first input, or None for a group
 
 
 def _table(run: StoredRun) -> _Table:
     own: dict[str, list[Any]] = {name: [] for name in Result.__struct_fields__}
-    ids = []
+    ids, lines = [], []
     with joined(run) as rows:
-        for line, row in rows:
+        for line, row, origin in rows.with_origins():
+            lines.append(origin.get("position"))
             ids.append(rows.written_id(line))
             fields = msgspec.structs.asdict(row)
             fields |= {"status": row.status.value, "scores": msgspec.to_builtins(row.scores)}
@@ -57,7 +58,7 @@ def _table(run: StoredRun) -> _Table:
         if name not in kinds:
             columns[name], kind = _of_one_kind(values)
             kinds |= {name: kind} if kind else {}
-    return _Table(columns, kinds, [index // rows.jobs_a_line for index in own["index"]])
+    return _Table(columns, kinds, lines)
 
 
 def _spread(name: str, values: list[Any]) -> dict[str, list[Any]]:
@@ -99,6 +100,10 @@ def to_pandas(run: StoredRun, index: Any = None) -> Any:
         # Left to choose, each version of pandas has a type for text that keeps nulls.
         columns[name] = pd.Series(values, dtype=None if kind is str else dtype)
     frame = pd.DataFrame(columns)
+    if None in table.lines:
+        return frame
+    if index is None and run.manifest.flow:
+        frame.index = pd.Index(table.lines)
     if index is not None and max(table.lines, default=0) < len(index):
         # A name that is also a column's would make a merge on it ambiguous.
         names = [None if name in columns else name for name in index.names]

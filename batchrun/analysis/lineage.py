@@ -47,7 +47,7 @@ def _figures(name: str, run: StoredRun | None) -> Json:
         "passed": tally.passed,
         "checked": tally.checked,
         "tokens": tally.tokens,
-        "cost_usd": tally.cost_usd,
+        "cost_usd": (tally.cost_usd or None) if tally.tokens else tally.cost_usd,
     }
 
 
@@ -85,7 +85,8 @@ def table(stages: list[Json]) -> list[dict[str, str]]:
             "stage": each["name"],
             "state": each["state"],
             "rows in": wording.count(each["rows_in"]),
-            "filtered": wording.count(each["filtered"] + each["duplicates"]),
+            "filtered": wording.count(each["filtered"]),
+            "duplicates": wording.count(each["duplicates"]),
             **{name: wording.count(each[name]) for name in ("jobs", "failed", "pending")},
             "rows out": wording.count(each["ok"]),
             "passed": f"{each['passed']:,} of {each['checked']:,}" if each["checked"] else "",

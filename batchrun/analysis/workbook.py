@@ -69,7 +69,7 @@ _MAX_WIDTH = 60
 def write_xlsx(run: StoredRun, target: BinaryIO) -> None:
     with needing("xlsx"):
         import xlsxwriter
-    with joined(run) as rows, tempfile.TemporaryDirectory() as scratch:
+    with joined(run, names_earlier_answers=True) as rows, tempfile.TemporaryDirectory() as scratch:
         if len(rows) > MAX_ROWS:
             raise UsageError(f"A sheet holds {MAX_ROWS:,} rows. Export this run as CSV or Parquet.")
         columns = _Columns(rows, run.manifest.source_format)

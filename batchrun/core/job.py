@@ -178,6 +178,7 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     waits: bool = False  # for a member that its group may lack, so its row is pending
     warning: str | None = None
     keeps: Result | None = None  # the answer that it has in place of a request
+    position: int | None = None  # in the first table, of the row that it came from, if just one
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):

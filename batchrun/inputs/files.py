@@ -10,7 +10,7 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from batchrun.core import jsontext
@@ -55,7 +55,9 @@ class Inputs:
 
     def files(self, names: Iterable[str]) -> Iterator[tuple[str, Path]]:
         """Each file's name and real path, with every link followed. Raises ValueError."""
-        return ((name, path) for name, path, _ in self._files("inputs", names, keeps_links=False))
+        return (
+            (name, path) for name, path, _ in self._files("inputs", [*names], keeps_links=False)
+        )
 
     def folder(self, field: str, name: str, is_the_runs: bool) -> Path:
         """The real path of a folder or file that jobs may read. Raises ValueError."""
@@ -76,12 +78,18 @@ class Inputs:
         return is_left_out
 
     def _files(
-        self, field: str, names: Iterable[str], keeps_links: bool
+        self, field: str, names: Sequence[str], keeps_links: bool
     ) -> Iterator[tuple[str, Path, str | None]]:
         """Each file's name in the workspace, its real path and, if it stays a link, its target."""
+        artifacts = {name: found for name in names if (found := self.artifact(name))}
+        is_of_one_job = len({given.removesuffix(it[0]) for given, it in artifacts.items()}) == 1
         for name in names:
-            if found := self.artifact(name):
-                yield *found, None
+            if found := artifacts.get(name):  # several jobs' files may have one name
+                yield (
+                    found[0] if is_of_one_job else name.replace("artifacts/", "", 1),
+                    found[1],
+                    None,
+                )
                 continue
             with self._naming(field, name):
                 is_the_runs = name in getattr(self.settings, field)

@@ -71,7 +71,7 @@ class _Bounded(ImmutableSandboxedEnvironment):
 
     intercepted_binops = frozenset(("*", "**"))
     steps = 0
-    in_any_case: Json | None = None  # the row, while its names need not match in case
+    in_any_case = False  # whether keys need not match in case
 
     def __init__(self, keeps_last_newline: bool) -> None:
         super().__init__(
@@ -92,7 +92,7 @@ class _Bounded(ImmutableSandboxedEnvironment):
         """A row's key comes before a method of the same name, such as `items`."""
         if not isinstance(obj, dict):
             return super().getattr(obj, attribute)
-        if obj is self.in_any_case and attribute not in obj:
+        if self.in_any_case and attribute not in obj:
             attribute = next((k for k in obj if k.lower() == attribute.lower()), attribute)
         return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
 
@@ -196,12 +196,12 @@ class Template:
         return self._compile(nodes.Template([nodes.Output([_filtered(self._parts[0], "_json")])]))
 
     def _generate(self, template: jinja2.Template, context: Json) -> str:
-        self._environment.steps, self._environment.in_any_case = 0, None
+        self._environment.steps, self._environment.in_any_case = 0, False
         try:
             return _joined(template.generate(context))
         except jinja2.UndefinedError:
             # Only now, so that a name that has a default goes on getting it.
-            self._environment.in_any_case = context["row"]
+            self._environment.in_any_case = True
             return _joined(template.generate(context))
 
     def marking(self) -> Callable[[Json, Callable[[str], str]], str]:
@@ -230,14 +230,35 @@ class Template:
     @property
     def required(self) -> frozenset[str]:
         """Those of its variables that it has no way round."""
+        return self.variables - self._guarded()
+
+    @property
+    def required_of_rows(self) -> frozenset[str]:
+        """The same, of what it reads of each member as in `{% for row in rows %}`."""
+        loops = (
+            loop for loop in self._tree.find_all(nodes.For) if isinstance(loop.iter, nodes.Filter)
+        )
+        members = {
+            getattr(loop.target, "name", "")
+            for loop in loops
+            if getattr(getattr(loop.iter, "node", None), "name", "") == "rows"
+        }
+        return (
+            frozenset(key.lower() for outer, key in self._keys() if outer in members)
+            - self._guarded()
+        )
+
+    def _guarded(self) -> set[str]:
         guards = (
             node
             for node in self._tree.find_all((nodes.Filter, nodes.Test))
             if getattr(node, "name", "") in (*_DEFAULTS, "defined", "undefined")
         )
-        guarded = (each for guard in guards for each in guard.find_all((nodes.Name, nodes.Const)))
-        return self.variables - {
-            str(getattr(n, "name", getattr(n, "value", ""))).lower() for n in guarded
+        inside = (each for guard in guards for each in guard.find_all(nodes.Expr))
+        return {
+            str(getattr(n, field, "")).lower()
+            for n in inside
+            for field in ("name", "attr", "value")
         }
 
     def _keys(self) -> Iterator[tuple[str | None, str]]:

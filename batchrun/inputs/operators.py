@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import os
 import sqlite3
+import unicodedata
 from collections import Counter
 from collections.abc import Generator, Iterable
 from typing import Any
@@ -16,6 +17,7 @@ from msgspec.structs import replace
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.job import ORIGIN, Origin
+from batchrun.core.result import Status
 from batchrun.inputs.jinja import Expression
 from batchrun.inputs.lines import MAX_LINE_BYTES
 from batchrun.inputs.readers.grid import rows_are_data
@@ -24,7 +26,6 @@ from batchrun.inputs.sources import Item
 from batchrun.inputs.template import templates_in
 from batchrun.settings.declarations import EXPRESSIONS
 from batchrun.settings.sources import Config
-from batchrun.settings.stages import OF_A_RUN
 from batchrun.store.manifest import Flow
 
 MAX_ITEMS = 10_000
@@ -37,7 +38,10 @@ class Operators:
 
     def __init__(self, config: Config, is_of_a_run: bool) -> None:
         self._config, self._settings = config, (settings := config.settings)
-        self.flow = Flow()
+        self.flow, source = Flow(), config.earlier.get("")
+        self._source_stage = max(
+            (n for n, path in config.earlier.items() if path == source), default=""
+        )
         self.expressions = {
             name: Expression(source, config.where(name))
             for name in EXPRESSIONS
@@ -48,8 +52,9 @@ class Operators:
         used += [each.template for name, each in self.expressions.items() if name != "each"]
         self._needed = config.later_names.union(*(template.names for template in used))
         self.names = self._needed.union(*(e.template.names for e in self.expressions.values()))
-        self._is_data = rows_are_data(settings)
-        self.names |= set() if self._is_data else {"metadata"}  # which is then a job's field
+        self._is_data = rows_are_data(settings) and not config.repeats_its_source
+        own = (*used, *(each.template for each in self.expressions.values()))
+        self.needs_text = any("text" in template.required for template in own)
         for name in {"each", "group_by"} & self.expressions.keys() if not self._is_data else ():
             what = "{{ item }}" if name == "each" else "{{ key }} and {{ rows }}"
             raise UsageError(f"{config.where(name)} needs a template, which can use {what}.")
@@ -79,13 +84,18 @@ class Operators:
 
     def _row(self, item: Item) -> Row:
         fields, kept = item.fields, None
-        if item.row and not self._is_data:  # its line is a job, and the answer is no part of that
-            fields = {k: v for k, v in fields.items() if k not in OF_A_RUN or k == "metadata"}
+        if item.line is not None and not self._is_data:  # the job as it was, for this run's model
+            drops = ("model",) if self._settings.model else ()
+            fields = {k: v for k, v in item.line.items() if k.strip().lower() not in drops}
+            if stage := self._source_stage:
+                fields[stage] = item.fields[stage]
         if item.row and item.keeps:
             kept = replace(item.row, metadata={}, scores=[], parents=[])
-        marks = item.fault, item.is_forgiven, item.waits, item.warning, kept
+        marks = item.fault, item.is_forgiven, item.waits, item.warning, kept, item.position
         if self._settings.id_field.lower() == "id":
-            fields = {"id": item.id} | {k: v for k, v in fields.items() if k.lower() != "id"}
+            written = (item.line or fields).get("id")  # which may be a number
+            own = written if str(written) == item.id else item.id
+            fields = {"id": own} | {k: v for k, v in fields.items() if k.lower() != "id"}
         line = jsontext.encode(fields | {ORIGIN: Origin(item.id, item.parents, *marks)})
         if len(line) > MAX_LINE_BYTES:
             fix = "Pass --group-size" if self._settings.group_by else "Split it with --each"
@@ -96,8 +106,7 @@ class Operators:
     def _each(self, items: Items, expression: Expression) -> Items:
         # What the list is made of would be stored once for each element.
         bulk = {*expression.template.variables, "output", "data"} - self._needed | {"item"}
-        source = self._config.earlier.get("")
-        bulk |= {n for n, path in self._config.earlier.items() if path == source} - self._needed
+        bulk |= {self._source_stage.lower()} - self._needed
         for item in items:
             if item.is_missing or item.fault:
                 item.fields.pop("item", None)
@@ -117,11 +126,13 @@ class Operators:
             self.flow.filtered += not elements
             for number, element in enumerate(elements or (), 1):
                 own = f"{item.id}/{number}"
-                yield Item(item.number, own, fields | {"id": own, "item": element}, (item.id,))
+                of_it = fields | {"id": own, "item": element}
+                yield Item(item.number, own, of_it, (item.id,), item.position, warning=item.warning)
 
     def _where(self, items: Items, expression: Expression) -> Items:
         for item in items:
-            if item.fault or (item.is_missing and not _can_tell(expression, item)):
+            has_failed = item.row and item.row.status is not Status.OK
+            if has_failed or ((item.fault or item.is_missing) and not _can_tell(expression, item)):
                 yield item
                 continue
             try:
@@ -139,11 +150,13 @@ class Operators:
         for item in items:
             if not (item.is_missing or item.fault or item.keeps):
                 try:
-                    text = " ".join(_as_text(expression.value(item.fields)).casefold().split())
+                    text = unicodedata.normalize("NFC", _as_text(expression.value(item.fields)))
                 except ValueError as exc:
                     yield replace(item, fault=str(exc))
                     continue
-                digest = hashlib.blake2s(text.encode(), digest_size=16).digest()
+                digest = hashlib.blake2s(
+                    " ".join(text.casefold().split()).encode(), digest_size=16
+                ).digest()
                 if not self._db.execute("INSERT OR IGNORE INTO seen VALUES (?)", [digest]).rowcount:
                     self.flow.duplicates += 1
                     continue
@@ -163,7 +176,7 @@ class Operators:
                 except ValueError as exc:
                     item.fault = item.fault or str(exc)
             lacking.add(name, item)
-            if item.fault:
+            if item.fault and not item.is_missing:
                 yield replace(item, id=f"bad-row-{item.id}")
             elif not item.is_missing:
                 parent = item.parents[0] if item.parents else item.id
@@ -200,13 +213,16 @@ class _Lacking:
 
     def __init__(self) -> None:
         self._counts = {kind: Counter[str | None]() for kind in ("barred", "tolerated", "own")}
+        self._warnings: dict[str | None, str] = {}  # from earlier groups, and trials
         self._rows = 0
 
     def add(self, group: str | None, item: Item) -> None:
         self._rows += not item.is_missing
-        if item.is_missing:
+        if item.warning and (item.is_tolerated or not item.is_missing):
+            self._warnings[group] = item.warning
+        elif item.is_missing:
             self._counts["tolerated" if item.is_tolerated else "barred"][group] += 1
-        elif item.fault:
+        if item.fault and not item.is_missing:
             self._counts["own"][group] += 1
 
     def mark(self, group: Item, max_failed: float) -> Item:
@@ -217,7 +233,7 @@ class _Lacking:
         if tolerated or own:
             warning = f"The group may lack {tolerated + own:,} row(s) that failed earlier."
             return replace(group, warning=warning)
-        return group
+        return replace(group, warning=self._warnings.get(group.id) or self._warnings.get(None))
 
 
 def _can_tell(expression: Expression, item: Item) -> bool:
@@ -239,7 +255,7 @@ def _as_text(value: Any) -> str:
 
 
 def _id_for(key: Any) -> str:
-    text = _as_text(key) or "(blank)"
+    text = unicodedata.normalize("NFC", _as_text(key)).strip() or "(blank)"
     if len(text) <= _MAX_KEY_CHARS:
         return text
     return f"{text[:_MAX_KEY_CHARS]}.{hashlib.sha256(text.encode()).hexdigest()[:16]}"

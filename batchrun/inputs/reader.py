@@ -183,12 +183,10 @@ class JobFile:
         self._decode_line = lambda line: (decode_object(line), False)  # which we have just written
         if config.earlier:
             self.format, run = "run", StoredRun(config.earlier[""])
-            items = sources.of_run(run, operators.names, settings.max_failed, flow)
+            items = sources.of_run(run, operators.names, settings, flow)
         elif isinstance(source, Path):
-            self.format, items = (
-                "folder",
-                _counted(sources.of_folder(source, self.inputs, reading), flow),
-            )
+            files = sources.of_folder(source, self.inputs, reading, operators.needs_text)
+            self.format, items = "folder", _counted(files, flow)
         else:
             items = _counted(sources.of_file(rows, self._builder.read_id), flow)
         return stack.enter_context(contextlib.closing(operators.rows(items)))

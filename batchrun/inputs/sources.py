@@ -13,13 +13,15 @@ from batchrun.core.result import Result, Status
 from batchrun.inputs import lines
 from batchrun.inputs.files import Inputs, artifact
 from batchrun.inputs.readers.rows import Reading, Row, Unreadable
+from batchrun.settings.declarations import Settings
 from batchrun.settings.stages import OF_A_RUN, OF_OPERATORS
 from batchrun.store.folder import Place
 from batchrun.store.joined import joined
 from batchrun.store.manifest import Flow
 from batchrun.store.reader import StoredRun
 
-_NEVER_TEXT = (".pdf", ".png", ".jpg", ".jpeg", ".gif", ".webp")
+_PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
+_OF_A_TRIAL = "The group may lack rows that --limit or --only left out."
 _MAX_TEXT_BYTES = lines.MAX_LINE_BYTES // 2  # JSON makes it longer
 
 
@@ -28,7 +30,9 @@ class Item(msgspec.Struct, gc=False):
     id: str
     fields: Json
     parents: tuple[str, ...] = ()
+    position: int | None = None
     row: Result | None = None  # of the run that it is from
+    line: Json | None = None  # which made that row
     fault: str | None = None
     is_forgiven: bool = False
     keeps: bool = False
@@ -36,7 +40,7 @@ class Item(msgspec.Struct, gc=False):
     warning: str | None = None
     # A row that some earlier run should have had. Only a group has any use for it.
     is_missing: bool = False
-    is_tolerated: bool = False  # by --max-failed
+    is_tolerated: bool = False  # by --max-failed, or as left out of a trial
 
 
 def of_file(rows: Iterable[Row], read_id: Callable[[Json], str | None]) -> Iterator[Item]:
@@ -44,12 +48,14 @@ def of_file(rows: Iterable[Row], read_id: Callable[[Json], str | None]) -> Itera
         try:
             fields = lines.decode(line)[0]
             fields.pop(ORIGIN, None)
-            yield Item(number, read_id(fields) or str(position), fields, fault=fault)
+            yield Item(
+                number, read_id(fields) or str(position), fields, (), position - 1, fault=fault
+            )
         except ValueError as exc:
             yield Item(number, f"bad-line-{number}", {}, fault=fault or str(exc))
 
 
-def of_folder(top: Path, inputs: Inputs, reading: Reading) -> Iterator[Item]:
+def of_folder(top: Path, inputs: Inputs, reading: Reading, needs_text: bool) -> Iterator[Item]:
     """Hidden files, secrets and runs are left out, and no link leads out of it."""
 
     def refuse(error: OSError) -> None:
@@ -63,38 +69,48 @@ def of_folder(top: Path, inputs: Inputs, reading: Reading) -> Iterator[Item]:
             real = path.resolve()
             if not real.is_relative_to(top.resolve()):
                 reading.warn("A link that leads out of the folder is left out.")
+            elif needs_text and path.suffix.lower() in _PICTURES:
+                reading.warn("Pictures are left out, since they have no text.")
             elif real.is_file() and not inputs.is_private(real):
+                number, fault = number + 1, None
                 fields = {"path": os.path.relpath(path, inputs.given_base), "name": path.name}
-                fields = jsontext.repair(fields | _text_of(path, reading))[0]
-                number += 1
-                yield Item(number, jsontext.repair_text(str(path.relative_to(top))), fields)
+                try:
+                    fields["text"] = _text_of(path, reading.settings.encoding)
+                except ValueError as exc:
+                    fault = f"{exc}, or leave it out with --where." if needs_text else None
+                name = jsontext.repair_text(str(path.relative_to(top)))
+                fields = jsontext.repair(fields)[0]
+                yield Item(
+                    number, name, fields, (), number - 1, fault=fault, is_forgiven=bool(fault)
+                )
 
 
-def _text_of(path: Path, reading: Reading) -> Json:
-    if path.suffix.lower() in _NEVER_TEXT:
-        return {}
+def _text_of(path: Path, encoding: str | None) -> str:
     try:
+        if path.suffix.lower() in (".pdf", *_PICTURES):
+            raise ValueError("it has no text. Convert it, attach it")
         if path.stat().st_size > _MAX_TEXT_BYTES:
-            reading.warn(f"{path.name} is over 16 MiB, so its row has no text. Split it.")
-            return {}
-        return {"text": path.read_text(reading.settings.encoding or "utf-8-sig")}
-    except UnicodeError:
-        reading.warn(f"{path.name} is not text in UTF-8 or --encoding, so its row has none.")
-        return {}
+            raise ValueError("it is over 16 MiB. Split it")
+        return path.read_text(encoding or "utf-8-sig")
+    except UnicodeError as exc:
+        raise ValueError(f"it is not {encoding or 'UTF-8'}. Pass its --encoding") from exc
     except OSError as exc:
-        raise Unreadable(f"cannot read {path}: {exc.strerror}. Check its owner.") from exc
+        raise ValueError(f"it cannot be read: {exc.strerror}. Check its owner") from exc
 
 
 def of_run(
-    run: StoredRun, wanted: Collection[str], max_failed: float, flow: Flow
+    run: StoredRun, wanted: Collection[str], settings: Settings, flow: Flow
 ) -> Iterator[Item]:
     """Its ok rows, and then what it and the runs before it lack. *wanted* names are in use."""
     stage, not_its_own = run.manifest.stage, {*OF_A_RUN, *run.manifest.earlier}
+    # A job that the cheap model failed at is one for the dear model.
+    flowing = (Status.OK, Status.FAILED) if settings.keep_unmatched else (Status.OK,)
     with joined(run) as pairs:
-        for line, row in pairs:
-            if row.status is not Status.OK:
+        for whole, row, origin in pairs.with_origins():
+            if row.status not in flowing:
                 continue
-            line.pop("rows", None)  # or each level of a tree would hold all below it
+            # With its rows, each level of a tree would hold all below it.
+            line = {k: v for k, v in whole.items() if k != "rows"} if "rows" in whole else whole
             fields = line | (said := _said(run, row, wanted))
             if stage:
                 used = {
@@ -103,9 +119,10 @@ def of_run(
                 artifacts = [f"{stage}/{path}" for path in row.artifacts]
                 fields[stage] = used | said | {"artifacts": artifacts}
             flow.rows_in += 1
-            yield Item(row.index + 1, row.id, fields, (row.id,), row)
+            came_from = (row.id,), origin.get("position"), row, whole
+            yield Item(row.index + 1, row.id, fields, *came_from, warning=origin.get("warning"))
         flow.not_ok = max(run.manifest.jobs, len(pairs)) - flow.rows_in
-    yield from _missing(run, max_failed, frozenset((run.path,)))
+    yield from _missing(run, settings.max_failed, frozenset((run.path,)))
 
 
 def _said(run: StoredRun, row: Result, wanted: Collection[str]) -> Json:
@@ -134,9 +151,14 @@ def _missing(run: StoredRun, max_failed: float, seen: frozenset[Path]) -> Iterat
                     yield Item(0, row.id, fields, is_missing=True, is_tolerated=is_tolerated)
             if len(pairs) < run.manifest.jobs:
                 yield Item(0, "", {}, is_missing=True)
+    if run.manifest.unselected:
+        is_a_trial = not run.manifest.settings.get("shard")
+        yield Item(0, "", {}, is_missing=True, is_tolerated=is_a_trial, warning=_OF_A_TRIAL)
+    if run.manifest.settings.get("group_by"):  # whose own rows say what they may lack
+        return
     if (source := run.source) and source.path not in seen:
         for item in _missing(source, max_failed, seen | {source.path}):
-            found += 1
+            found += not item.warning
             yield item
     if run.manifest.flow and found < run.manifest.flow.not_ok:  # which it has not taken in since
         yield Item(0, "", {}, is_missing=True)

@@ -16,6 +16,7 @@ from batchrun.settings import parsers, remembered, sources
 from batchrun.settings.declarations import OPTIONS
 from batchrun.settings.remembered import Given, Remembered
 from batchrun.settings.sources import Config
+from batchrun.settings.stages import as_before
 from batchrun.store.claim import named_by
 from batchrun.store.folder import JOBS, MANIFEST
 from batchrun.store.manifest import Manifest, read_manifest
@@ -36,10 +37,9 @@ def for_path(
         source = replace(source, stands_for=path.name)
         return source, for_jobs(given, environ, path, source)
     run = StoredRun(path)
-    base = Path.cwd()
-    if run.manifest.remembered and run.manifest.remembered.is_own(environ):
-        # Which the paths in its rows are relative to.
-        folder = run.manifest.remembered.moved(run.manifest.jobs_folder or ".", run.path)
+    base, earlier = run.path.parent, run.manifest.remembered or Remembered()
+    if given.get("trust") or earlier.is_own(environ):  # or a stranger would choose what is read
+        folder = earlier.moved(run.manifest.jobs_folder or ".", run.path)
         base = Path(folder).absolute() if os.path.isdir(folder) else base
     name = os.path.relpath(run.path, base.resolve())
     source = replace(source, stem=f"from-{run.manifest.source}", stands_for=name)
@@ -50,7 +50,9 @@ def from_run(config: Config, run: StoredRun) -> Config:
     from batchrun.inputs.sources import earlier_runs
 
     settings = replace(config.settings, id_field="id")
-    return replace(config, settings=settings, earlier=earlier_runs(run))
+    repeated = None if config.repeats_its_source else as_before(settings, run.manifest.settings)
+    config = replace(config, repeats_its_source=config.repeats_its_source or bool(repeated))
+    return replace(config, settings=repeated or settings, earlier=earlier_runs(run))
 
 
 def for_jobs(
@@ -121,8 +123,11 @@ def for_resume(
         )
     config = replace(config, base=folder, stage=stage, earlier=run.earlier)
     source = Source.of_path(folder / name if is_there else run.path / JOBS)
-    if rows := run.source:
+    if not manifest.merged_from and (rows := run.source):
         source, config, is_there = Source.of_path(rows.path), from_run(config, rows), True
+    elif manifest.earlier:
+        settings = replace(config.settings, id_field="id")
+        config = replace(config, settings=as_before(settings, manifest.settings) or settings)
     return replace(source, stem=manifest.source, stands_for=name, is_copy=not is_there), config
 
 

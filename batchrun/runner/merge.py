@@ -174,7 +174,9 @@ def _fill(ledger: Ledger, runs: Sequence[StoredRun], folder: RunFolder, config: 
     rows = (record.row(run_id, *_PENDING) for record in ledger.current())
     publish.write_rows(folder, layout.RESULTS, rows, totals.add)
     publish.write_superseded(ledger, folder, run_id)
-    return _describe(runs, run_id, totals)
+    manifest = _describe(runs, run_id, totals)
+    manifest.note_earlier(runs[0].earlier, folder)
+    return manifest
 
 
 def _refuse_conflicts(ledger: Ledger) -> None:
@@ -248,5 +250,6 @@ def _describe(runs: Sequence[StoredRun], run_id: str, totals: Tally) -> Manifest
         ),
         totals=totals,
         spent=Spent(sum(part.tokens for part in spent), sum(part.usd for part in spent)),
+        flow=manifests[0].flow,
         merged_from=[manifest.run_id for manifest in manifests],
     )

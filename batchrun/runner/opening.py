@@ -4,7 +4,6 @@ These functions block. A stop breaks them off, and so does the caller's cancella
 """
 
 import contextlib
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -115,6 +114,7 @@ def open_folder(
     """Carry out the plan, as far as that takes no job. *on_row* gets the rows that stand."""
     jobs, ledger = prepared.jobs, plan.lookup.ledger
     manifest = _new_manifest(invocation, prepared, folder, earlier.manifest if earlier else None)
+    manifest.note_earlier(invocation.config.earlier, folder)
     if earlier and plan.keeps_scores:
         manifest.scored_with = earlier.manifest.scored_with
         manifest.score_flags = earlier.manifest.score_flags
@@ -126,8 +126,8 @@ def open_folder(
     publish.settle(ledger, folder, manifest.run_id, on_row)
     folder.make_folder(folder.path / TRACES)
     count = ledger.value(f"SELECT count(*) FROM jobs WHERE state = {CURRENT}")
-    if count != manifest.jobs:
-        manifest.jobs = count
+    if (count, jobs.count - count) != (manifest.jobs, 0):
+        manifest.jobs, manifest.unselected = count, jobs.count - count
         manifest.save(folder)
     return manifest
 
@@ -156,10 +156,6 @@ def _new_manifest(
         warnings=prepared.warnings,
         flow=prepared.jobs.flow
         or (earlier.flow if earlier and invocation.source.is_copy else None),
-        earlier={
-            name: jsontext.repair_text(os.path.relpath(path, folder.path.resolve()))
-            for name, path in invocation.config.earlier.items()
-        },
         stage=invocation.config.stage,
         is_trial=earlier is None or earlier.was_only_tried,
     )

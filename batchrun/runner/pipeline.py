@@ -9,7 +9,7 @@ import anyio.to_thread
 from msgspec.structs import replace
 
 from batchrun.core import jsontext
-from batchrun.core.errors import RunStopped
+from batchrun.core.errors import RunStopped, UsageError
 from batchrun.core.messages import Usage
 from batchrun.core.result import Spent, StopReason, Tally, timestamp
 from batchrun.core.stopping import interruption
@@ -65,9 +65,12 @@ async def run_pipeline(invocation: Invocation, run: Run) -> Ending:
             folder, earlier = await anyio.to_thread.run_sync(claim.acquire)
             manifest = _begin(invocation, folder, earlier)
         endings: list[tuple[str, Settings, Ending]] = []
-        cause: RunStopped | None = interruption("an error")
+        cause: RunStopped | None = interruption("the caller")
         try:
             cause = await _run_in_turn(stages, folder, run, endings)
+        except UsageError as exc:
+            cause = RunStopped(StopReason.INTERRUPTED, str(exc))
+            raise
         finally:
             with writing_the_folder():
                 _end(manifest, folder, cause, time.monotonic() - started)

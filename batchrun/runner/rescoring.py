@@ -42,7 +42,8 @@ from batchrun.scoring.scorers import own_scorers
 from batchrun.scoring.stage import undecided
 from batchrun.store import publish
 from batchrun.store.claim import FolderClaim
-from batchrun.store.folder import RESULTS, RunFolder
+from batchrun.store.folder import MANIFEST, RESULTS, RunFolder
+from batchrun.store.manifest import read_manifest
 from batchrun.store.reader import StoredRun
 from batchrun.store.records import Answer, Record, Score
 from batchrun.store.writer import RunWriter, read_spent
@@ -62,10 +63,19 @@ async def score_run(invocation: Invocation) -> Ending:
     claim = FolderClaim(
         found.manifest.source, str(found.path), shared=is_shared, resume=True, reopen=bool
     )
+    if found.manifest.stage in _stages_beside(found)[:-1]:
+        invocation.observer.warn(
+            "The later stages take these verdicts in once the pipeline is resumed."
+        )
     with contextlib.closing(claim), _explaining(found):
         folder, _ = await anyio.to_thread.run_sync(claim.acquire)
         async with in_time(invocation) as stack:
             return await _Rescoring(invocation, folder, stack, None).run()
+
+
+def _stages_beside(run: StoredRun) -> list[str]:
+    is_in_a_pipeline = run.manifest.stage and (run.path.parent / MANIFEST).is_file()
+    return read_manifest(run.path.parent).stages if is_in_a_pipeline else []
 
 
 async def score_as_before(invocation: Invocation, ending: Ending, selected: bytearray) -> Ending:

@@ -267,7 +267,8 @@ class _Session:
         return RunStopped(
             StopReason.INCOMPLETE_GROUP,
             f"{len(jobs.waiting):,} group(s) may lack rows that failed or are pending at an "
-            "earlier step. Retry those with --retry-failed, or do without them with --max-failed.",
+            "earlier step, or are in another shard. Finish those, or do without failed ones by "
+            "--max-failed.",
         )
 
     def _put_in_order(self, cause: RunStopped) -> None:

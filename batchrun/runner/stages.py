@@ -6,7 +6,7 @@ import io
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from batchrun.core.errors import UsageError
 from batchrun.core.job import RULE_FIELDS
@@ -17,7 +17,7 @@ from batchrun.runner.invocation import Invocation, Source
 from batchrun.runner.observer import Observer
 from batchrun.settings.declarations import EXPRESSIONS, Settings
 from batchrun.settings.sources import Config
-from batchrun.settings.stages import OF_A_RUN, Stage
+from batchrun.settings.stages import OF_A_RUN, Stage, as_before
 from batchrun.store.folder import MANIFEST
 from batchrun.store.reader import StoredRun
 
@@ -38,8 +38,10 @@ class Stages:
         self._configs: dict[str, Config] = {}
         self._operators: dict[str, Operators] = {}
         later = frozenset[str]()
+        for stage in config.stages:
+            self._configs[stage.name] = self._config(stage)
         for stage in reversed(config.stages):
-            self._configs[stage.name] = own = replace(self._config(stage), later_names=later)
+            self._configs[stage.name] = own = replace(self._configs[stage.name], later_names=later)
             is_of_a_run = isinstance(stage.source, str) or (stage.source / MANIFEST).is_file()
             with naming(stage.name):
                 self._operators[stage.name] = Operators(own, is_of_a_run)
@@ -47,11 +49,13 @@ class Stages:
 
     def _config(self, stage: Stage) -> Config:
         config, is_first = self._whole.config, stage.name == self.names[0]
-        shared, usual = config.settings, Settings()
+        shared = config.settings
         settings = stage.over(shared, is_first)
-        if config.stage:  # a resume has named this stage's folder
-            chosen = shared if config.stage == stage.name else usual
-            settings = replace(settings, only=chosen.only, rerun=chosen.rerun)
+        only = self._selected_in(stage.name)
+        settings = replace(settings, only=only, rerun=shared.rerun and bool(only))
+        before = self._configs.get(str(stage.source))
+        repeated = before and as_before(settings, asdict(before.settings))
+        settings = repeated or settings
         settings = replace(
             settings, resume=True, deadline=None, cancel=shared.cancel and settings.batch
         )
@@ -62,11 +66,22 @@ class Stages:
             warnings=(),
             origins={**config.origins, **{name: name for name in stage.values}},
             stages=(),
+            repeats_its_source=bool(repeated),
             stage=stage.name,
             source_folders=tuple(
                 p.resolve() for p in sources if isinstance(p, Path) and p.is_dir()
             ),
         )
+
+    def _selected_in(self, name: str) -> tuple[str, ...]:
+        """An id is of the stage that it begins with, or that a resume has named, or the first."""
+        config, chosen = self._whole.config, []
+        for written in config.settings.only:
+            stage, _, own = written.partition(": ")
+            if stage not in self._stages or not own:
+                stage, own = config.stage or self.names[0], written
+            chosen += [own] * (stage == name)
+        return tuple(chosen)
 
     def invocation(self, name: str, top: Path, elsewhere: Spent) -> Invocation:
         """For a stage whose source is there. *elsewhere* is what the others have cost."""
@@ -144,19 +159,43 @@ class Stages:
         if not known:
             return known
         operators, settings = self._operators[name], self._configs[name].settings
-        known = known | {*OF_A_RUN, source.lower()}
+        as_it_was, known = known, known | {*OF_A_RUN, source.lower()}
+        self._require_verdicts_and_data(name, source, as_it_was)
         for key, expression in operators.expressions.items():
             _require(expression.template.required, known, key)
             known = known | {"item"} if key == "each" else known
         if settings.group_by:
             column = settings.group_by.strip().lower()
+            for where, _, template in operators.templates:
+                _require(
+                    template.required_of_rows, known, f"{_as_a_key(where)}, in its loop over rows,"
+                )
             known = {"id", "key", "rows", column if column.isidentifier() else "key"}
         for where, _, template in operators.templates:
-            _require(template.required, known, where.removeprefix("--").replace("-", "_"))
+            _require(template.required, known, _as_a_key(where))
         targets = {target for _, target, _ in operators.templates}
         if known.union(targets).isdisjoint(("prompt", "messages")):
             raise UsageError("its rows have no prompt. Give it a template, such as {{ output }}.")
-        return known
+        return as_it_was | {source.lower()} if self._configs[name].repeats_its_source else known
+
+    def _require_verdicts_and_data(self, name: str, source: str, columns: set[str]) -> None:
+        """An operator would find them null in every row, and so take all of the rows or none."""
+        earlier = self._configs[source].settings
+        given = {
+            *(target.partition(".")[0] for target in (*(earlier.fill or ()), *(earlier.vary or ())))
+        }
+        given |= set() if earlier.template else columns
+        given |= {
+            field
+            for field in (*RULE_FIELDS, "schema", "scorers_from")
+            if getattr(earlier, field) not in (None, ())
+        }
+        has_rules = self._whole.scorers or not given.isdisjoint((*RULE_FIELDS, "scorers_from"))
+        lacks = {} if has_rules else dict.fromkeys(("passed", "score"), "rule, such as expect")
+        lacks |= {} if "schema" in given else {"data": "schema"}
+        for key, expression in self._operators[name].expressions.items():
+            for used in sorted(expression.template.required & lacks.keys()):
+                raise UsageError(f"{key} uses {used}, but {source} has no {lacks[used]}. Add one.")
 
     def over_budget(self, spent: Spent) -> str:
         settings = self._whole.config.settings
@@ -167,6 +206,10 @@ class Stages:
             used = f"{spent.tokens} tokens of its budget of {settings.budget_tokens}"
             return f"The pipeline has used {used}. Raise --budget-tokens."
         return "What is left of the pipeline's budget is too little for its batch. Raise it."
+
+
+def _as_a_key(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
 
 
 def _require(names: frozenset[str], known: set[str], where: str) -> None:

@@ -35,6 +35,7 @@ class Config(msgspec.Struct, frozen=True):
     stages: tuple[Stage, ...] = ()  # of a pipeline, for which the settings are those for all
     stage: str | None = None  # which of them this is, or else which one the selection is for
     earlier: Mapping[str, Path] = {}  # the runs that its rows come through, as in a manifest
+    repeats_its_source: bool = False  # a run, whose jobs it asks as they were
     source_folders: tuple[Path, ...] = ()  # whose files its rows may name
     later_names: frozenset[str] = frozenset()  # that the templates of later stages use
 

@@ -10,7 +10,8 @@ import msgspec
 
 from batchrun.core import modelname
 from batchrun.core.errors import UsageError
-from batchrun.settings.declarations import EXPRESSIONS, Settings
+from batchrun.core.job import RULE_FIELDS
+from batchrun.settings.declarations import EXPRESSIONS, JOB_FIELDS, Settings, Shapes, job_fields
 
 STAGE_NAME = r"^[A-Za-z][A-Za-z0-9_-]{0,63}$"
 # What a row has from a run, or from an operator.
@@ -21,8 +22,9 @@ _OF_THE_WHOLE = (
     *("out", "resume", "deadline", "budget_usd", "budget_tokens", "quiet", "shard", "config"),
     *("env_file", "forget", "trust", "retry_failed", "rerun", "only", "cancel", "shared"),
 )
-_OF_A_FILE = ("id_field", "sheet", "encoding", "columns", "limit")
-_OF_THE_FIRST = (*EXPRESSIONS, "group_size", "keep_unmatched", "only", "rerun")
+_OF_A_FILE = ("id_field", "sheet", "encoding", "columns")
+_OF_THE_FIRST = (*EXPRESSIONS, "group_size", "keep_unmatched", "limit", "only", "rerun")
+_OF_A_MODEL = ("model", "params", "think", "num_ctx")
 _OF_A_PROVIDER = ("base_url", "api_key_env", "header")
 
 
@@ -33,13 +35,43 @@ class Stage(msgspec.Struct, frozen=True):
 
     def over(self, shared: Settings, is_first: bool) -> Settings:
         """Its own values win over those for all, as a line's do over a run's."""
-        dropped = [] if is_first else [*_OF_THE_FIRST, *_OF_A_FILE]
+        dropped = [] if is_first else list(_OF_THE_FIRST)
+        dropped += _OF_A_FILE if isinstance(self.source, str) else ()
         if (model := self.values.get("model")) and shared.model and model != shared.model:
             is_same = modelname.endpoint_of(model) == modelname.endpoint_of(shared.model)
             dropped += ["price", *(() if is_same else _OF_A_PROVIDER)]
         usual = Settings()
         changes = {name: getattr(usual, name) for name in dropped} | dict(self.values)
         return msgspec.structs.replace(shared, **changes)
+
+
+def as_before(settings: Settings, earlier: Mapping[str, Any]) -> Settings | None:
+    """With what shaped the *earlier* run's jobs, where nothing else is given.
+
+    None if they have a prompt of their own, and so make other jobs.
+    """
+    if settings.template or {"template", "prompt", "messages"} & {
+        *(settings.vary or ()),
+        *(settings.fill or ()),
+    }:
+        return None
+    if settings.each or settings.group_by or settings.untrusted:
+        return None
+    usual, rules = Settings(), job_fields(shapes=Shapes.SCORE)
+    skipped = (
+        *_OF_A_MODEL,
+        *(rules if any(getattr(settings, name) for name in RULE_FIELDS) else ()),
+    )
+    names = [name for name in (*JOB_FIELDS, "template", "judge_model") if name not in skipped]
+    taken = {
+        n: earlier[n] for n in names if n in earlier and getattr(settings, n) == getattr(usual, n)
+    }
+    fill = {
+        k: v for k, v in (earlier.get("fill") or {}).items() if k.partition(".")[0] not in skipped
+    }
+    before = msgspec.convert(msgspec.to_builtins(taken), Settings)
+    taken = {name: getattr(before, name) for name in taken}
+    return msgspec.structs.replace(settings, **taken, fill=fill | (settings.fill or {}) or None)
 
 
 def is_pipeline(path: Path | None) -> bool:
@@ -51,6 +83,8 @@ def take_stages(
 ) -> tuple[Stage, ...]:
     """Take them out of *table*. *parse* is given a setting's name, value and place."""
     source, tables = table.pop("source", None), table.pop("stage", None)
+    if "stages" in table:
+        raise UsageError(f"{path}: write [stage.NAME], and not [stages.NAME].")
     if not (isinstance(tables, dict) and tables):
         raise UsageError(f"{path} has no stages. Give each a table, as in [stage.answers].")
     stages: dict[str, Stage] = {}

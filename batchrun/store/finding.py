@@ -49,14 +49,18 @@ def hidden_by_link(path: Path) -> StoredRun | None:
 
 
 def run_before(run: StoredRun) -> StoredRun:
-    """The last to start before *run* in its folder. One of the same jobs file comes first."""
-    earlier = []
-    for manifest in run.path.parent.glob(f"*/{MANIFEST}"):
+    """The last to start before *run* in its folder. One of the same jobs file comes first.
+
+    For a stage, it is that stage of an earlier pipeline.
+    """
+    earlier, stage = [], run.manifest.stage
+    series = run.path.parents[1] if stage else run.path.parent
+    for manifest in series.glob(f"*/{stage}/{MANIFEST}" if stage else f"*/{MANIFEST}"):
         with contextlib.suppress(UsageError):
             other = StoredRun(manifest)
             if other.manifest.times.started_at < run.manifest.times.started_at:
                 earlier.append(other)
     if not earlier:
-        raise UsageError(f"{run.path.parent} holds no earlier run. Name both OLD and NEW.")
+        raise UsageError(f"{series} holds no earlier run. Name both OLD and NEW.")
     source = run.manifest.source
     return max(earlier, key=lambda r: (r.manifest.source == source, r.manifest.times.started_at))

@@ -46,6 +46,7 @@ def describe(run: StoredRun) -> Json:
         for part in run.parts:
             for row in part.rows():
                 tally.add(row)
+    spent = spent_by(run)
     size, jobs = 0, max(run.manifest.jobs, tally.jobs)
     for parent, _, names in os.walk(run.path):
         for name in names:
@@ -61,7 +62,7 @@ def describe(run: StoredRun) -> Json:
         "failed": tally.failed,
         "pending": jobs - tally.ok - tally.failed,
         "pass_rate": tally.pass_rate,
-        "cost_usd": spent_by(run).usd or tally.cost_usd,
+        "cost_usd": spent.usd or (None if spent.tokens else tally.cost_usd),
         "bytes": size,
     }
 

@@ -12,20 +12,24 @@ from batchrun.core import jsontext
 from batchrun.core.job import ORIGIN
 from batchrun.core.messages import Json
 from batchrun.core.result import Reason, Result
+from batchrun.settings.stages import OF_A_RUN
 from batchrun.store.folder import JOBS
 from batchrun.store.reader import StoredRun, decode_object, decode_row, read_lines, row_at
 
 
 @contextlib.contextmanager
-def joined(run: StoredRun) -> Iterator["Joined"]:
+def joined(run: StoredRun, names_earlier_answers: bool = False) -> Iterator["Joined"]:
+    """With *names_earlier_answers*, what a line has from an earlier run is as `earlier.output`."""
+    said = set(OF_A_RUN) - {"id"} if names_earlier_answers and run.manifest.earlier else set()
     with run.open_results() as results, run.open(JOBS) as jobs:
-        yield Joined(run.manifest.settings, results, jobs)
+        yield Joined(run.manifest.settings, results, jobs, said)
 
 
 class Joined:
     """Each pass gives the same rows, even of a run that is still growing."""
 
-    def __init__(self, settings: Json, results: BinaryIO, jobs: BinaryIO) -> None:
+    def __init__(self, settings: Json, results: BinaryIO, jobs: BinaryIO, said: set[str]) -> None:
+        self._said = said
         self.id_field = str(settings.get("id_field", "id"))
         variants = math.prod(map(len, (settings.get("vary") or {}).values()))
         self.jobs_a_line = int(settings.get("samples", 1)) * variants
@@ -43,7 +47,16 @@ class Joined:
         return len(self._offsets) - self._offsets.count(-1)
 
     def __iter__(self) -> Iterator[tuple[Json, Result]]:
-        return ((self._line_of(row), row) for row in self.results())
+        return ((line, row) for line, row, _ in self.with_origins())
+
+    def with_origins(self) -> Iterator[tuple[Json, Result, Json]]:
+        """A line that batchrun did not make has only its `position`."""
+        for row in self.results():
+            origin = (line := self._line_of(row)).pop(ORIGIN, None)
+            if self._said:
+                line = {f"earlier.{k}" if k in self._said else k: v for k, v in line.items()}
+            is_made = isinstance(origin, dict) and origin.get("id") == row.source_id
+            yield line, row, origin if is_made else {"position": row.index // self.jobs_a_line}
 
     def results(self) -> Iterator[Result]:
         return (row_at(self._results, offset) for offset in self._offsets if offset >= 0)
@@ -60,13 +73,13 @@ class Joined:
         if (at := row.index // self.jobs_a_line) < len(self._lines):
             line = self._line(at)
             if self._id(line, at) == row.source_id:
-                return _own(line)
+                return line
             is_by_position = row.source_id == str(at + 1) or row.source_id.startswith("bad-line-")
             if row.reason == Reason.INVALID_JOB and is_by_position:
-                return _own(line)
+                return line
         # Runs of different files are numbered anew when they are merged.
         if (found := self._by_id.get(row.source_id)) is not None:
-            return _own(self._line(found))
+            return self._line(found)
         return {self.id_field: row.source_id, **row.metadata}
 
     @functools.cached_property
@@ -91,8 +104,3 @@ class Joined:
             if isinstance(line := jsontext.repair(json.loads(text))[0], dict):
                 return line
         return {}  # kept by --skip-invalid
-
-
-def _own(line: Json) -> Json:
-    line.pop(ORIGIN, None)
-    return line

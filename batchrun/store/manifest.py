@@ -1,6 +1,7 @@
 """run.json: what a run was, and how it stands."""
 
 import os
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -62,7 +63,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     flow: Flow | None = None
     # The runs that its rows came through, from its own folder: "" is its source, the rest stages.
     earlier: dict[str, str] = {}
-    stage: str | None = None  # its name in a pipeline
+    unselected: int = 0  # jobs of its file that it has no row for
+    stage: Annotated[str, msgspec.Meta(pattern=STAGE_NAME)] | None = None  # its name in a pipeline
     # Of a pipeline, whose folder has these runs and no rows of its own.
     stages: list[Annotated[str, msgspec.Meta(pattern=STAGE_NAME)]] = []
 
@@ -70,6 +72,10 @@ class Manifest(msgspec.Struct, kw_only=True):
     def was_only_tried(self) -> bool:
         is_selected = self.settings.get("limit") or self.settings.get("only")
         return bool(is_selected) and self.is_trial
+
+    def note_earlier(self, runs: Mapping[str, Path], folder: RunFolder) -> None:
+        here = folder.path.resolve()
+        self.earlier = {name: os.path.relpath(path, here) for name, path in runs.items()}
 
     def end(self, stop_reason: str | None = None, stop_message: str | None = None) -> None:
         self.state = "stopped" if stop_reason else "finished"

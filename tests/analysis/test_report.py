@@ -420,8 +420,8 @@ def test_a_pipeline_opens_with_its_funnel_and_links_each_row_to_its_kin(server, 
     Path("p.toml").write_text(f"source = 'jobs.jsonl'\n[stage.one]\n{second}")
     cli("run", "p.toml", "-o", "out")
     reader.open("report", "out")
-    funnel = [row[:5] for row in reader.table("#funnel")]
-    assert funnel == [["one", "finished", "2", "0", "2"], ["two", "finished", "2", "3", "1"]]
+    funnel = [" ".join(row[:6]) for row in reader.table("#funnel")]
+    assert funnel == ["one finished 2 0 0 2", "two finished 2 3 0 1"]
     reader.click("#funnel a:text('two')")
     assert reader.ids == ["two: a/1"]
     reader.click("#jobs td.id a")

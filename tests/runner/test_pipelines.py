@@ -6,6 +6,7 @@ import re
 import shutil
 from pathlib import Path
 
+import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -91,7 +92,7 @@ def test_rows_flow_through_the_stages(asked):
         ["digest", 4, 1, 0, 2, 2, 30],
     ]
     assert (summary["state"], summary["ok"], summary["spent"]["tokens"]) == ("finished", 8, 120)
-    assert re.search(r"answers +finished +2 +1 +4", cli("summary", "out").stdout)
+    assert re.search(r"answers +finished +2 +0 +1 +4", cli("summary", "out").stdout)
     shown = cli("show", "out", "a").stdout
     assert all(text in shown for text in ("a/2: good q", "of stage questions", "from topics.csv"))
     assert "led to 3 row(s) of stage answers" in cli("show", "out", "questions: a").stdout
@@ -114,6 +115,7 @@ def test_an_edit_pays_only_for_what_depends_on_it(asked):
     assert asked() == ["list r  P"]
     edit("sum ", "total ")
     assert [prompt[:7] for prompt in asked()] == ["total a", "total b"]
+    assert asked("--rerun", "--only", "answers: b/1") == ["answer r"]
     edit("stage.answers", "stage.replies")
     assert asked() == []
     assert asked(command=("resume", "out/replies", "--rerun", "--where", "item == 'r'")) == [
@@ -124,6 +126,7 @@ def test_an_edit_pays_only_for_what_depends_on_it(asked):
 def test_a_trial_grows_into_the_full_run(asked):
     command = "run", "exam.toml"
     assert len(asked("--limit", 1, command=command)) == 5
+    assert "--limit or --only left out" in rows_of("runs/exam.latest")[0]["warnings"][0]
     forecast = cli_json("check", "exam.toml", "--resume")["stages"]
     assert [(stage["jobs"], stage.get("to_run")) for stage in forecast] == [
         (2, 1),
@@ -213,6 +216,9 @@ def test_a_stage_that_gets_no_rows_is_no_error_and_limits_are_each_stages(asked)
             "Stage digest: where uses pased, which its rows will not have. Did",
         ),
         ("{{ item }}", "{{ item | nope }}", "Stage answers: --template, line 1: No filter"),
+        ("row.output", "row.outptu", "in its loop over rows, uses outptu"),
+        ('expect = "good"', "", "where uses passed, but answers has no rule"),
+        ("schema =", "# ", "each uses data, but questions has no schema"),
         ("{{ topic }}", "{{ words }}", "Stage digest: template uses words"),
         ("topics.csv", "gone.csv", "stage.questions: its source, gone.csv, is no earlier stage"),
         ("each =", 'source = "digest"\neach =', "does not come before it"),
@@ -313,6 +319,100 @@ def test_a_cheap_model_first(server):
     assert column(rows, "model") == ["openai:cheap", "openai:dear", "openai:cheap"]
     assert (column(rows, "passed"), column(rows, "input_tokens")) == ([True] * 3, [0, 10, 0])
     assert "right" in cli("show", "runs/from-jobs.latest", "a").stdout
+
+
+@pytest.mark.parametrize("is_a_pipeline", [False, True])
+def test_the_dear_model_is_asked_the_same_and_gets_the_failed_rows_too(server, is_a_pipeline):
+    def script(request):
+        is_cheap = request.body["model"] == "cheap"
+        odd = {"Q b": Say("wrong"), "Q c": Say("cut", is_cut=True)} if is_cheap else {}
+        return odd.get(request.prompt, Say("right"))
+
+    server.script = script
+    write_jobs([{"id": name, "text": name, "gold": "right"} for name in "abc"])
+    first = {"template": "Q {{ text }}", "system": "Brief.", "expect": "{{ gold }}"}
+    first |= {"model": "openai:cheap", "max_failed": 1}
+    second = {"model": "openai:dear", "where": "not passed", "keep_unmatched": True}
+    if is_a_pipeline:
+        keys = [
+            "".join(f"{k} = {json.dumps(v)}\n" for k, v in it.items()) for it in (first, second)
+        ]
+        Path("p.toml").write_text("source = 'jobs.jsonl'\n[stage.a]\n{}[stage.b]\n{}".format(*keys))
+        dear = batchrun.run("p.toml")
+    else:
+        dear = batchrun.run(batchrun.run("jobs.jsonl", **first), **second)
+        shutil.rmtree("runs/jobs")
+    dear.resume()
+    assert column(dear.results(), "passed") == [True] * 3
+    sent = sorted((r.prompt, r.body["model"], str(r.messages)) for r in server.requests)
+    assert [each[:2] for each in sent][1:3] == [("Q b", "cheap"), ("Q b", "dear")]
+    assert (len(sent), sent[1][2]) == (5, sent[2][2])
+
+
+def test_answers_join_the_rows_of_the_frame_that_they_came_from(server):
+    frame = pandas.DataFrame({"id": [1, 2, 3, 4], "t": list("abcd")}, index=[9, 7, 5, 3])
+    first = batchrun.run(frame, template="{{ t }}", where="id > 1")
+    second = batchrun.run(first, template="{{ t }}!", where="t != 'c'")
+    joined = frame.join(second.to_pandas()[["output"]])
+    assert joined["output"].fillna("").tolist() == ["", "echo: b!", "", "echo: d!"]
+    assert frame.merge(second.to_pandas(), on="id")["t"].tolist() == ["b", "d"]
+    assert batchrun.load(second.path).to_pandas().index.tolist() == [1, 3]
+    cli("export", second.path, "--to", "a.xlsx")
+    sheet = pandas.read_excel("a.xlsx").iloc[0]
+    assert (sheet["earlier.output"], sheet["output"]) == ("echo: b", "echo: b!")
+
+
+def test_diff_takes_the_same_stage_of_the_night_before(asked, server):
+    asked("-o", "runs/1")
+    server.script = lambda request: Say("bad") if request.prompt == "answer r" else model(request)
+    asked("-o", "runs/2")
+    assert (
+        "runs/1/answers" in cli("diff", "runs/2/answers", "--fail-on-regression", expect=1).stdout
+    )
+
+
+def test_the_groups_of_one_shard_wait(server, run):
+    shard = run([{"prompt": "a", "team": "t"}] * 2, shard="0/2")
+    grouped = batchrun.run(shard, group_by="team", template="{{ key }}")
+    assert column(grouped.results(), "reason") == ["incomplete_group"]
+
+
+def test_a_failure_holds_up_only_its_own_branch_of_a_tree(server, run):
+    server.script = lambda request: (
+        Say("", is_cut=request.prompt == "a1") if request.prompt == "a1" else Say("ok")
+    )
+    first = run([{"prompt": f"{team}{n}", "team": team} for team in "ab" for n in range(3)])
+    for settings, reason in (({}, "incomplete_group"), ({"max_failed": 0.5}, None)):
+        parts = batchrun.run(first, group_by="team", group_size=2, template="{{ key }}", **settings)
+        whole = list(batchrun.run(parts, group_by="key", template="{{ key }}").results())
+        found = {row["id"]: (row["reason"], bool(row["warnings"])) for row in whole}
+        assert found == {"a": (reason, not reason), "b": (None, False)}
+
+
+def test_artifacts_of_several_jobs_do_not_overwrite_each_other(server, run):
+    server.script = lambda r: steps(call("write_file", path="f", content=r.prompt), Say("done"))(r)
+    first = run(["a", "b"], outputs="f")
+    server.script = lambda request: Say("done")
+    fill = {"inputs": "{{ rows | map(attribute='artifacts') | sum(start=[]) }}"}
+    check = "test $(cat a/f b/f) = ab"
+    both = batchrun.run(first, group_by="'all'", template="look", fill=fill, check=check)
+    assert column(both.results(), "passed") == [True]
+
+
+def test_a_file_with_no_text_fails_alone(server):
+    Path("docs").mkdir()
+    for name, content in {
+        "a.md": b"text",
+        "b.md": b"\xe9",
+        "c.pdf": b"%PDF-",
+        "d.png": b"",
+    }.items():
+        Path("docs", name).write_bytes(content)
+    words = "run", "docs", "--each", "text | chunks(9)", "--template", "{{ item }}"
+    assert "Pictures are left out" in cli(*words, "-o", "out", expect=1).stderr
+    assert column(rows_of(), "reason") == [None, "invalid_job", "invalid_job"]
+    assert "--encoding" in rows_of()[1]["error"]
+    cli(*words, "--where", "name == 'a.md'")
 
 
 def test_a_job_works_on_the_files_that_the_one_before_left(server, run):
