@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 
 import anyio
 
+from batchrun.agent.stand_ins import stand_in
 from batchrun.agent.turn import run_turn
 from batchrun.core.clock import Clock
 from batchrun.core.errors import CheckCutOff, JobFailed
@@ -51,10 +52,13 @@ async def run_attempt(
         try:
             with _failing(outcome):
                 baseline = await progress.lay_out(start, context.workspace)
+                await start.narrow(context.workspace)
                 for warning in start.warnings:
                     outcome.warn(warning)
                 if is_answered:
                     await start.restore(context.workspace)
+                elif job.query.stand_in:
+                    await stand_in(context, start, record, outcome)
                 elif job.query.agent_command:
                     from batchrun.agent.outside.turn import OutsideTurn
 
@@ -72,7 +76,7 @@ async def run_attempt(
             if _needs_checkpoint(job, outcome, has_ended) and not await progress.save_files():
                 context.workspace.is_left = not has_ended and context.host.allocator.has_enough()
             # Before the check, whose hidden files are not the job's.
-            if not is_answered and (outputs or job.environment.from_repo):
+            if not is_answered and (outputs or job.environment.from_repo or start.checkout):
                 event = await states.host.disk.run(collector.keep_artifacts, outputs, baseline)
                 if event:
                     record("patch", event)

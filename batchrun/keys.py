@@ -40,6 +40,9 @@ def asked(job: Job) -> Json:
         fields["attach"] = [each.part(each.sha256) for each in job.query.attached]
     if job.environment.from_image:
         fields["from_image"] = job.environment.image_digest
+    if task := job.environment.task:
+        solution = task.solution_digest and [task.solution_digest, task.solution_variables]
+        fields["task"] = [task.workdir, task.variables, task.hosts, solution]
     if job.environment.from_repo:
         fields["from_repo"] = job.environment.commit
     if job.query.batch_line:

@@ -13,13 +13,15 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from batchrun.analysis.atif import trajectory
 from batchrun.analysis.batch_output import output_lines
+from batchrun.analysis.branches import patch_of
 from batchrun.analysis.frames import declared
 from batchrun.analysis.junit import write_junit
 from batchrun.analysis.training import is_whole, training_example
 from batchrun.analysis.workbook import write_xlsx
 from batchrun.core import jsontext
-from batchrun.core.errors import JobFailed, needing
+from batchrun.core.errors import JobFailed, UsageError, needing
 from batchrun.core.messages import Json
 from batchrun.core.result import Result, Status, Verdict
 from batchrun.store.reader import StoredRun, decode_row, read_lines
@@ -146,6 +148,37 @@ def write_messages(run: StoredRun, target: BinaryIO) -> Counter[str]:
     return left_out
 
 
+def write_atif(run: StoredRun, target: BinaryIO) -> Counter[str]:
+    left_out = Counter[str]()
+    for row in run.rows():
+        events = run.last_attempt(row.trace)
+        has_all = sum(event["kind"] == "response" for event in events) >= row.steps
+        if row.status is Status.PENDING or not (events and events[0].get("messages") and has_all):
+            left_out["pending, never begun, or with an incomplete trace"] += 1
+        else:
+            target.write(jsontext.encode(trajectory(row, events)) + b"\n")
+    return left_out
+
+
+def write_swebench(run: StoredRun, target: BinaryIO) -> Counter[str]:
+    """A job that left no patch predicts an empty one, so that it counts as unresolved."""
+    left_out, seen = Counter[str](), set[str]()
+    for row in run.rows():
+        if row.status is Status.PENDING:
+            left_out["pending"] += 1
+            continue
+        if row.source_id in seen:
+            raise UsageError(
+                f"{jsontext.shorten(row.source_id, 60)} has several rows, and SWE-bench takes one. "
+                "Pick it with --where, as in 'sample == 1'."
+            )
+        seen.add(row.source_id)
+        text = path.read_bytes().decode(errors="replace") if (path := patch_of(run, row)) else ""
+        named = {"instance_id": row.source_id, "model_name_or_path": row.model or "none"}
+        target.write(jsontext.encode(named | {"model_patch": text}) + b"\n")
+    return left_out
+
+
 WRITERS: dict[str, Callable[[StoredRun, BinaryIO], Counter[str] | None]] = {
     "jsonl": write_jsonl,
     "csv": write_csv,
@@ -154,4 +187,6 @@ WRITERS: dict[str, Callable[[StoredRun, BinaryIO], Counter[str] | None]] = {
     "junit": write_junit,
     "openai-batch": write_openai_batch,
     "messages": write_messages,
+    "atif": write_atif,
+    "swebench": write_swebench,
 }

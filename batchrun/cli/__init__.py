@@ -26,6 +26,7 @@ COMMANDS = (
     "diff",
     "compare",
     "export",
+    "apply",
     "merge",
     "shell",
     "ls",

@@ -29,7 +29,7 @@ def command(
         typer.Option(
             "--format",
             metavar="FORMAT",
-            help="jsonl, csv, xlsx, parquet, junit, openai-batch or messages. "
+            help="jsonl, csv, xlsx, parquet, junit, openai-batch, messages, atif or swebench. "
             "The first five follow from FILE's ending.",
         ),
     ] = None,

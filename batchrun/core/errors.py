@@ -79,6 +79,14 @@ class Refused(JobFailed):
         self.said, self.if_shared = said, if_shared
 
 
+class NotGranted(ValueError):
+    """An input needs something that only the user can allow."""
+
+
+class NotNow(ValueError):
+    """An input could not be fetched, and later may be."""
+
+
 class CannotGoOn(BatchrunError):
     """A turn must start afresh. The message completes "since ..."."""
 

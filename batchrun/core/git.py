@@ -66,6 +66,9 @@ class Git:
             raise GitError(jsontext.shorten(said.removeprefix("fatal: ")).rstrip("."))
         return output
 
+    def use_index(self, path: str) -> None:
+        self._env["GIT_INDEX_FILE"] = path
+
     def paths(self, *arguments: str, stdin: bytes = b"") -> list[str]:
         """The items of an output that `-z` has ended with NULs."""
         return os.fsdecode(self(*arguments, stdin=stdin, may_find_nothing=True)).split("\0")[:-1]

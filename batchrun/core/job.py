@@ -53,6 +53,7 @@ class Query(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     follow_ups: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()
     agent_command: str | None = None
+    stand_in: str | None = None  # "oracle" or "nop", which need no model
     schema: dict[str, Any] | None = None
     max_tokens: int | None = None
     compact: bool = False
@@ -63,6 +64,20 @@ class Query(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     params: dict[str, Any] = {}
     batch_line: BatchLine | None = None
     shares_system: bool = False  # a long system prompt, with other jobs of the run
+
+
+class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """What a task says of its environment. A variable may be `${NAME}` or `${NAME:-text}`."""
+
+    folder: str
+    workdir: str | None = None
+    variables: dict[str, str] = {}
+    max_memory: int | None = None
+    hosts: tuple[str, ...] | None = None  # the most that it may reach. None is whatever is granted.
+    tests_download: bool = False
+    test_variables: dict[str, str] = {}
+    solution_variables: dict[str, str] = {}
+    solution_digest: str | None = None  # only for the oracle
 
 
 class Environment(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -76,6 +91,7 @@ class Environment(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True,
     from_repo: str | None = None  # as REAL_PATH@COMMIT
     setup_command: str | None = None
     setup_timeout: float = 600.0
+    task: Task | None = None
     # An earlier turn's work, which is laid over it.
     restore: Literal["checkpoint", "patch", "kept", "all"] | None = None
 
@@ -140,6 +156,7 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     check_live: bool | None = None
     check_report: str | None = None
     must_pass: tuple[str, ...] = ()
+    has_reward: bool = False  # the check is a task's tests
     scorers: dict[str, str] = {}  # each one's name, and a digest of its code
 
     @property
@@ -177,6 +194,7 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     is_forgiven: bool = False  # its fault is a value's, and no reason to refuse the other rows
     waits: bool = False  # for a member that its group may lack, so its row is pending
     warning: str | None = None
+    task: str | None = None  # its folder
     keeps: Result | None = None  # the answer that it has in place of a request
     position: int | None = None  # in the first table, of the row that it came from, if just one
 

@@ -106,6 +106,11 @@ class Model(Protocol):
         """Return a whole reply, or raise JobFailed or RunStopped."""
 
 
+class NoModel:
+    async def reply(self, conversation: Conversation, clock: Clock) -> Reply:
+        raise AssertionError("this job asks nothing")
+
+
 def text_of(content: str | list[Json] | None) -> str:
     """The text of a message's content, with a marker for each part of another kind."""
     if not isinstance(content, list):

@@ -124,6 +124,8 @@ class Result(msgspec.Struct, kw_only=True, gc=False):
     saved_usd: float | None = None
     address: str | None = None
     parents: list[str] = []  # the ids of the rows that its job came from
+    repo: str | None = None  # that its patch is for, unless that was in an image
+    base_commit: str | None = None
 
     def is_from(self, job_event: dict[str, Any]) -> bool:
         """Whether a trace's `job` event began this row's work, however it was scored since."""
@@ -229,6 +231,7 @@ class Outcome(msgspec.Struct, gc=False):
     steps: int = 0
     tool_calls: int = 0
     artifacts: list[str] = []
+    base_commit: str | None = None  # of its patch
     warnings: list[str] = []  # about the turn
     check_warnings: list[str] = []  # which go when the check's verdict does
     check_met_limit: bool = False

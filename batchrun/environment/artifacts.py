@@ -35,9 +35,8 @@ class ArtifactCollector:
         for glob in globs:
             if not any(staging.matches(glob, name) for name in files):
                 outcome.warn(f"outputs: no regular file matches {glob}.")
-        if self._job.environment.from_repo and (
-            taken := [n for n in files if staging.matches(patch.NAME, n)]
-        ):
+        has_patch = bool(self._job.environment.from_repo or self._start.checkout)
+        if has_patch and (taken := [n for n in files if staging.matches(patch.NAME, n)]):
             outcome.warn(f"outputs: the job's own {patch.NAME} gave way to that of from_repo.")
             files = {name: mode for name, mode in files.items() if name not in taken}
         kept = self._keep(files, "artifacts")
@@ -45,7 +44,7 @@ class ArtifactCollector:
         outcome.artifacts = sorted(
             path for name, path in kept.items() if os.path.isfile(f"{self._workspace.root}/{name}")
         )
-        return self._keep_patch(baseline) if self._job.environment.from_repo else None
+        return self._keep_patch(baseline) if has_patch else None
 
     def note_turns_end(self, baseline: Baseline) -> None:
         self._turn = baseline.changes(), baseline.anew()
@@ -116,6 +115,7 @@ class ArtifactCollector:
         with made.file:
             path = self._start.transfer.keep("artifacts", Entry(patch.NAME, FILE, made.file))
         outcome.artifacts = sorted([*outcome.artifacts, path])
+        outcome.base_commit = self._start.commit
         for warning in made.warnings:
             outcome.warn(warning)
         event = {"files": made.files, "left_out": made.left_out[:_MAX_NAMES]}

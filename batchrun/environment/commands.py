@@ -1,8 +1,10 @@
 """Running jobs' commands, and telling a sandbox's failure from a command's own."""
 
 import contextlib
+import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
 
 import anyio
 
@@ -11,6 +13,7 @@ from batchrun.core.clock import Clock
 from batchrun.core.errors import JobFailed, RunStopped, UsageError
 from batchrun.core.result import Reason, StopReason
 from batchrun_sandbox.agent import ExternalAgent
+from batchrun_sandbox.choose import choose
 from batchrun_sandbox.command import Completed, Session
 from batchrun_sandbox.errors import NotStarted
 from batchrun_sandbox.policy import Policy
@@ -25,9 +28,16 @@ _TRIAL_TIMEOUT_S = 20.0
 
 class Commands:
     def __init__(
-        self, backend: Backend, policy: Policy, workspaces: Workspaces, concurrency: int | None
+        self,
+        backend: Backend,
+        policy: Policy,
+        workspaces: Workspaces,
+        concurrency: int | None,
+        search_path: str,
     ) -> None:
-        self.backend, self._policy, self._workspaces = backend, policy, workspaces
+        self.backend, self.policy, self._workspaces = backend, policy, workspaces
+        self._search_path, self._choosing = search_path, anyio.Lock()
+        self._backends = {repr(policy): backend}
         self._slots = anyio.Semaphore(concurrency or 4 * (os.cpu_count() or 1))
 
     async def end(self, workspace: Workspace) -> None:
@@ -48,8 +58,33 @@ class Commands:
         except NotStarted as exc:
             raise UsageError(f"The sandbox did not start ({jsontext.shorten(str(exc))}).") from exc
 
+    async def change_policy(self, workspace: Workspace, **changes: Any) -> None:
+        """For the commands of a workspace in which none is running."""
+        policy = dataclasses.replace(self.policy, **changes)
+        async with self._choosing:
+            if (key := repr(policy)) not in self._backends:
+                name, path = self.backend.name, self._search_path
+                self._backends[key] = await choose(name, policy, self._workspaces, path)
+        workspace.session = Session(self._backends[key], policy, workspace)
+
+    @contextlib.asynccontextmanager
+    async def under(self, workspace: Workspace, **changes: Any) -> AsyncIterator[None]:
+        """Within the block, its commands have another policy. They end with it."""
+        before = workspace.session
+        try:
+            await self.change_policy(workspace, **changes)
+            yield
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self.end(workspace)
+            workspace.session = before
+
+    def close(self) -> None:
+        for backend in self._backends.values():
+            backend.close()
+
     def session(self, workspace: Workspace) -> Session:
-        workspace.session = workspace.session or Session(self.backend, self._policy, workspace)
+        workspace.session = workspace.session or Session(self.backend, self.policy, workspace)
         return workspace.session
 
     async def run(

@@ -31,6 +31,7 @@ class HostSettings(msgspec.Struct, frozen=True):
     allow_network: bool
     allow_host: tuple[str, ...]
     allow_read: tuple[str, ...]
+    setup_network: bool
     venv: str | None
     command_concurrency: int | None
     keep_workspace: str
@@ -61,6 +62,11 @@ class Host:
         assert self._commands, "enable_commands comes first"
         return self._commands
 
+    @property
+    def for_setups(self) -> Json:
+        """How the policy of set-ups and builds differs."""
+        return {"allow_network": True, "allow_hosts": ()} if self.settings.setup_network else {}
+
     async def enable_commands(self, env: Mapping[str, str], search_path: str) -> Json:
         """Choose and probe a sandbox. Returns its name and gaps, or raises UsageError."""
         from batchrun.environment.commands import Commands
@@ -81,7 +87,7 @@ class Host:
                 "--sandbox none runs them unconfined."
             ) from exc
         self._commands = Commands(
-            backend, policy, self.workspaces, self.settings.command_concurrency
+            backend, policy, self.workspaces, self.settings.command_concurrency, search_path
         )
         gaps = list(backend.gaps)
         if backend.name in ("bwrap", "landlock"):
@@ -109,7 +115,7 @@ class Host:
 
     def close(self) -> None:
         if self._commands:
-            self._commands.backend.close()
+            self._commands.close()
         self.matcher.close()
         self.disk.close()
         self.workspaces.close()

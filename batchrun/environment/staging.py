@@ -11,7 +11,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import BinaryIO, Literal, Protocol
+from typing import BinaryIO, Protocol
 
 from batchrun.core import jsontext
 from batchrun.core.entries import EXECUTABLE, FILE, FOLDER, LINK, Entry, mode_of, stays_inside
@@ -29,8 +29,9 @@ _MAX_PATH_BYTES = 3000 if sys.platform == "linux" else 700
 
 # "repo" is one git pack. "checkpoint", "kept" and "patch" are what an earlier turn changed.
 # Before the patch itself come the files that went back to the commit, as gone, and empty folders.
-# "image" is an image's config, then its layers.
-Part = Literal["image", "repo", "inputs", "check_inputs", "checkpoint", "kept", "patch"]
+# "image NAME" is an image's config, then its layers. "recipe" is a Dockerfile's steps, and
+# "context KEY" what one of them copies. "tests" and "solution" are a task's folders.
+Part = str
 
 
 class Transfer(Protocol):

@@ -37,6 +37,7 @@ _PARSERS = {name: OPTIONS[name].parse for name in JOB_FIELDS} | {
 _NOT_UNSET_IF_EMPTY = ("prompt", "system", "tools", "check_from")
 _WITH_FILES = ("files", "inputs", "outputs", "check", "setup_command", "from_repo", "from_image")
 _PATHS = ("attach", "inputs", "check_inputs", "from_repo", "from_image")
+_STAND_INS = {"oracle": "/solution/solve.sh", "nop": "true"}
 _TASK = frozenset(("prompt", "messages"))
 _KNOWN = frozenset((*_PARSERS, *_TASK))
 
@@ -127,7 +128,9 @@ class JobBuilder:
             raise ValueError(f"the id must have 1 to {MAX_ID_CHARS} characters. Give it a name.")
         return text
 
-    def build(self, row: Json, job_id: str, index: int, has_id: bool) -> Job:
+    def build(
+        self, row: Json, job_id: str, index: int, has_id: bool, task: str | None = None
+    ) -> Job:
         given, extra = self._sort_fields(row)
         values = dict(self._defaults)
         provider, batch_line = self._provider, None
@@ -168,7 +171,13 @@ class JobBuilder:
                 untrusted.check(own, is_batch_line=batch_line is not None)
             warnings = untrusted.lower(own, self._defaults, self._settings)
         _check_schema(own.get("schema"))
-        limits = self.limits
+        limits, of_task = self.limits, {}
+        if task:
+            from batchrun.inputs.tasks import settings_of
+
+            of_task = settings_of(task, self._settings, self.inputs)
+            own |= {"tools": self._all_tools} if self._settings.tools is None else {}
+            own |= {name: of_task.pop(name) for name in _LIMITS if name in of_task}
         for name, value in own.items():
             if name in _LIMITS:
                 limits = replace(limits, **{name: value})
@@ -176,21 +185,26 @@ class JobBuilder:
                 values[name] = values.get(name, {}) | value
             else:
                 values[name] = value
-        if "model" in own:
+        if stand_in := self._settings.agent:
+            if stand_in == "oracle" and not task:
+                raise UsageError("--agent oracle runs a task's solution. Name a folder of tasks.")
+            values |= {"model": "", "stand_in": stand_in, "agent_command": _STAND_INS[stand_in]}
+        elif "model" in own:
             values["model"] = modelname.qualify(own["model"], self._endpoints, provider)
         elif "model" not in values:
             raise UsageError(f"No model is named. {modelname.HOW_TO_NAME}")
-        if params := self._endpoints[modelname.endpoint_of(values["model"])].get("params"):
+        if params := self._endpoints.get(modelname.endpoint_of(values["model"]), {}).get("params"):
             values["params"] = params | values.get("params", {})
         self._rules.complete(values)
         has_default_tools = self._settings.tools is None and "tools" not in own
         if self._templates and has_default_tools and not any(map(values.get, _WITH_FILES)):
             values["tools"] = self._own_tools  # the file tools would only cost tokens
         _check_turns(values, limits, is_batch_line=batch_line is not None)
-        if "agent_command" in values:
+        if "agent_command" in values and not stand_in:
             _fit_to_agent(values, messages, is_batch_line=batch_line is not None)
-        if "from_image" in values:
+        if "from_image" in values and not task:
             values["from_image"] = self._pin_image(values["from_image"])
+        values |= of_task
         if "from_repo" in values:
             values["from_repo"] = self._repos.pin(values["from_repo"])
         if values["inputs"]:

@@ -12,10 +12,15 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from batchrun.core import jsontext
 from batchrun.core.entries import EXECUTABLE, FILE, LINK, Entry, stays_inside
 from batchrun.settings.sources import CONFIG_NAME, Config
+
+if TYPE_CHECKING:
+    from batchrun.environment.images.stack import Stack
+    from batchrun.environment.images.steps import Recipe
 
 MAX_DEPTH = 60
 _NOT_EXECUTABLE = {"inputs": b"", "check_inputs": b"0"}  # in a digest, and so in users' keys
@@ -30,7 +35,10 @@ class Inputs:
         self.settings = settings = config.settings
         self.tmpdir = config.tmpdir
         self.given_base, self.base = config.base, config.base.resolve()
-        self.earlier = config.earlier
+        self.earlier, self.environ = config.earlier, config.environ
+        # What `images` has found out, by name.
+        self.images: dict[tuple[str, bool], Any] = {}
+        self.recipes: dict[str, tuple[Recipe, Stack]] = {}
         self._secret_files = config.secret_files
         self._roots = [Path(folder).resolve() for folder in settings.allow_read]
         self._trusted_roots = [*self._roots, self.base, *config.source_folders]
@@ -70,6 +78,10 @@ class Inputs:
         run = found and self.earlier.get(found["stage"] or "")
         real = found and run and artifact(run, found["path"])
         return (found["name"], real) if found and real and ".." not in name.split("/") else None
+
+    def is_secret(self, path: Path) -> bool:
+        """Whether it is one of this run's own config or env files."""
+        return path in self._secret_files
 
     def is_private(self, path: Path) -> bool:
         """Whether the real *path* is left out of a folder that holds it."""

@@ -340,6 +340,18 @@ def condition(source: str) -> Callable[[Json], bool]:
     return holds
 
 
+def naming(source: str, where: str) -> Callable[[Json], str]:
+    """A template for a run's own rows. Both it and this raise UsageError."""
+
+    def name(row: Json) -> str:
+        try:
+            return Template(source).text(row)
+        except Exception as exc:
+            raise UsageError(f"{where} failed: {jsontext.shorten(str(exc))}. Correct it.") from exc
+
+    return name
+
+
 def _looked_up(node: nodes.Node, row: Json) -> Any:
     """The value that *node* names, as in `gold` or `row['gold label']`. False if it names none."""
     if isinstance(node, nodes.Name):

@@ -91,7 +91,8 @@ class Operators:
                 fields[stage] = item.fields[stage]
         if item.row and item.keeps:
             kept = replace(item.row, metadata={}, scores=[], parents=[])
-        marks = item.fault, item.is_forgiven, item.waits, item.warning, kept, item.position
+        task = None if item.row and self._is_data else item.task  # another job is no task
+        marks = item.fault, item.is_forgiven, item.waits, item.warning, task, kept, item.position
         if self._settings.id_field.lower() == "id":
             written = (item.line or fields).get("id")  # which may be a number
             own = written if str(written) == item.id else item.id

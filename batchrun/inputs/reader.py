@@ -9,6 +9,7 @@ import os
 import tempfile
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import IO, TypeVar
 
@@ -17,7 +18,7 @@ from msgspec.structs import replace
 
 from batchrun import keys
 from batchrun.core import jsontext
-from batchrun.core.errors import JobFileError, UsageError
+from batchrun.core.errors import JobFileError, NotGranted, UsageError
 from batchrun.core.job import ORIGIN, Job, Origin
 from batchrun.core.messages import text_of
 from batchrun.inputs import lines
@@ -184,6 +185,13 @@ class JobFile:
         if config.earlier:
             self.format, run = "run", StoredRun(config.earlier[""])
             items = sources.of_run(run, operators.names, settings, flow)
+        elif isinstance(source, Path) and any(
+            chain(source.glob("task.toml"), source.glob("*/task.toml"))
+        ):
+            from batchrun.inputs import tasks
+
+            folders = tasks.folders_in(Path(os.path.abspath(source)))
+            self.format, items = "tasks", _counted(tasks.items(folders, self.inputs), flow)
         elif isinstance(source, Path):
             files = sources.of_folder(source, self.inputs, reading, operators.needs_text)
             self.format, items = "folder", _counted(files, flow)
@@ -220,7 +228,7 @@ class JobFile:
         return f"{_UNITS.get(self.format, 'row')} {number}"
 
     def _where(self, number: int, origin: Origin | None) -> str:
-        if origin and self.format in ("run", "folder"):
+        if origin and self.format in ("run", "folder", "tasks"):
             return f"{self.name}: {jsontext.shorten(origin.id, 60)}"
         if self._row_name or self.format == "json":
             return f"{self.name}: {self._called(number)}"
@@ -251,7 +259,9 @@ class JobFile:
                 if origin and origin.keeps:
                     jobs = [builder.keeping(row, job_id, self.count, origin.keeps)]
                 else:
-                    job = builder.build(row, job_id, self.count, has_id)
+                    job = builder.build(
+                        row, job_id, self.count, has_id, origin.task if origin else None
+                    )
                     if was_repaired:
                         job = replace(job, warnings=(*job.warnings, _REPLACED))
                     if origin and origin.warning:
@@ -260,6 +270,8 @@ class JobFile:
             except UsageError:
                 raise
             except ValueError as exc:
+                if isinstance(exc, NotGranted) and self.format == "tasks":  # as most of them will
+                    raise UsageError(f"{self._where(number, origin)}: {exc}") from exc
                 under = f"under {builder.variant.name}, " if builder.variant and not cause else ""
                 bad = Job(
                     id=job_id,
@@ -302,11 +314,11 @@ class JobFile:
                 self.keeping.append(job.index)
             else:
                 self._systems.add(job)
-                self.models.add(job.query.model)
+                self.models.update(filter(None, [job.query.model]))
             self.models.update(filter(None, [job.rules.judge_model]))
             self.runs_commands = self.runs_commands or job.runs_commands
             self.has_images = self.has_images or bool(job.environment.from_image)
-            self.has_agents = self.has_agents or job.query.agent_command is not None
+            self.has_agents = self.has_agents or bool(job.query.agent_command and job.query.model)
 
 
 def _counted(items: Iterator[T], flow: Flow) -> Iterator[T]:

@@ -35,6 +35,7 @@ class Item(msgspec.Struct, gc=False):
     line: Json | None = None  # which made that row
     fault: str | None = None
     is_forgiven: bool = False
+    task: str | None = None
     keeps: bool = False
     waits: bool = False
     warning: str | None = None
@@ -120,7 +121,8 @@ def of_run(
                 fields[stage] = used | said | {"artifacts": artifacts}
             flow.rows_in += 1
             came_from = (row.id,), origin.get("position"), row, whole
-            yield Item(row.index + 1, row.id, fields, *came_from, warning=origin.get("warning"))
+            warning, task = origin.get("warning"), origin.get("task")
+            yield Item(row.index + 1, row.id, fields, *came_from, task=task, warning=warning)
         flow.not_ok = max(run.manifest.jobs, len(pairs)) - flow.rows_in
     yield from _missing(run, settings.max_failed, frozenset((run.path,)))
 

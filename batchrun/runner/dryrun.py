@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from batchrun import keys
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
-from batchrun.core.job import Environment, Job, Rules
+from batchrun.core.job import Job, Rules
 from batchrun.core.messages import Json
 from batchrun.environment.progress import are_files_left
 from batchrun.llm.batches.queue import open_batches
@@ -175,8 +175,9 @@ async def try_environments(
 def _trial_of(job: Job) -> Job:
     """*job* with no turn, and with a search for its check's programs in place of that."""
     where = job.environment
-    bare = Environment(from_image=where.from_image, from_repo=where.from_repo)
-    probe = "\n".join(filter(None, map(probe_for, job.rules.check)))
+    bare = replace(where, files={}, inputs=(), inputs_digest=None, outputs=())
+    commands = () if job.rules.has_reward else job.rules.check
+    probe = "\n".join(filter(None, map(probe_for, commands)))
     return Job(
         id=job.id,
         index=job.index,

@@ -8,7 +8,7 @@ import msgspec
 from batchrun import keys
 from batchrun.core.errors import CannotGoOn, WorkerLost
 from batchrun.core.job import Job
-from batchrun.core.messages import Json, Recorder
+from batchrun.core.messages import Json, Model, NoModel, Recorder
 from batchrun.core.recording import Recording
 from batchrun.core.result import Outcome, Reason, timestamp
 from batchrun.core.threads import Disk
@@ -63,7 +63,7 @@ class Generation(msgspec.Struct, frozen=True, kw_only=True):
         return attempts.outcome
 
     def may_keep_files(self, job: Job) -> bool:
-        has_artifacts = job.environment.outputs or job.environment.from_repo
+        has_artifacts = job.environment.outputs or job.environment.is_built
         return bool(has_artifacts) or self.settings.keep_workspace != "never"
 
 
@@ -91,7 +91,9 @@ class _Attempts:
             self._record("job", _describe(job, 0))
             self.outcome.fail(Reason.INVALID_JOB, job.problem)
         else:
-            self._model = model = run.new_model(job, run.servers, run.budget, self._record)
+            if job.query.model:
+                self._model = run.new_model(job, run.servers, run.budget, self._record)
+            model: Model = self._model or NoModel()
             lost, recording = 0, self._recording()
             while True:
                 was_lost = not await self._attempt(model, recording)
@@ -116,7 +118,7 @@ class _Attempts:
         self._afresh = earlier.warning(why or self._run.cannot_go_on or "it was begun otherwise")
         return None
 
-    async def _attempt(self, model: JobModel, recording: Recording | None) -> bool:
+    async def _attempt(self, model: Model, recording: Recording | None) -> bool:
         """Returns whether its worker lived to the end."""
         run, job, name = self._run, self._job, self._files.name
         progress = Progress(self._answered)
@@ -172,6 +174,9 @@ class _Attempts:
             warnings=[self._afresh, *last.warnings] if self._afresh else list(last.warnings),
             started_at=self._started_at,
         )
+        if commit := last.base_commit:
+            answer.repo = (job.environment.from_repo or "").rpartition("@")[0] or None
+            answer.base_commit = commit
         took_s = time.monotonic() - self._started
         if (
             earlier
@@ -182,6 +187,8 @@ class _Attempts:
         if self._has_ended and last.reason:
             answer.reason, answer.error = last.reason, last.error
             answer.limit = job.setting(name) if (name := LIMIT_BEHIND.get(last.reason)) else None
+        if job.query.stand_in:
+            answer.attempts, answer.made_with = self._number, self._run.provenance.of_answer(job)
         if model:
             usage, answer.attempts, answer.retries = model.usage, self._number, model.retries
             if earlier:  # whose cost the job still bears

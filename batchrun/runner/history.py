@@ -22,6 +22,7 @@ from batchrun.store.manifest import FORMAT
 from batchrun.store.reader import StoredRun
 from batchrun.store.records import Record
 
+_GRANTS = ("allow_host", "allow_network", "setup_network", "image_map", "cache_dir")
 START_FIELDS = ("from_image", "from_repo", "files", "inputs", "setup_command")
 
 
@@ -29,7 +30,7 @@ START_FIELDS = ("from_image", "from_repo", "files", "inputs", "setup_command")
 def recalled(run: StoredRun, config: Config) -> Iterator[JobFile | None]:
     """Only a job's keys show that it is as it was: its inputs may have changed, say."""
     # A run folder grants no registry.
-    changes = {"skip_invalid": True, "allow_host": config.settings.allow_host}
+    changes = {name: getattr(config.settings, name) for name in _GRANTS} | {"skip_invalid": True}
     base = Path(run.manifest.jobs_folder or config.base)
     try:
         settings = msgspec.convert(run.manifest.settings | changes, Settings)

@@ -22,12 +22,15 @@ class JobFiles(msgspec.Struct, frozen=True, gc=False):
 
     async def fetch(self, part: Part) -> Iterable[Entry]:
         job = self.job
-        if part == "image":
+        if part.startswith(("image ", "recipe", "context ")):
             from batchrun.inputs import images
 
-            return images.parts(
-                job.environment.from_image or "", self.source, anyio.from_thread.check_cancelled
-            )
+            pinned = job.environment.from_image or ""
+            return images.parts(part, pinned, self.source, anyio.from_thread.check_cancelled)
+        if part in ("tests", "solution") and job.environment.task:
+            from batchrun.inputs import tasks
+
+            return tasks.files_of(job.environment.task.folder, part)
         if part == "repo":
             return self._pack()
         if part == "check_inputs":

@@ -99,6 +99,8 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
             cost_usd=row.saved_usd or row.cost_usd,
             started_at=timestamp(),
             artifacts=artifacts,
+            repo=row.repo,
+            base_commit=row.base_commit,
             warnings=row.warnings,
             reused_from=row.run_id,
         )

@@ -12,6 +12,7 @@ import msgspec
 from batchrun.agent.mcp.tools import close_all, servers_of, start_servers
 from batchrun.agent.toolbox import own_tools
 from batchrun.attempt import run_attempt
+from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
 from batchrun.core.stopping import cannot_write, is_disk_full
@@ -25,6 +26,7 @@ from batchrun.llm.servers import Servers
 from batchrun.runner.invocation import Invocation, Source
 from batchrun.runner.provenance import Provenance
 from batchrun.scoring.scorers import Scorer, own_scorers
+from batchrun.settings.declarations import Settings
 
 UNCONFINED = "Commands run unconfined, with all of your rights (--sandbox none)."
 _SPARE_DESCRIPTORS = 40
@@ -148,9 +150,32 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
         )
     if jobs.has_images:
         await states.images.require()
+        await run_abandonable(partial(_require_network, jobs, states, settings))
     if prepared.sandbox and settings.sandbox == "none":
         warnings.append(UNCONFINED)
     return prepared
+
+
+def _require_network(jobs: JobFile, states: States, settings: Settings) -> None:
+    """A download that is refused would fail a build, or make every test a miss."""
+    from batchrun.inputs.tasks import downloads
+
+    if settings.allow_network or settings.allow_host:
+        return
+    for job in jobs.where(jobs.selected):
+        name, task = jsontext.shorten(job.id, 60), job.environment.task
+        if task and task.tests_download and task.hosts != () and job.rules.has_reward:
+            raise UsageError(
+                f"The tests of {name} download something. Pass --allow-host for each host, or "
+                "--allow-network; the model's commands get the same."
+            )
+        found = jobs.inputs.recipes.get(job.environment.from_image or "")
+        for step in found[0].needed() if found and not settings.setup_network else ():
+            if downloads(" ".join(step.argv)) and not states.has(states.key_of_step(step.key)):
+                raise UsageError(
+                    f"Line {step.line} of the Dockerfile of {name} downloads something. Pass "
+                    "--setup-network, or --allow-host for each host."
+                )
 
 
 def _read(source: Source, jobs: JobFile, tmpdir: str) -> None:
@@ -165,7 +190,11 @@ def _read(source: Source, jobs: JobFile, tmpdir: str) -> None:
 
 def _fit_concurrency(prepared: Prepared, asked: int | None) -> None:
     """Raise the limit on open files as far as it goes, and stay within it."""
-    wanted = asked or prepared.servers.usual_concurrency
+    wanted = (
+        asked
+        or (prepared.servers.usual_concurrency if prepared.jobs.models else os.cpu_count())
+        or 1
+    )
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     # macOS reports no hard limit, yet refuses more than this.
     for candidate in (hard, 10_240):

@@ -11,11 +11,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from batchrun.core.clock import Clock
 from batchrun.core.entries import EXECUTABLE, FILE, FOLDER, GONE, LINK, Entry
 from batchrun.core.errors import CheckCutOff, WorkerLost
 from batchrun.core.job import READ_ONLY_TOOLS, Job
-from batchrun.core.messages import Conversation, Json, Recorder, Reply
+from batchrun.core.messages import Json, NoModel, Recorder
 from batchrun.core.recording import recording_of
 from batchrun.core.result import LIMITS, Outcome, Verdict
 from batchrun.environment import checkpoint
@@ -78,11 +77,6 @@ class _Earlier(msgspec.Struct, frozen=True):
 
     def keep(self, area: str, entry: Entry) -> str:
         raise AssertionError("a workspace that is rebuilt keeps nothing")
-
-
-class _NoModel:
-    async def reply(self, conversation: Conversation, clock: Clock) -> Reply:
-        raise AssertionError("a job that is answered takes no turn")
 
 
 class PreviousAttempt:
@@ -221,7 +215,7 @@ async def without_a_turn(
     for _ in range(3):
         try:
             outcome = Outcome(output=output, data=data)
-            await engine(job, _NoModel(), record, files, outcome, Progress())
+            await engine(job, NoModel(), record, files, outcome, Progress())
             break
         except WorkerLost as exc:
             outcome.error = str(exc)

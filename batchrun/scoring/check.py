@@ -15,11 +15,12 @@ from batchrun.core.entries import Entry
 from batchrun.core.errors import CheckCutOff, JobFailed
 from batchrun.core.messages import Recorder
 from batchrun.core.result import Outcome, Reason, Verdict
-from batchrun.environment import staging
+from batchrun.environment import staging, task_files
 from batchrun.environment.changes import Baseline, Folder
 from batchrun.environment.context import AttemptContext
 from batchrun.environment.staging import listed
 from batchrun.environment.starting.start import Start
+from batchrun.scoring import reward
 from batchrun.scoring.answer import Submission, verdict
 from batchrun.scoring.missing import is_the_jobs_fault
 from batchrun_sandbox.errors import SandboxError
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from batchrun_sandbox.command import Completed
 
 _CANNOT_START = (126, 127)
-_MAX_SCORE_BYTES = 100
+_MAX_SCORE_BYTES = 2**16
 
 
 async def run_check(
@@ -79,8 +80,27 @@ async def run_check(
     return verdict("check", passed, expected, got, jsontext.repair_text(note) or None, score)
 
 
+async def run_tests(
+    context: AttemptContext, start: Start, record: Recorder, outcome: Outcome, answer: Submission
+) -> Verdict:
+    """A task's, while its services are up."""
+    [script], task = context.job.rules.check, context.job.environment.task
+    assert task
+    command = reward.command_for(script, task, context.workspace.has_processes)
+    done, written = await _run(context, command, record, outcome, answer, start)
+    await context.host.commands.end(context.workspace)
+    score = reward.read(written, done.stopped or done.last_words)
+    note = jsontext.repair_text(done.output.strip()) or None
+    return verdict("check", score == 1, script, f"reward {score:g}", note, score)
+
+
 async def _run(
-    context: AttemptContext, command: str, record: Recorder, outcome: Outcome, answer: Submission
+    context: AttemptContext,
+    command: str,
+    record: Recorder,
+    outcome: Outcome,
+    answer: Submission,
+    tests_from: Start | None = None,
 ) -> tuple["Completed", str | None]:
     """How one command ended, and what it wrote to $BATCHRUN_SCORE."""
     host, timeout_s = context.host, context.job.check_time_s
@@ -89,6 +109,10 @@ async def _run(
         files = _Files(context.workspace)
         try:
             await host.disk.run(files.put, answer)
+            if tests_from:
+                folder = files.names["BATCHRUN_FILES"] = f"{files.folder}/tests"
+                entries = task_files.below(folder, await tests_from.transfer.fetch("tests"))
+                await tests_from.put(context.workspace.home(), entries)
             done = await host.commands.run(
                 context.workspace,
                 command,
@@ -97,12 +121,13 @@ async def _run(
                 answer.text.encode(),
                 files.names,
             )
-        except SandboxError as exc:
+        except (SandboxError, ValueError) as exc:
             raise JobFailed(Reason.CHECK_ERROR, f"The check could not start: {exc}") from exc
         except JobFailed as exc:
             raise CheckCutOff(str(exc)) from exc
         ending = {"exit_code": done.exit_code, "stopped": done.stopped}
-        record("check", {"command": command, "output": done.output, **ending})
+        shown = context.job.rules.check[0] if tests_from else command
+        record("check", {"command": shown, "output": done.output, **ending})
         return done, await host.disk.run(files.score)
 
     began = time.monotonic()
@@ -142,7 +167,7 @@ class _Files:
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
-        folder = f".check-{os.urandom(8).hex()}"
+        self.folder = folder = f".check-{os.urandom(8).hex()}"
         self.names = {"BATCHRUN_ROW": f"{folder}/row.json", "BATCHRUN_SCORE": f"{folder}/score"}
 
     def put(self, answer: Submission) -> None:
@@ -165,7 +190,7 @@ def _read_score(written: str) -> float:
             return score
     except ValueError:
         pass
-    message = f"The check wrote {written!r} to $BATCHRUN_SCORE. Write a number from 0 to 1."
+    message = f"The check wrote {written[:100]!r} to $BATCHRUN_SCORE. Write a number from 0 to 1."
     raise JobFailed(Reason.CHECK_ERROR, message)
 
 

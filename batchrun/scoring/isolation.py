@@ -20,7 +20,7 @@ from batchrun.environment.staging import listed, matches
 from batchrun.environment.starting.patch import is_cache
 from batchrun.environment.starting.start import Start
 from batchrun.scoring.answer import Submission, verdict
-from batchrun.scoring.check import run_check
+from batchrun.scoring.check import run_check, run_tests
 from batchrun.scoring.protected import Protection, lists_dependencies
 from batchrun_sandbox.errors import SandboxError
 
@@ -42,6 +42,8 @@ async def check_the_work(
     outcome: Outcome,
     answer: Submission,
 ) -> Verdict:
+    if context.job.rules.has_reward:
+        return await run_tests(context, start, record, outcome, answer)
     try:
         if is_isolated(context.job):
             async with start.spare() as workspace:

@@ -43,7 +43,7 @@ def fill(pairs: list[tuple[str, Any]], read: Reader) -> dict[str, Any]:
 def vary(pairs: list[tuple[str, Any]], read: Reader) -> dict[str, dict[str, Any]]:
     """Each target, and its values by their labels. One key's value is an object with that key."""
     axes: dict[str, dict[str, Any]] = {}
-    for target, given in _targets(pairs, (*JOB_FIELDS, "template")):
+    for target, given in _targets(pairs, (*JOB_FIELDS, "template", "agent")):
         values = axes.setdefault(target, {})
         for written in given if isinstance(given, list | tuple) else [given]:
             label, value = _labelled(target, written, read)

@@ -54,6 +54,7 @@ REQUEST, SCORE = Shapes.REQUEST, Shapes.SCORE
 REFUSED, CAPPED = Untrusted.REFUSED, Untrusted.CAPPED
 COUNT, FROM_ZERO = p.whole(1), p.whole(0)
 SANDBOXES = ("auto", "bwrap", "landlock", "seatbelt", "none")
+STAND_INS = ("oracle", "nop")
 KEEP = ("never", "failed", "always")
 Texts = str | tuple[str | None, ...] | None
 
@@ -202,6 +203,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     vary: Annotated[dict[str, dict[str, Any]] | None, Option(
         INPUT, p.pairs, "NAME=VALUE",
         "Run each job with each value of a job default or template.", repeats=True)] = None
+    agent: Annotated[str | None, Option(
+        INPUT, p.one_of(*STAND_INS), "NAME",
+        "In place of a model: oracle runs a task's solution, and nop does nothing.")] = None
     id_field: Annotated[str, Option(
         INPUT, p.filled_text, "NAME", "Field that holds a job's id.")] = "id"
     sheet: Annotated[str | None, Option(
@@ -334,6 +338,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     allow_host: Annotated[tuple[str, ...], Option(
         SANDBOX, p.hosts, "HOST[:PORT]", "Host that commands may reach, such as *.example.org.",
         trusted=True, repeats=True)] = ()
+    setup_network: Annotated[bool, Option(
+        SANDBOX, p.boolean, "", "Let pulls, builds and set-ups use the network, and nothing else.",
+        trusted=True)] = False
+    image_map: Annotated[dict[str, str] | None, Option(
+        SANDBOX, p.pairs, "NAME=SOURCE", "Put a mirror's or a local image in a name's place.",
+        trusted=True, repeats=True)] = None
     allow_read: Annotated[tuple[str, ...], Option(
         SANDBOX, p.texts, "DIR", "Folder that commands, inputs and attach may read.",
         trusted=True, is_path=True, repeats=True)] = ()

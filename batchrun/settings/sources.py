@@ -178,6 +178,8 @@ def _parse(name: str, value: Any, where: str, folder: Path = Path(), found: bool
         parsed = option.parse(read(name, value))
         if name == "fill":
             parsed = assignments.fill(parsed, read) or None
+        elif name == "image_map":
+            parsed = {key.strip(): _image_in(folder, str(source)) for key, source in parsed} or None
         elif name == "vary":
             parsed = assignments.vary(parsed, read) or None
     except UsageError:
@@ -194,6 +196,13 @@ def _parse(name: str, value: Any, where: str, folder: Path = Path(), found: bool
     if name in RULE_FIELDS and isinstance(parsed, tuple):
         return tuple(jsontext.repair(list(parsed))[0])
     return parsed
+
+
+def _image_in(folder: Path, source: str) -> str:
+    """With its path made absolute, if it has one."""
+    kind, path = ("oci:", source[4:]) if source.startswith("oci:") else ("", source)
+    is_local = kind or os.path.exists(folder / os.path.expanduser(path))
+    return kind + os.path.abspath(folder / os.path.expanduser(path)) if is_local else source
 
 
 def _file_named(name: str, value: Any) -> str | None:

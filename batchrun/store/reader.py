@@ -120,10 +120,13 @@ class StoredRun:
         return chosen
 
     def _is_chosen(self, row: Result) -> bool:
-        if self.where is None:
-            return True
-        fields = row.metadata | msgspec.to_builtins(row)
-        return self.where(fields | {"scores": {v["name"]: v for v in fields["scores"]}})
+        return self.where is None or self.where(self.fields_of(row))
+
+    @staticmethod
+    def fields_of(row: Result) -> Json:
+        """For an expression or a template."""
+        fields: Json = row.metadata | msgspec.to_builtins(row)
+        return fields | {"scores": {verdict["name"]: verdict for verdict in fields["scores"]}}
 
     def rows_in(self, name: str) -> Iterator[Result]:
         """All of a file's rows, as they were written."""

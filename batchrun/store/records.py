@@ -40,6 +40,8 @@ class Answer(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     started_at: str | None = None
     duration_s: float | None = None
     artifacts: list[str] = []  # below the job's own folder
+    repo: str | None = None
+    base_commit: str | None = None
     warnings: list[str] = []
     address: str | None = None
     endpoint: str | None = None  # its name, if the user has given it one
@@ -144,6 +146,8 @@ class Record(msgspec.Struct, gc=False):
             reused_from=answer.reused_from,
             address=answer.address,
             parents=list(self.parents),
+            repo=answer.repo,
+            base_commit=answer.base_commit,
         )
         usage = answer.input_tokens, answer.output_tokens, answer.cost_usd
         if answer.reused_from:

@@ -134,7 +134,8 @@ class Bubblewrap:
         workspace, policy = launch.workspace, self._policy
         given = {*policy.allow_read, *map(os.path.realpath, policy.allow_read)}
         granted = sorted(path for path in given if not _reach_into([path], *(given - {path})))
-        home = "/batchrun/tmp" if _reach_into([*granted, image.work], "/tmp") else "/tmp"
+        is_tmp_taken = image.has_own_tmp or _reach_into([*granted, image.work], "/tmp")
+        home = "/batchrun/tmp" if is_tmp_taken else "/tmp"
         files = {path: b"" for path in granted if not os.path.isdir(path)}
         folders = ["/proc", "/dev", "/tmp", home, image.work, *(set(granted) - set(files))]
         root.clear_the_way(workspace, folders, files | _resolver(policy))

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 WEB_PORTS = (80, 443)
@@ -48,6 +49,15 @@ class Grant(NamedTuple):
     def covers(self, host: str, port: int) -> bool:
         is_named = host.endswith(self.host[1:]) if self.is_wild else host == self.host
         return is_named and port in ((self.port,) if self.port else WEB_PORTS)
+
+
+def within_grants(wanted: Iterable[str], is_open: bool, granted: Iterable[str]) -> tuple[str, ...]:
+    """Those of the *granted* that are *wanted* too. No grant is ever made wider."""
+    asked, given = (list(map(Grant.parse, each)) for each in (wanted, granted))
+
+    covered = (it for it in given if any(each.covers(it.host, 443) for each in asked))
+    both = asked if is_open else covered
+    return tuple(sorted(set(map(str, both))))
 
 
 def ip_of(text: str) -> Ip:

@@ -25,13 +25,14 @@ class Root:
     layers: Sequence[str]  # folders that nobody changes, the lowest first
     env: Mapping[str, str]
     work: str  # where commands find the workspace
+    has_own_tmp: bool = False  # /tmp is the image's, and not the scratch folder
 
 
 def variables(root: Root, home: str) -> dict[str, str]:
     """Of the image's own, only those that no launcher outside the sandbox would see."""
     own = {name: value for name, value in root.env.items() if can_be_sealed(name)}
     git = {"GIT_CONFIG_NOSYSTEM": "0", "GIT_CONFIG_SYSTEM": f"{home}/.gitconfig"}  # an identity
-    return {"HOME": "/root", **git, **own}
+    return {"HOME": "/root", "TMPDIR": "/tmp" if root.has_own_tmp else home, **git, **own}
 
 
 def clear_the_way(workspace: Workspace, folders: Iterable[str], files: Mapping[str, bytes]) -> None:
@@ -77,6 +78,19 @@ def mounting(workspace: Workspace, root: Root, has_overlay: bool) -> tuple[list[
     options = f"lowerdir={lower},upperdir=0,workdir=work,userxattr,volatile"
     before = [unshare, "-Urm", "/bin/sh", "-c", _MOUNT, "sh", here, options]
     return before, ["--bind", f"{here}/merged", "/"]
+
+
+def forget_resolver(workspace: Workspace) -> None:
+    """This machine's hosts and name servers were lent only for as long as the network was."""
+    if stat.S_ISDIR(_mode(etc := workspace.add_folder("root") + "/etc")):
+        tree.keep_usable(etc)
+        for path in (f"{etc}/hosts", f"{etc}/resolv.conf"):
+            if stat.S_ISREG(_mode(path)):
+                os.unlink(path)
+
+
+def _mode(path: str) -> int:
+    return os.lstat(path).st_mode if os.path.lexists(path) else 0
 
 
 def keep_changes(workspace: Workspace, target: str) -> None:

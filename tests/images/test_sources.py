@@ -75,7 +75,7 @@ def test_a_bad_name_is_refused(refused, store, tmp_path):
     refused("oci:layout:v3", r"its tags are \['v1', 'v2'\]")
     refused("oci:layout", "Name one")
     refused("oci:nothing:v1", "no such folder")
-    refused("python:3.12", "HOST/NAME:TAG")
+    refused("python:3.12", "needs the host registry-1.docker.io")
     refused("junk.tar", "docker save")
     refused("pipe", "neither a file nor a folder")
     refused("oci:layout:v1", "--max-cache-size", max_cache_size="1MB")

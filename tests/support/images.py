@@ -135,6 +135,7 @@ def registry(store, blobs_at=None, realm_at=None, is_open=False):
                 status, headers = 307, {"location": f"http://{blobs_at}{self.path}"}
             elif not body:
                 status = 404
+            status = http.failures.pop() if http.failures else status
             body = body if status == 200 else b""
             headers |= {"content-length": len(body), "connection": "close"}
             self.send_response(status)
@@ -146,6 +147,7 @@ def registry(store, blobs_at=None, realm_at=None, is_open=False):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
         http.seen, http.host = [], f"127.0.0.1:{http.server_address[1]}"
+        http.failures = []
         http.held, http.release = None, threading.Event()  # a blob that has to wait
         threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -14,7 +14,7 @@ import sys
 import tarfile
 import zlib
 from collections.abc import Callable
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 from batchrun.environment.images import formats
 from batchrun_sandbox import tree
@@ -39,11 +39,14 @@ class _Stream:
     def __init__(self, file: BinaryIO, algorithm: str, note: Callable[[int], None]) -> None:
         magic = file.read(4)
         file.seek(0)
-        self._read: Callable[[int], bytes] = file.read
+        unpacked: Any = file
         if magic.startswith(b"\x1f\x8b"):
-            self._read = gzip.GzipFile(fileobj=file, mode="rb").read
+            unpacked = gzip.GzipFile(fileobj=file, mode="rb")
         elif magic == b"\x28\xb5\x2f\xfd" or magic[1:] == b"\x2a\x4d\x18":  # or a frame to skip
-            self._read = zstd.ZstdFile(file).read
+            unpacked = zstd.ZstdFile(file)
+        self._read: Callable[[int], bytes] = unpacked.read
+        self.is_empty = not self._read(1)
+        unpacked.seek(0)
         self.hashed, self._note, self._at = hashlib.new(algorithm), note, 0
 
     def read(self, size: int) -> bytes:
@@ -67,6 +70,34 @@ class _Stream:
         return True
 
 
+def _next_in(tar: tarfile.TarFile, stream: _Stream) -> tarfile.TarInfo | None:
+    """Some writers leave out the padding after the last file, and Docker takes that."""
+    if tar.firstmember is None:  # type: ignore[attr-defined]
+        stream.seek(max(tar.offset, stream.tell()))
+        if stream.tell() < tar.offset:
+            return None
+    return tar.next()
+
+
+def resolve(path: str, real: Callable[[str], str | None]) -> str:
+    """Follow links as if the image were the root. *real* finds what has a resolved folder."""
+    waiting, found, links = path.split("/")[::-1], "", 0
+    while waiting:
+        if (part := waiting.pop()) == "..":
+            found = found.rpartition("/")[0]
+        elif part in ("", "."):
+            continue
+        elif not ((at := real(f"{found}/{part}")) and os.path.islink(at)):
+            found += f"/{part}"
+        else:
+            links += 1
+            waiting += (target := os.readlink(at)).split("/")[::-1]
+            found = "" if target.startswith("/") else found
+        if links > _MAX_LINKS or found.count("/") >= MAX_PATH_PARTS - 1:
+            raise formats.damaged(f"{path[:200]!r} is too deep, or behind a loop of links")
+    return found
+
+
 class Tree:
     """Paths are relative to the root, and start with a slash. The root itself is ""."""
 
@@ -81,10 +112,11 @@ class Tree:
         algorithm = digest.partition(":")[0] or "sha256"
         try:
             stream = _Stream(layer, algorithm, self._note_read)
-            with tarfile.TarFile(fileobj=cast("BinaryIO", stream)) as tar:
-                while entry := tar.next():
-                    self._place(entry, tar)
-                    tar.members.clear()  # type: ignore[attr-defined]
+            if not stream.is_empty:
+                with tarfile.TarFile(fileobj=cast("BinaryIO", stream)) as tar:
+                    while entry := _next_in(tar, stream):
+                        self._place(entry, tar)
+                        tar.members.clear()  # type: ignore[attr-defined]
             stream.seek(sys.maxsize)
         except (*_UNREADABLE, RecursionError) as exc:
             raise formats.damaged(f"a layer is not a whole tar, gzip or zstd file ({exc})") from exc
@@ -93,22 +125,7 @@ class Tree:
 
     def resolve(self, path: str) -> str:
         """Where *path* leads inside the image. No part of the result is a link."""
-        waiting, found, links = path.split("/")[::-1], "", 0
-        while waiting:
-            if (part := waiting.pop()) == "..":
-                found = found.rpartition("/")[0]
-            elif part in ("", "."):
-                continue
-            elif not stat.S_ISLNK(self.mode(f"{found}/{part}")):
-                found += f"/{part}"
-            else:
-                links += 1
-                target = os.readlink(f"{self._root}{found}/{part}")
-                waiting += target.split("/")[::-1]
-                found = "" if target.startswith("/") else found
-            if links > _MAX_LINKS or found.count("/") >= MAX_PATH_PARTS - 1:
-                raise formats.damaged(f"{path[:200]!r} is too deep, or behind a loop of links")
-        return found
+        return resolve(path, lambda inside: self._root + inside)
 
     def mode(self, path: str) -> int:
         """Of a path whose folder is resolved. 0 if there is nothing."""

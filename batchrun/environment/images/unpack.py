@@ -19,9 +19,12 @@ _MAX_ENV_BYTES = 100_000
 
 
 def unpack(
-    folder: str, parts: Iterable[Entry], max_bytes: int, check: Callable[[], None]
+    folder: str, parts: Iterable[Entry], max_bytes: int, check: Callable[[], None], runs: bool
 ) -> tuple[dict[str, str], str]:
-    """Fill the empty *folder* from the config, then each layer. Returns Env and WorkingDir."""
+    """Fill the empty *folder* from the config, then each layer. Returns Env and WorkingDir.
+
+    Unless it *runs*, it is only copied from.
+    """
     files, tree = (part.file for part in parts), Tree(folder, max_bytes, check)
     config = formats.decode(formats.document(next(files)), formats.Config, "config")
     for digest, file in zip(config.rootfs.diff_ids, files, strict=True):
@@ -33,11 +36,17 @@ def unpack(
         raise formats.damaged(f"its Env holds a NUL, or over {_MAX_ENV_BYTES:,} bytes")
     env = dict(entry.split("=", 1) for entry in defaults.env or () if "=" in entry)
     try:
-        _furnish(tree, env.get("PATH", ""))
+        if runs:
+            _furnish(tree, env.get("PATH", ""))
         work = tree.resolve(defaults.working_dir or "")
     except (FileExistsError, NotADirectoryError) as exc:
         raise formats.damaged("its /bin or /etc is not a folder") from exc
-    return env, MOUNT_POINT if not work or f"{work}/".startswith(_NOT_FOR_WORK) else work
+    return env, place_for(work)
+
+
+def place_for(work: str) -> str:
+    """Where the workspace is, given a resolved working folder."""
+    return MOUNT_POINT if not work or f"{work}/".startswith(_NOT_FOR_WORK) else work
 
 
 def _furnish(tree: Tree, search_path: str) -> None:

@@ -1,18 +1,26 @@
 """What the cache's entries hold, and keeping it within its size. These functions block."""
 
 import contextlib
+import hashlib
 import os
 from pathlib import Path
 
 import msgspec
 
+from batchrun.core import jsontext
 from batchrun.core.slots import Slot, slots_in
 from batchrun.environment.changes import Folder
 from batchrun_sandbox import tree
 
+_FORMAT = 1  # of what is cached
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(jsontext.encode([_FORMAT, *parts], jsontext.SORTED)).hexdigest()[:32]
+
 
 class CacheRecord(msgspec.Struct, kw_only=True):
-    kind: str  # "image", "checkout", "setup" or "weights"
+    kind: str  # "image", "step", "workdir", "checkout", "setup" or "weights"
     source: str
     notes: list[str] = []  # for each job that starts from it
     crlf: list[str] = []  # files whose line ends the checkout has converted

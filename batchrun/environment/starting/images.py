@@ -1,26 +1,36 @@
 """An image as the lowest layer of a starting state."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio.from_thread
 import anyio.to_thread
 
 from batchrun.core import jsontext
 from batchrun.core.entries import Entry
-from batchrun.core.errors import JobFailed, UsageError
-from batchrun.core.job import Job
+from batchrun.core.errors import JobFailed, NotNow, UsageError
 from batchrun.core.result import Reason
 from batchrun.environment.changes import Folder
 from batchrun.environment.host import Host
-from batchrun.environment.starting.cache import CacheRecord
+from batchrun.environment.starting.cache import CacheRecord, key_of
 from batchrun.settings.declarations import Settings
 from batchrun_sandbox.errors import NotStarted, SandboxError
 from batchrun_sandbox.root import Root
 from batchrun_sandbox.workspace import Workspace
 
 _TRIAL_TIMEOUT_S = 60.0
+
+
+class Image(NamedTuple):
+    """As a job has it."""
+
+    layers: list[str]
+    env: Mapping[str, str]
+    working_dir: str
+    work: str | None  # a folder with the files that are there, if there are any
+    has_own_tmp: bool = False
 
 
 class Images:
@@ -57,30 +67,34 @@ class Images:
             await self._host.disk.run(workspace.remove)
         self._is_possible = True
 
-    def root(self, layers: Sequence[str], record: CacheRecord) -> Root:
-        work = Path(record.working_dir)
+    def root(self, image: Image, changes: Sequence[str] = ()) -> Root:
+        work = Path(image.working_dir)
         for path in self._readable:
             if path.is_relative_to(work) or work.is_relative_to(path):
                 raise _failed(
                     f"--allow-read {path} overlaps its working folder, {work}. Move that."
                 )
-        return Root(layers, record.env, record.working_dir)
+        return Root([*image.layers, *changes], image.env, image.working_dir, image.has_own_tmp)
 
     async def build(
-        self, job: Job, parts: Iterable[Entry], folder: str, spare: Workspace
+        self, pinned: str, parts: Iterable[Entry], folder: str, spare: Workspace, runs: bool
     ) -> CacheRecord:
         """Fill the empty *folder*, and see that a command starts in it. Raises JobFailed."""
         from batchrun.environment.images.unpack import unpack
 
-        pinned = job.environment.from_image or ""
         if pinned not in self._faults:
             record = CacheRecord(kind="image", source=pinned.rpartition("@")[0])
             try:
                 record.env, record.working_dir = await anyio.to_thread.run_sync(
-                    unpack, folder, parts, self._max_bytes, anyio.from_thread.check_cancelled
+                    unpack, folder, parts, self._max_bytes, anyio.from_thread.check_cancelled, runs
                 )
-                spare.image = self.root([folder], record)
-                await self._try(spare)
+                if runs:
+                    spare.image = self.root(Image([folder], record.env, record.working_dir, None))
+                    await self._try(spare)
+            except NotNow as exc:  # which a resume tries again
+                raise JobFailed(
+                    Reason.SETUP_ERROR, f"The image could not be pulled: {exc}"
+                ) from exc
             except ValueError as exc:
                 self._faults[pinned] = str(exc)
             else:
@@ -96,6 +110,10 @@ class Images:
         except NotStarted as exc:
             said = str(exc)
         raise ValueError(f"its bash does not start ({jsontext.shorten(said)}). Fix the image.")
+
+
+def key_for(pinned: str, runs: bool = True) -> str:
+    return key_of(pinned.rpartition("@")[2], *["only its files"] * (not runs))
 
 
 def own_work(image: str, record: CacheRecord) -> str | None:

@@ -54,6 +54,38 @@ def _borrowing(checkout: str, commit: str, make_folder: Callable[[], str]) -> It
         tree.remove(str(folder))
 
 
+def head_of(work: str) -> str | None:
+    """The commit of a repository that someone else made, and that git is never run in."""
+    view = Folder(work)
+
+    def read(name: str) -> str:
+        if mode_of(view.look(path := f".git/{name}")) not in (FILE, EXECUTABLE):
+            return ""
+        with view.open(path, FILE) as file:
+            return file.read(_MAX_IGNORE_BYTES).decode(errors="replace").strip()
+
+    if (head := read("HEAD")).startswith("ref: refs/") and ".." not in head and "\0" not in head:
+        packed = re.search(rf"^(\w+) {re.escape(head[5:])}$", read("packed-refs"), re.MULTILINE)
+        head = read(head[5:]) or (packed[1] if packed else "")
+    if not (re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", head) and view.has_folder(".git/objects")):
+        return None
+    return head
+
+
+def pack_of(work: str, commit: str, make_folder: Callable[[], str]) -> Iterator[Entry]:
+    """Of the commit alone. Git is given the objects, and nothing else of that repository."""
+    for path, info in Folder(work).scan(".git/objects"):
+        if mode_of(info) not in (FILE, EXECUTABLE) or path.endswith("alternates"):
+            raise ValueError("its objects may lead outside the image")
+    with _borrowing(work, commit, make_folder) as folder:
+        with open(folder / "pack", "wb") as pack:
+            wanted = f"--shallow {commit}\n{commit}\n".encode()
+            Git(str(folder / "tree"))(
+                "pack-objects", "--revs", "--stdout", stdin=wanted, stdout=pack
+            )
+        yield Entry("pack", FILE, open(folder / "pack", "rb"))  # noqa: SIM115
+
+
 class Maker(msgspec.Struct, frozen=True, kw_only=True):
     view: Folder
     baseline: Baseline
@@ -61,6 +93,7 @@ class Maker(msgspec.Struct, frozen=True, kw_only=True):
     commit: str
     max_bytes: int
     make_folder: Callable[[], str]
+    is_from_checkout: bool  # or else the job's files were an image's
 
     def make(self) -> Patch:
         patch, changes = Patch(io.BytesIO()), self.baseline.changes()
@@ -70,6 +103,7 @@ class Maker(msgspec.Struct, frozen=True, kw_only=True):
                 wanted = self._choose(wanted, folder / "tree", patch.warnings)
                 if wanted:
                     patch.file = self._diff(wanted, folder)
+                if wanted and self.is_from_checkout:
                     self._note_mixed(wanted, folder, patch)
         patch.files = len(wanted) - len(patch.reverted)
         patch.emptied = [name for name in self.baseline.emptied if not _is_refused(name)]

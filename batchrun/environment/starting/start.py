@@ -1,15 +1,14 @@
 """How one job starts: its layers, and workspaces that are laid out from them."""
 
 import contextlib
-import hashlib
 import itertools
 import math
 import mmap
 import os
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import partial
-from typing import BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import anyio
 import anyio.from_thread
@@ -25,13 +24,16 @@ from batchrun.core.result import Reason
 from batchrun.environment import staging
 from batchrun.environment.changes import Baseline, Changes, Folder
 from batchrun.environment.starting import checkout, images, patch
-from batchrun.environment.starting.cache import CacheRecord
+from batchrun.environment.starting.cache import CacheRecord, key_of
 from batchrun.environment.starting.states import Layer, States
 from batchrun_sandbox import root, tree
 from batchrun_sandbox.errors import SandboxError
+from batchrun_sandbox.hosts import within_grants
 from batchrun_sandbox.workspace import Workspace
 
-_FORMAT = 1  # of what is cached
+if TYPE_CHECKING:
+    from batchrun_sandbox.command import Completed
+
 _WORK, _ROOT = "work", "root"  # the parts of a set-up in an image
 _cancelled = anyio.from_thread.check_cancelled
 
@@ -40,21 +42,23 @@ class Start:
     def __init__(
         self, states: States, job: Job, transfer: staging.Transfer, record: Recorder
     ) -> None:
-        self._states, self.host = states, states.host
-        self.job, self.transfer, self._record = job, transfer, record
+        self.states, self.host = states, states.host
+        self.job, self.transfer, self.record = job, transfer, record
         self._wanted = job.environment
-        self.image: Layer | None = None
-        self.checkout: Layer | None = None
+        self.image: images.Image | None = None
+        self._held: list[Layer] = []
+        self.checkout: Layer | None = None  # of from_repo, or of a repository in the image
+        self.commit = self._wanted.commit
         self.set_up: Layer | None = None
 
     def close(self) -> None:
-        for layer in filter(None, (self.image, self.checkout, self.set_up)):
+        for layer in self._held:
             layer.slot.unlock()
 
     @property
     def warnings(self) -> list[str]:
-        notes = self.checkout.record.notes if self.checkout else []
-        return [*notes, *filter(None, [self._states.warning])]
+        notes = self.checkout.record.notes if self.checkout and self._wanted.from_repo else []
+        return [*notes, *filter(None, [self.states.warning])]
 
     async def lay_out(self, workspace: Workspace) -> Baseline:
         """Bring an unused workspace to the starting state. Raises JobFailed."""
@@ -121,7 +125,8 @@ class Start:
             view=Folder(workspace.root),
             baseline=baseline,
             checkout=self.checkout,
-            commit=self._wanted.commit,
+            commit=self.commit,
+            is_from_checkout=bool(self._wanted.from_repo),
             max_bytes=self.host.settings.max_workspace_size,
             make_folder=beside_checkout if in_cache else self.host.workspaces.make_folder,
         )
@@ -143,16 +148,47 @@ class Start:
                 await self.host.commands.end(workspace)
                 await self.host.disk.run(workspace.remove)
 
+    async def hold(self, key: str, build: Callable[[str], Awaitable[CacheRecord]]) -> Layer:
+        self._held.append(layer := await self.states.hold(key, build))
+        return layer
+
+    async def hold_image(self, pinned: str, runs: bool = True) -> Layer:
+        async def build(folder: str) -> CacheRecord:
+            async with self.spare() as workspace:
+                with self.states.writing():
+                    parts = await self.transfer.fetch(f"image {pinned}")
+                    return await self.states.images.build(pinned, parts, folder, workspace, runs)
+
+        return await self.hold(images.key_for(pinned, runs), build)
+
     async def _hold_layers(self) -> None:
-        hold = self._states.hold
+        hold = self.hold
         if self._wanted.from_image and not self.image:
-            await self._states.images.require()
-            self.image = await hold(_key(self._wanted.image_digest), self._build_image)
+            from batchrun.environment.starting.building import image_of
+
+            await self.states.images.require()
+            self.image = await image_of(self)
+            if not self._wanted.from_repo and self.image.work:
+                await self._hold_its_repository(self.image.work)
         if self._wanted.from_repo and not self.checkout:
-            self.checkout = await hold(_key(self._wanted.commit), self._build_checkout)
+            self.checkout = await hold(key_of(self._wanted.commit), self._build_checkout)
         if self._wanted.setup_command and not self.set_up:
             key = await self.host.disk.run(self._setup_key)
             self.set_up = await hold(key, partial(self._build_setup, key))
+
+    async def _hold_its_repository(self, work: str) -> None:
+        """Only to make the patch against. The job has the image's files, built as they are."""
+
+        async def build(folder: str) -> CacheRecord:
+            pack = patch.pack_of(work, commit, self.host.workspaces.make_folder)
+            with self.states.writing():
+                return await anyio.to_thread.run_sync(
+                    checkout.build, folder, f"(image)@{commit}", pack, _cancelled
+                )
+
+        if commit := await self.host.disk.run(patch.head_of, work) or "":
+            with contextlib.suppress(ValueError):  # a damaged one may be the very task
+                self.checkout, self.commit = await self.hold(key_of(commit, work), build), commit
 
     @property
     def _is_cached(self) -> bool:
@@ -162,14 +198,11 @@ class Start:
     def _enter(self, workspace: Workspace) -> str | None:
         """Give it the job's image. Returns the folder that its files start from."""
         set_up = self.set_up.path if self.set_up and self._is_cached else None
-        base = set_up or (self.checkout and self.checkout.path)
+        base = set_up or (self.checkout.path if self.checkout and self._wanted.from_repo else None)
         if not self.image:
             return base
-        layers = [self.image.path, *([f"{set_up}/{_ROOT}"] if set_up else [])]
-        workspace.image = self._states.images.root(layers, self.image.record)
-        if set_up:
-            return f"{set_up}/{_WORK}"
-        return base or images.own_work(self.image.path, self.image.record)
+        workspace.image = self.states.images.root(self.image, [f"{set_up}/{_ROOT}"] * bool(set_up))
+        return f"{set_up}/{_WORK}" if set_up else base or self.image.work
 
     async def _fill(self, workspace: Workspace) -> Baseline:
         if base := self._enter(workspace):
@@ -184,16 +217,10 @@ class Start:
 
         return await anyio.to_thread.run_sync(fill)
 
-    async def _build_image(self, folder: str) -> CacheRecord:
-        async with self.spare() as workspace:
-            with self._states.writing():
-                parts = await self.transfer.fetch("image")
-                return await self._states.images.build(self.job, parts, folder, workspace)
-
     async def _build_checkout(self, folder: str) -> CacheRecord:
         pack = await self.transfer.fetch("repo")
         build = partial(checkout.build, folder, self._wanted.from_repo or "", pack, _cancelled)
-        with self._states.writing():
+        with self.states.writing():
             return await anyio.to_thread.run_sync(build)
 
     def _setup_key(self) -> str:
@@ -204,11 +231,13 @@ class Start:
             self._wanted.inputs_digest,
             self._wanted.setup_command,
         )
-        return _key(*start, keeps_path, self._states.visible, self._wanted.image_digest)
+        return key_of(
+            *start, keeps_path, self.states.visible, self._wanted.image_digest, self._wanted.task
+        )
 
     async def _build_setup(self, key: str, folder: str) -> CacheRecord:
         disk = self.host.disk
-        if failure := self._states.failures.get(tried := (key, self._wanted.setup_timeout)):
+        if failure := self.states.failures.get(tried := (key, self._wanted.setup_timeout)):
             raise JobFailed(Reason.SETUP_ERROR, failure)
         source = jsontext.shorten(self._wanted.setup_command or "", 200)
         record = CacheRecord(
@@ -221,12 +250,12 @@ class Start:
                 await self.run_setup(workspace)
             except JobFailed as exc:
                 if exc.reason is Reason.SETUP_ERROR:
-                    self._states.failures[tried] = str(exc)
+                    self.states.failures[tried] = str(exc)
                 raise
             if not self.host.commands.backend.keeps_path:
                 record.records_path = await disk.run(_records_path, workspace, baseline.changes)
             if not record.records_path:
-                with self._states.writing():
+                with self.states.writing():
                     await disk.run(_keep_setup, workspace, folder)
         return record
 
@@ -234,31 +263,42 @@ class Start:
         commands = self.host.commands
         command = self._wanted.setup_command or ""
         try:
-            done = await commands.run(
-                workspace, command, self._wanted.setup_timeout, Clock(math.inf)
-            )
+            async with commands.under(workspace, **self.host.for_setups):
+                timeout_s = self._wanted.setup_timeout
+                done = await commands.run(workspace, command, timeout_s, Clock(math.inf))
         except SandboxError as exc:
             raise JobFailed(Reason.SETUP_ERROR, f"The set-up could not start: {exc}") from exc
-        finally:
-            with anyio.CancelScope(shield=True):
-                await commands.end(workspace)
+        if workspace.image and self.host.for_setups:
+            await self.host.disk.run(root.forget_resolver, workspace)
         ending = {"exit_code": done.exit_code, "stopped": done.stopped}
-        self._record("setup", {"command": command, "output": done.output, **ending})
+        self.record("setup", {"command": command, "output": done.output, **ending})
         if done.exit_code == 0:
             # A cached set-up leaves no HOME, so neither may one that runs for each attempt.
             return await self.host.disk.run(_empty, workspace.scratch)
-        how, fix = f"gave exit {done.exit_code}", "Correct setup_command"
+        raise JobFailed(
+            Reason.SETUP_ERROR, f"The set-up {self.why_it_failed(done, 'setup_command')}"
+        )
+
+    def why_it_failed(self, done: "Completed", what: str) -> str:
+        how, fix, settings = f"gave exit {done.exit_code}", f"Correct {what}", self.host.settings
         if done.stopped:
             how = f"was stopped ({done.stopped})"
             fix = "Raise setup_timeout" if done.stopped == "timeout" else "Raise that limit"
-        elif not self.host.settings.allow_network:
-            fix += ", or pass --allow-host or --allow-network if it downloads"
-        said = done.last_words or "(no output)"
-        raise JobFailed(Reason.SETUP_ERROR, f"The set-up {how}. {fix}. It ended: {said}")
+        elif not (settings.allow_network or settings.setup_network):
+            fix += ", or pass --allow-host or --setup-network if it downloads"
+        return f"{how}. {fix}. It ended: {done.last_words or '(no output)'}"
 
-
-def _key(*parts: object) -> str:
-    return hashlib.sha256(jsontext.encode([_FORMAT, *parts], jsontext.SORTED)).hexdigest()[:32]
+    async def narrow(self, workspace: Workspace) -> None:
+        """Hold its commands to what a task asks for, where that is less than the run grants."""
+        if not (task := self._wanted.task):
+            return
+        policy, changes = self.host.commands.policy, dict[str, Any]()
+        if task.max_memory and task.max_memory < policy.max_memory_bytes:
+            changes["max_memory_bytes"] = task.max_memory
+        if task.hosts is not None:
+            granted = (policy.allow_network, policy.allow_hosts)
+            changes |= {"allow_network": False, "allow_hosts": within_grants(task.hosts, *granted)}
+        await self.host.commands.change_policy(workspace, **changes)
 
 
 def _keep_setup(workspace: Workspace, folder: str) -> None:

@@ -15,7 +15,7 @@ from batchrun.core.slots import Slot, location, prepare
 from batchrun.core.stopping import cannot_write, is_disk_full
 from batchrun.environment.host import Host, venv_digest
 from batchrun.environment.starting import cache
-from batchrun.environment.starting.cache import CacheRecord
+from batchrun.environment.starting.cache import CacheRecord, key_of
 from batchrun.environment.starting.images import Images
 from batchrun.settings.declarations import Settings
 
@@ -40,15 +40,18 @@ class States:
         variables: Mapping[str, str],
         environ: Mapping[str, str],
     ) -> None:
-        self.host = host
+        self.host, self.variables = host, variables
         self.venv_digest = venv_digest(settings.venv) if settings.venv else ""
         # All that a set-up can see, other than its workspace and the system.
-        self.visible = [
+        self._given = [
             os.uname().machine,
             dict(variables),
-            settings.allow_network,
-            sorted(settings.allow_host),
             sorted(map(os.path.realpath, settings.allow_read)),
+        ]
+        self.visible = [
+            *self._given,
+            settings.allow_network or settings.setup_network,
+            sorted(settings.allow_host),
             settings.venv and os.path.realpath(settings.venv) + self.venv_digest,
             settings.sandbox == "none",
         ]
@@ -56,7 +59,7 @@ class States:
         self.warning: str | None = None
         self.images = Images(host, settings)
         self._folder = location(settings.cache_dir, environ)
-        self._max_bytes = settings.max_cache_size
+        self.max_bytes = settings.max_cache_size
         self._is_open = False
         self._intact: set[str] = set()
         self._turns = weakref.WeakValueDictionary[str, anyio.Lock]()
@@ -64,7 +67,14 @@ class States:
     def close(self) -> None:
         if self._is_open:
             with contextlib.suppress(OSError):
-                cache.trim(self._folder, self._max_bytes)
+                cache.trim(self._folder, self.max_bytes)
+
+    def key_of_step(self, step: str) -> str:
+        """Not by the grants of network, so that what was built with one needs it no more."""
+        return key_of(step, self._given)
+
+    def has(self, key: str) -> bool:
+        return Slot(self._folder, key).record(CacheRecord) is not None
 
     async def hold(self, key: str, build: Callable[[str], Awaitable[CacheRecord]]) -> Layer:
         """*build* fills an empty folder. Another run that is already at it is waited for."""
@@ -135,5 +145,5 @@ class States:
             await disk.run(slot.remove)
             raise
         self._intact.add(draft)
-        await disk.run(cache.trim, self._folder, self._max_bytes)
+        await disk.run(cache.trim, self._folder, self.max_bytes)
         return record
