@@ -52,12 +52,12 @@ async def run_attempt(
         try:
             with _failing(outcome):
                 baseline = await progress.lay_out(start, context.workspace)
-                await start.narrow(context.workspace)
+                await start.fit_policy(context.workspace)
                 for warning in start.warnings:
                     outcome.warn(warning)
                 if is_answered:
                     await start.restore(context.workspace)
-                elif job.query.stand_in:
+                elif job.query.agent and not job.query.model:
                     await stand_in(context, start, record, outcome)
                 elif job.query.agent_command:
                     from batchrun.agent.outside.turn import OutsideTurn

@@ -34,6 +34,8 @@ def asked(job: Job) -> Json:
     fields = set_fields(job, _ASKED)
     if job.query.tools:
         fields["tools"] = sorted(job.query.tools)
+    if job.query.agent:
+        fields["agent"] = job.query.agent
     if job.environment.inputs:
         fields["inputs"] = job.environment.inputs_digest
     if job.query.attach:

@@ -16,7 +16,7 @@ async def stand_in(
     context: AttemptContext, start: Start, record: Recorder, outcome: Outcome
 ) -> None:
     job, outcome.output = context.job, ""
-    if job.query.stand_in == "nop" or not (task := job.environment.task):
+    if job.query.agent == "nop" or not (task := job.environment.task):
         return
     folder, script = f".solution-{os.urandom(8).hex()}", job.query.agent_command or ""
     try:

@@ -34,12 +34,13 @@ class Limits(msgspec.Struct, frozen=True, gc=False):
     max_total_tokens: int | None
 
 
-class BatchLine(msgspec.Struct, frozen=True, gc=False):
+class BatchLine(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """A line of a vendor's batch file, sent as it is where the server speaks its protocol."""
 
     protocol: str
     body: dict[str, Any]
     tools: list[dict[str, Any]]
+    betas: str = ""  # an agent's anthropic-beta header
 
 
 class Query(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -53,7 +54,8 @@ class Query(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     follow_ups: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()
     agent_command: str | None = None
-    stand_in: str | None = None  # "oracle" or "nop", which need no model
+    agent: str | None = None  # by name. "oracle" and "nop" have no model.
+    agent_protocol: str = ""  # what its model speaks, which is known only once it runs
     schema: dict[str, Any] | None = None
     max_tokens: int | None = None
     compact: bool = False

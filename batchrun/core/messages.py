@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeGuard
 
 import msgspec
 
+from batchrun.core import jsontext
 from batchrun.core.clock import Clock
 
 if TYPE_CHECKING:
@@ -118,3 +119,13 @@ def text_of(content: str | list[Json] | None) -> str:
     return "\n".join(
         part["text"] if part.get("type") == "text" else f"[{part.get('type')}]" for part in content
     )
+
+
+def as_function_call(item: Json) -> Json | None:
+    """An item of Responses that calls a tool of another kind, such as Codex's `apply_patch`."""
+    kind = str(item.get("type"))
+    if kind == "function_call" or not (kind.endswith("_call") and item.get("call_id")):
+        return None
+    given = {key: item[key] for key in ("input", "action", "operation", "arguments") if key in item}
+    named = {"call_id": item["call_id"], "name": item.get("name") or kind.removesuffix("_call")}
+    return {"type": "function_call", **named, "arguments": jsontext.as_text(given)}

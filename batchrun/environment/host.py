@@ -17,10 +17,11 @@ from batchrun.core.tool import Tool
 from batchrun.environment.allocator import Allocator
 from batchrun.settings.declarations import Settings
 from batchrun_sandbox.errors import SandboxError
-from batchrun_sandbox.policy import Policy
+from batchrun_sandbox.policy import Policy, python_folders
 from batchrun_sandbox.workspace import Workspace, Workspaces
 
 if TYPE_CHECKING:
+    from batchrun.environment.agents import Installed
     from batchrun.environment.commands import Commands
 
 
@@ -56,6 +57,8 @@ class Host:
         self.matcher = Matcher()
         self._commands: Commands | None = None
         self._lacks_overlays = False
+        self._search_path = ""
+        self._agents: dict[str, Installed] = {}
 
     @property
     def commands(self) -> "Commands":
@@ -67,12 +70,20 @@ class Host:
         """How the policy of set-ups and builds differs."""
         return {"allow_network": True, "allow_hosts": ()} if self.settings.setup_network else {}
 
+    def agent(self, name: str) -> "Installed":
+        """Raises UsageError if this machine lacks it."""
+        from batchrun.environment.agents import find
+
+        if name not in self._agents:
+            self._agents[name] = find(name, self._search_path)
+        return self._agents[name]
+
     async def enable_commands(self, env: Mapping[str, str], search_path: str) -> Json:
         """Choose and probe a sandbox. Returns its name and gaps, or raises UsageError."""
         from batchrun.environment.commands import Commands
         from batchrun_sandbox.choose import choose
 
-        policy = _policy(self.settings, env)
+        policy, self._search_path = _policy(self.settings, env), search_path
         try:
             backend = await choose(self.settings.sandbox, policy, self.workspaces, search_path)
         except SandboxError as exc:
@@ -154,6 +165,8 @@ def _policy(settings: HostSettings, env: Mapping[str, str]) -> Policy:
         raise UsageError(
             "--allow-network opens every host, so --allow-host would limit nothing. Pass only one."
         )
+    if (venv := settings.venv) and not os.path.exists(f"{venv}/bin/python"):
+        raise UsageError(f"--venv {venv} has no bin/python. Make one with `python3 -m venv`.")
     return Policy(
         max_output_bytes=settings.max_tool_output,
         max_memory_bytes=settings.max_memory,
@@ -163,29 +176,6 @@ def _policy(settings: HostSettings, env: Mapping[str, str]) -> Policy:
         allow_network=settings.allow_network,
         allow_hosts=settings.allow_host,
         allow_read=tuple(map(os.path.abspath, settings.allow_read)),
-        python_folders=_python_folders(Path(settings.venv).absolute()) if settings.venv else (),
+        python_folders=python_folders(Path(settings.venv).absolute()) if settings.venv else (),
         env=env,
     )
-
-
-def _python_folders(venv: Path) -> list[str]:
-    """A virtual environment, and the installation behind each link that leads to its Python."""
-    program = venv / "bin" / "python"
-    if not program.exists():
-        raise UsageError(f"--venv {venv} has no bin/python. Make one with `python3 -m venv`.")
-    folders = [os.path.normpath(venv)]
-    programs = [program.resolve()]
-    while program.is_symlink():
-        programs.append(program := Path(os.path.normpath(program.parent / program.readlink())))
-    if (config := venv / "pyvenv.cfg").exists():
-        for line in config.read_text(errors="replace").splitlines():
-            if line.startswith("home = "):
-                programs.append(Path(line.removeprefix("home = ")) / "python")
-    for program in programs:
-        prefix = program.parent.parent
-        # A link in ~/bin must not open the whole home folder: grant only real installations.
-        if any(prefix.glob("lib/python3*/os.py")) and prefix != prefix.parent:
-            folders += [str(path) for name in ("bin", "lib") if (path := prefix / name).exists()]
-        elif program.is_symlink() and not program.is_relative_to(venv):
-            folders.append(str(program))
-    return list(dict.fromkeys(folders))

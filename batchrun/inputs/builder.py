@@ -38,6 +38,8 @@ _NOT_UNSET_IF_EMPTY = ("prompt", "system", "tools", "check_from")
 _WITH_FILES = ("files", "inputs", "outputs", "check", "setup_command", "from_repo", "from_image")
 _PATHS = ("attach", "inputs", "check_inputs", "from_repo", "from_image")
 _STAND_INS = {"oracle": "/solution/solve.sh", "nop": "true"}
+# For agents and tasks, in place of the defaults, which are for a prompt with a few calls.
+_LONG = {"max_steps": 200, "max_tool_calls": 1000, "timeout": 3600.0, "tool_timeout": 600.0}
 _TASK = frozenset(("prompt", "messages"))
 _KNOWN = frozenset((*_PARSERS, *_TASK))
 
@@ -89,6 +91,11 @@ class JobBuilder:
 
     def _take_defaults(self, settings: Settings) -> None:
         self.limits = Limits(*(getattr(settings, name) for name in _LIMITS))
+        usual = Settings()
+        self._long_limits = replace(
+            self.limits,
+            **{k: v for k, v in _LONG.items() if getattr(settings, k) == getattr(usual, k)},
+        )
         self._templates = None
         if settings.template is not None or settings.fill:
             from batchrun.inputs.template import Templates, unfilled
@@ -171,7 +178,11 @@ class JobBuilder:
                 untrusted.check(own, is_batch_line=batch_line is not None)
             warnings = untrusted.lower(own, self._defaults, self._settings)
         _check_schema(own.get("schema"))
-        limits, of_task = self.limits, {}
+        limits, of_task, agent = self.limits, {}, self._settings.agent
+        if agent and "agent_command" in values | own:
+            raise ValueError("agent_command and --agent both name the agent. Keep one.")
+        if (agent or task) and not self._settings.untrusted:
+            limits = self._long_limits
         if task:
             from batchrun.inputs.tasks import settings_of
 
@@ -185,10 +196,12 @@ class JobBuilder:
                 values[name] = values.get(name, {}) | value
             else:
                 values[name] = value
-        if stand_in := self._settings.agent:
-            if stand_in == "oracle" and not task:
-                raise UsageError("--agent oracle runs a task's solution. Name a folder of tasks.")
-            values |= {"model": "", "stand_in": stand_in, "agent_command": _STAND_INS[stand_in]}
+        if agent:
+            values |= {"agent": agent, "agent_command": _STAND_INS.get(agent, agent)}
+        if agent == "oracle" and not task:
+            raise UsageError("--agent oracle runs a task's solution. Name a folder of tasks.")
+        if agent in _STAND_INS:
+            values["model"] = ""
         elif "model" in own:
             values["model"] = modelname.qualify(own["model"], self._endpoints, provider)
         elif "model" not in values:
@@ -200,7 +213,7 @@ class JobBuilder:
         if self._templates and has_default_tools and not any(map(values.get, _WITH_FILES)):
             values["tools"] = self._own_tools  # the file tools would only cost tokens
         _check_turns(values, limits, is_batch_line=batch_line is not None)
-        if "agent_command" in values and not stand_in:
+        if "agent_command" in values and agent not in _STAND_INS:
             _fit_to_agent(values, messages, is_batch_line=batch_line is not None)
         if "from_image" in values and not task:
             values["from_image"] = self._pin_image(values["from_image"])

@@ -83,7 +83,9 @@ class JobFile:
         self.keeping = array("I")  # the jobs that have an earlier run's answer
         self.selected = bytearray()
         self.models: set[str] = set()  # of selected jobs, as is the next
-        self.runs_commands = self.has_agents = self.has_images = False
+        self.runs_commands = self.has_images = False
+        # Each agent's name if it has one, its model, and whether it is in an image.
+        self.agents: set[tuple[str | None, str, bool]] = set()
         self.model_numbers: dict[str, int] = {}  # a bad line's model is ""
         self.model_of = array("I")
         self._offsets = array("q", [0])
@@ -318,7 +320,10 @@ class JobFile:
             self.models.update(filter(None, [job.rules.judge_model]))
             self.runs_commands = self.runs_commands or job.runs_commands
             self.has_images = self.has_images or bool(job.environment.from_image)
-            self.has_agents = self.has_agents or bool(job.query.agent_command and job.query.model)
+            if job.query.agent_command and job.query.model:
+                self.agents.add(
+                    (job.query.agent, job.query.model, bool(job.environment.from_image))
+                )
 
 
 def _counted(items: Iterator[T], flow: Flow) -> Iterator[T]:

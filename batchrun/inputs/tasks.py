@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
@@ -26,8 +26,6 @@ from batchrun.settings.declarations import Settings
 MARK = "task.toml"
 _MAX_TEXT_BYTES = 2**20
 _COMPOSE = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
-# The built-in defaults are for a prompt with a few calls.
-_LIMITS = {"max_steps": 200, "max_tool_calls": 1000, "tool_timeout": 600.0}
 downloads = re.compile(
     r"^[^#\n]*?(?:\b(?:apt|apt-get|apk|dnf|yum|pip3?|npm|conda|uv)\s[^\n;&|]*?\b(?:install|update|add)\b"
     r"(?![^\n;&|]*--(?:no-index|offline))|\buvx\s"
@@ -117,7 +115,7 @@ def settings_of(written: str, settings: Settings, inputs: Inputs) -> Json:
         if settings.agent == "oracle"
         else None,
     )
-    asked: dict[str, Any] = _LIMITS | {
+    asked = {
         "timeout": config.agent.timeout_sec,
         "setup_timeout": where.build_timeout_sec,
         "check_timeout": config.verifier.timeout_sec,

@@ -56,7 +56,10 @@ class HttpConnection:
             await self._opened.aclose()
 
     async def send(self, path: str, body: bytes, reader: Reader) -> Reply:
-        response = await self._transport.request("POST", path, body)
+        line = reader.request.conversation.outside
+        response = await self._transport.request(
+            "POST", path, body, betas=line.betas if line else ""
+        )
         if response.status != 200:
             reader.salvage_usage(said := await _read_json(response, _MAX_ERROR_BYTES))
             raise failures.classify(response.status, said, response.headers, self._endpoint, body)

@@ -6,6 +6,7 @@ import anyio
 
 from batchrun.core import modelname
 from batchrun.core.errors import UsageError
+from batchrun.core.job import Query
 from batchrun.llm.breaker import Breaker
 from batchrun.llm.connection import HttpConnection
 from batchrun.llm.endpoints import Endpoint, locate
@@ -85,6 +86,15 @@ class Servers:
                     f"--budget-usd needs a price, and {model} has none that is known. "
                     "Pass --price IN,OUT in dollars a million tokens, or use --budget-tokens."
                 )
+
+    def protocols_for_agents(self, model: str) -> list[str]:
+        """What an outside agent may speak to *model*, the best first."""
+        usual = (endpoint := self.by_model[model].endpoint).protocol(Query(model=model))
+        if endpoint.family != "openai":
+            return [usual if usual == "anthropic" else "chat"]  # which is translated
+        is_fixed = modelname.split(model)[0] in modelname.FORCING
+        is_fixed = is_fixed or modelname.endpoint_of(model) not in PROFILES
+        return [usual] if is_fixed else [usual, "chat" if usual == "responses" else "responses"]
 
     async def aclose(self) -> None:
         with anyio.move_on_after(2, shield=True):

@@ -22,6 +22,7 @@ from httpx_aiohttp import AiohttpTransport
 from batchrun.core.errors import Cut, Dropped, TransientModelError, Unreachable
 from batchrun.llm.route import SOCKS, Route
 
+_BETA = "anthropic-beta"
 PIECE_BYTES = 2**18
 _CONNECT_TIMEOUT_S = 5.0
 _IDLE_S = 4.0  # many servers close a connection after 5
@@ -82,14 +83,20 @@ class Transport:
         self._kept = self._open(keeps_connections=True)
         self._fresh: AiohttpTransport | None = None
 
-    async def request(self, method: str, path: str, body: bytes = b"", query: str = "") -> Response:
-        """*path* follows the endpoint's own."""
+    async def request(
+        self, method: str, path: str, body: bytes = b"", query: str = "", betas: str = ""
+    ) -> Response:
+        """*path* follows the endpoint's own. *betas* join those of the endpoint."""
+        more, headers = {}, self._headers
+        if betas:
+            given = [*headers.get_list(_BETA), betas]
+            (headers := headers.copy()).update(more := {_BETA: ",".join(given)})
         if len(body) > PIECE_BYTES:
             pieces = (body[at : at + PIECE_BYTES] for at in range(0, len(body), PIECE_BYTES))
-            return await self._stream(self._kept, path, {}, len(body), pieces)
+            return await self._stream(self._kept, path, more, len(body), pieces)
         url = self._url(path, query)
         request = httpx.Request(
-            method, url, headers=self._headers, content=body, extensions=self._timeouts
+            method, url, headers=headers, content=body, extensions=self._timeouts
         )
         return await self._send(self._kept, request)
 
@@ -123,7 +130,7 @@ class Transport:
                 failures.append(exc)
                 raise
 
-        headers = self._route.headers | more | {"content-length": str(size)}
+        (headers := self._headers.copy()).update(more | {"content-length": str(size)})
         request = httpx.Request(
             "POST", self._url(path), headers=headers, content=paced(), extensions=self._timeouts
         )

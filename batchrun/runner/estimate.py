@@ -61,7 +61,7 @@ def estimate(
     share = BATCH_SHARE if settings.batch else 1  # a judge is asked live
     for job in jobs:
         try:
-            body = {} if job.problem or job.query.stand_in else first_request(job, prepared)
+            body = {} if job.problem or not job.query.model else first_request(job, prepared)
         except JobFailed:  # as it will in the run, at no cost
             continue
         if body:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 
 import msgspec
+from msgspec.structs import replace
 
 from batchrun import keys
 from batchrun.core.errors import CannotGoOn, WorkerLost
@@ -136,6 +137,9 @@ class _Attempts:
                 await run.disk.run(run.unfinished.forget, name)
         if (self._number > 1 or run.is_resumed) and run.may_keep_files(job):
             await run.disk.run(self._files.folder.forget_kept, name)
+        if job.query.agent and job.query.model:
+            [best, *_] = run.servers.protocols_for_agents(job.query.model)
+            job = replace(job, query=replace(job.query, agent_protocol=best))
         try:
             await run.engine(job, model, self._record, self._files, self.outcome, progress)
         except WorkerLost as exc:
@@ -187,12 +191,12 @@ class _Attempts:
         if self._has_ended and last.reason:
             answer.reason, answer.error = last.reason, last.error
             answer.limit = job.setting(name) if (name := LIMIT_BEHIND.get(last.reason)) else None
-        if job.query.stand_in:
+        if job.query.agent and not job.query.model:
             answer.attempts, answer.made_with = self._number, self._run.provenance.of_answer(job)
         if model:
             usage, answer.attempts, answer.retries = model.usage, self._number, model.retries
             if earlier:  # whose cost the job still bears
-                (usage := msgspec.structs.replace(earlier.usage)).add(model.usage)
+                (usage := replace(earlier.usage)).add(model.usage)
             if earlier and earlier.recording.steps:
                 answer.started_at = earlier.started_at
                 answer.retries += earlier.answer.retries

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import resource
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from functools import partial
 
 import anyio
@@ -142,18 +142,42 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
     elif needs_sandbox:
         prepared.sandbox = await host.enable_commands(variables, config.environ.get("PATH", ""))
     backends = set(prepared.sandbox["backend"].split(",")) if prepared.sandbox else set()
-    if jobs.has_agents and backends - {"bwrap", "none"} and not settings.allow_network:
+    if jobs.agents and backends - {"bwrap", "none"} and not settings.allow_network:
         raise UsageError(
             f"An agent_command cannot reach its gateway under {min(backends - {'bwrap'})}, which "
             "has no loopback. Install bubblewrap and allow user namespaces, or open the whole "
             "network with --allow-network."
         )
+    for name, model, is_in_image in jobs.agents:
+        if name:
+            found = _require_agent(name, model, is_in_image, servers, config.environ)
+            provenance.agent_versions[name] = found
     if jobs.has_images:
         await states.images.require()
         await run_abandonable(partial(_require_network, jobs, states, settings))
     if prepared.sandbox and settings.sandbox == "none":
         warnings.append(UNCONFINED)
     return prepared
+
+
+def _require_agent(
+    name: str, model: str, is_in_image: bool, servers: Servers, environ: Mapping[str, str]
+) -> str:
+    """Returns its version."""
+    from batchrun.environment.agents import AGENTS, find
+
+    agent, installed = AGENTS[name], find(name, environ.get("PATH", ""))
+    if not set(servers.protocols_for_agents(model)) & set(agent.protocols):
+        wanted = (
+            "an anthropic:" if "anthropic" in agent.protocols else "an openai: or openai-responses:"
+        )
+        raise UsageError(f"--agent {name} cannot speak to {model}. Name {wanted} model.")
+    if is_in_image and not installed.fits_images:
+        raise UsageError(
+            f"--agent {name} runs on this system's Python, which an image does not have. "
+            f"Run `{agent.install}`."
+        )
+    return installed.version
 
 
 def _require_network(jobs: JobFile, states: States, settings: Settings) -> None:

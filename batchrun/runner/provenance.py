@@ -27,6 +27,7 @@ class Provenance:
     ) -> None:
         self._settings = settings = config.settings
         self._of_tools = {name: _of_tool(name, tool) for name, tool in tools.items()}
+        self.agent_versions: dict[str, str] = {}
         variables = command_variables(settings, config.environ)
         self._of_commands = {
             "grants": keys.of_grants(asdict(settings)),
@@ -44,6 +45,8 @@ class Provenance:
             made_with |= self._of_tools.get(name, {})
         if "bash" in query.tools or query.agent_command or job.environment.setup_command:
             made_with |= self._of_commands
+        if query.agent in self.agent_versions:
+            made_with["agent"] = self.agent_versions[query.agent]
         if query.schema is not None and not (query.agent_command or query.batch_line):
             made_with["schema"] = keys.of_order(query.schema)
         return made_with

@@ -54,7 +54,7 @@ REQUEST, SCORE = Shapes.REQUEST, Shapes.SCORE
 REFUSED, CAPPED = Untrusted.REFUSED, Untrusted.CAPPED
 COUNT, FROM_ZERO = p.whole(1), p.whole(0)
 SANDBOXES = ("auto", "bwrap", "landlock", "seatbelt", "none")
-STAND_INS = ("oracle", "nop")
+AGENTS = ("claude-code", "codex", "opencode", "mini-swe-agent", "oracle", "nop")
 KEEP = ("never", "failed", "always")
 Texts = str | tuple[str | None, ...] | None
 
@@ -204,8 +204,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         INPUT, p.pairs, "NAME=VALUE",
         "Run each job with each value of a job default or template.", repeats=True)] = None
     agent: Annotated[str | None, Option(
-        INPUT, p.one_of(*STAND_INS), "NAME",
-        "In place of a model: oracle runs a task's solution, and nop does nothing.")] = None
+        INPUT, p.one_of(*AGENTS), "NAME",
+        f"Who takes the turn: {', '.join(AGENTS)}.")] = None
     id_field: Annotated[str, Option(
         INPUT, p.filled_text, "NAME", "Field that holds a job's id.")] = "id"
     sheet: Annotated[str | None, Option(

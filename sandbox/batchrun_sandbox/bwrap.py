@@ -132,7 +132,8 @@ class Bubblewrap:
 
     def _start_in_image(self, launch: Launch, image: root.Root) -> Process:
         workspace, policy = launch.workspace, self._policy
-        given = {*policy.allow_read, *map(os.path.realpath, policy.allow_read)}
+        shown = (*policy.allow_read, *policy.programs)
+        given = {*shown, *map(os.path.realpath, shown)}
         granted = sorted(path for path in given if not _reach_into([path], *(given - {path})))
         is_tmp_taken = image.has_own_tmp or _reach_into([*granted, image.work], "/tmp")
         home = "/batchrun/tmp" if is_tmp_taken else "/tmp"

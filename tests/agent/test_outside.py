@@ -276,3 +276,24 @@ def test_the_estimate_allows_for_every_step(server):
 def test_an_answer_that_misses_the_schema_says_how(one):
     row = one(agent_command="echo words", schema={"type": "object"})
     assert row["error"].startswith("The answer does not meet the schema: it is not JSON")
+
+
+def test_calls_of_other_kinds_are_counted_and_only_hosted_tools_are_left_out(one, server):
+    own = [{"type": "custom", "name": "exec"}, {"type": "tool_search", "execution": "client"}]
+    offer = {"type": "additional_tools", "role": "developer"}
+    given = [offer | {"tools": [*own, {"type": "tool_search"}, {"type": "mcp"}]}, *HI]
+    given.append({"type": "custom_tool_call_output", "call_id": "a", "output": "its result"})
+    calls = [{"type": "custom_tool_call", "call_id": n, "name": "exec", "input": n} for n in "bc"]
+    server.script = lambda request: Raw(body={"status": "completed", "output": calls})
+    row = one({"out": "out"}, agent_command=ask("responses", input=given), max_tool_calls=1)
+    assert (row["reason"], len(row["warnings"])) == ("tool_limit", 2)
+    assert server.requests[0].messages == [offer | {"tools": own}, *given[1:]]
+    [told] = [event["messages"] for event in trace_of(row) if event["kind"] == "agent_messages"]
+    assert [message["content"] for message in told] == ["hi", "its result"]
+
+
+def test_the_names_of_betas_are_passed_on(one, server):
+    command = ask("messages", max_tokens=9) + " -H 'anthropic-beta: a-1, b-2' -H 'x-other: c'"
+    one({"header": "anthropic-beta: own", "model": "anthropic:claude"}, agent_command=command)
+    headers = server.requests[0].headers
+    assert (headers["anthropic-beta"], "x-other" in headers) == ("own,a-1,b-2", False)

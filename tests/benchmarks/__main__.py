@@ -27,7 +27,7 @@ ALONE |= {case.__name__: case for case in (tables.tables, tables.tables_million,
 ALONE["repository"] = repos.repository
 ALONE |= {"kills": killing.kills, "going_on": killing.going_on}
 ALONE |= {case.__name__: case for case in (pipelines.pipeline, pipelines.pipeline_growth)}
-ALONE["image"] = images.image
+ALONE |= {"image": images.image, "tasks": images.tasks}
 
 parser = argparse.ArgumentParser(description="Time batchrun, alone and beside its peers.")
 parser.add_argument("names", nargs="*", help=f"of: {', '.join([*race.RACES, *ALONE])}")

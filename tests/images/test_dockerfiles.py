@@ -12,9 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchrun.inputs import dockerfile
-from tests.support.helpers import cli, cli_json
+from tests.support.helpers import ROOT, cli, cli_json, write_jobs
 from tests.support.images import Store, layer, link, registry, system, tiny
 from tests.support.repos import git, make_repo, patched
+from tests.support.server import steps
+from tests.support.wire import Say, call
 
 BASE = {"bin/sh": link("bash"), "lib2": link("opt/lib"), "opt/lib/old": "", "gone": ""}
 
@@ -195,3 +197,21 @@ def test_a_login_a_busy_registry_and_a_cached_image_that_needs_none(inside, monk
 def test_escaped_words_are_read_as_they_were(given_words):
     text = " ".join("".join(f"\\{letter}" for letter in word) for word in given_words)
     assert dockerfile.words(text, {"a": "x"}) == given_words
+
+
+def test_rows_in_swebenchs_shape_need_only_the_config_file(inside, server):
+    repo = make_repo(Path("testbed").absolute(), {"a.py": "one\n"})
+    files = {
+        f"testbed/{p.relative_to(repo)}": p.read_bytes()
+        for p in Path(repo).rglob("*")
+        if p.is_file()
+    }
+    image_map = f"swebench/sweb.eval.x86_64.a_1776_b-1={tiny(files, WorkingDir='/testbed')}"
+    server.script = steps(call("bash", command="echo two >> a.py"), Say("done"))
+    rows = write_jobs(
+        [{"instance_id": "A__b-1", "problem_statement": "It lacks two.", "patch": "gold"}]
+    )
+    cli("run", rows, "--config", ROOT / "jobs/swebench.toml", "--image-map", image_map, "-o", "out")
+    said = json.loads(cli("export", "out", "--format", "swebench", "--to", "-").stdout)
+    assert (said["instance_id"], said["model_patch"][-10:]) == ("A__b-1", " one\n+two\n")
+    assert "gold" not in server.requests[0].data.decode()

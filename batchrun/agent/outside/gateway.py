@@ -4,12 +4,12 @@ import asyncio
 import logging
 import secrets
 import socket
-from typing import Any, NamedTuple
+from typing import Any
 
 from aiohttp import web
 
 from batchrun.agent.outside import replies
-from batchrun.agent.outside.requests import PATHS
+from batchrun.agent.outside.requests import PATHS, Asked, Response
 from batchrun.core import jsontext
 from batchrun.core.messages import Recorder
 from batchrun_sandbox.listening import Acceptor
@@ -17,14 +17,6 @@ from batchrun_sandbox.listening import Acceptor
 MAX_REQUEST_BYTES = 64 * 2**20
 _MAX_RECORDED = 20
 _SILENT = logging.Logger(__name__, logging.CRITICAL)  # what an agent sends is its own affair
-
-Response = tuple[int, str, bytes]  # status, content type and body
-
-
-class Asked(NamedTuple):
-    path: str
-    data: bytes
-    response: asyncio.Future[Response]
 
 
 class _OneConnection(web.Server):
@@ -81,16 +73,17 @@ class Gateway:
         if not (response := self._objection(request)):
             # A body is read only in its turn, which bounds memory.
             async with self._turn:
-                response = await self._pass_on(request.path, await _body_of(request))
+                response = await self._pass_on(request, await _body_of(request))
         status, kind, body = response
         whole = web.Response(status=status, content_type=kind, body=body)
         whole.force_close()
         return whole
 
-    async def _pass_on(self, path: str, data: bytes | None) -> Response:
+    async def _pass_on(self, request: web.BaseRequest, data: bytes | None) -> Response:
         if data is None:
             return self._turn_away(413, "invalid_request_error", "The request is over 64 MiB.")
-        asked = Asked(path, data, asyncio.get_running_loop().create_future())
+        betas = ",".join(request.headers.getall("anthropic-beta", ()))
+        asked = Asked(request.path, data, betas, asyncio.get_running_loop().create_future())
         self.asked.put_nowait(asked)
         return await asyncio.shield(asked.response)
 

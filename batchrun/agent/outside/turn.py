@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from batchrun.agent import answers
 from batchrun.agent.outside import replies, requests
-from batchrun.agent.outside.gateway import Asked, Gateway, Response
+from batchrun.agent.outside.gateway import Gateway
+from batchrun.agent.outside.requests import Asked, Response
 from batchrun.agent.turn import incomplete, note_reply
 from batchrun.core import jsontext, modelname
 from batchrun.core.clock import Clock
@@ -67,7 +68,10 @@ class OutsideTurn:
         await self._judge()
 
     async def _run_command(self) -> None:
-        context, command = self._context, self._job.query.agent_command or ""
+        context, query = self._context, self._job.query
+        command = query.agent_command or ""
+        if query.agent:
+            command = context.host.agent(query.agent).command(query.agent_protocol)
         said = (
             self._job.query.system,
             *(text_of(each["content"]) for each in self._job.query.messages),
@@ -104,7 +108,7 @@ class OutsideTurn:
             message = f"No answer within {limits.max_total_tokens} tokens. Raise max_total_tokens."
             raise JobFailed(Reason.TOKEN_LIMIT, message)
         try:
-            conversation = requests.read(asked.path, asked.data, job.query.max_tokens, outcome.warn)
+            conversation = requests.read(asked, job.query.max_tokens, outcome.warn)
             self._record("agent_messages", self._new_messages.of(conversation))
             reply = await self._model.reply(conversation, self._context.clock)
         except JobFailed as exc:

@@ -17,7 +17,7 @@ import anyio.to_thread
 from batchrun.core import jsontext
 from batchrun.core.clock import Clock
 from batchrun.core.entries import LINK, Entry
-from batchrun.core.errors import JobFailed
+from batchrun.core.errors import JobFailed, UsageError
 from batchrun.core.job import Job
 from batchrun.core.messages import Recorder
 from batchrun.core.result import Reason
@@ -288,17 +288,21 @@ class Start:
             fix += ", or pass --allow-host or --setup-network if it downloads"
         return f"{how}. {fix}. It ended: {done.last_words or '(no output)'}"
 
-    async def narrow(self, workspace: Workspace) -> None:
-        """Hold its commands to what a task asks for, where that is less than the run grants."""
-        if not (task := self._wanted.task):
-            return
-        policy, changes = self.host.commands.policy, dict[str, Any]()
-        if task.max_memory and task.max_memory < policy.max_memory_bytes:
+    async def fit_policy(self, workspace: Workspace) -> None:
+        """Show its commands the agent, and hold them to a task that asks for less."""
+        task, query, changes = self._wanted.task, self.job.query, dict[str, Any]()
+        if query.agent and query.model:
+            try:
+                changes["programs"] = self.host.agent(query.agent).folders
+            except UsageError as exc:  # on another machine than the run's
+                raise JobFailed(Reason.AGENT_ERROR, str(exc)) from exc
+        if task and (task.max_memory or math.inf) < self.host.settings.max_memory:
             changes["max_memory_bytes"] = task.max_memory
-        if task.hosts is not None:
-            granted = (policy.allow_network, policy.allow_hosts)
+        if task and task.hosts is not None:
+            granted = (self.host.settings.allow_network, self.host.settings.allow_host)
             changes |= {"allow_network": False, "allow_hosts": within_grants(task.hosts, *granted)}
-        await self.host.commands.change_policy(workspace, **changes)
+        if changes:
+            await self.host.commands.change_policy(workspace, **changes)
 
 
 def _keep_setup(workspace: Workspace, folder: str) -> None:

@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from batchrun.core import jsontext
-from batchrun.core.messages import Finish, Json, Reply, ToolCall, text_of
+from batchrun.core.messages import Finish, Json, Reply, ToolCall, as_function_call, text_of
 from batchrun.llm.calls import check_count
 from batchrun.llm.parts import as_chat, file_url
 from batchrun.llm.reading import Reader, ServerSaidError, is_thinking, text_in
@@ -183,6 +183,8 @@ class ResponsesReader(Reader):
                 if not (call := self.add_call(item.get("call_id"), item["name"], arguments)):
                     continue
                 item = item | wire_call(call)
+            elif self.request.conversation.outside and (other := as_function_call(item)):
+                self.add_call(other["call_id"], other["name"], other["arguments"])
             items.append(item)
         return items
 
