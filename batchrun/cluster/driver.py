@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from batchrun.agent.mcp.tools import McpTool
 from batchrun.cluster.pool import Pool
 from batchrun.cluster.relay import Relay
-from batchrun.cluster.worker import Answer, Sent, Step
+from batchrun.cluster.worker import Answer, Needs, Sent, Step
 from batchrun.core import jsontext
 from batchrun.core.clock import Clock
 from batchrun.core.entries import Entry
@@ -33,15 +33,13 @@ _COMMANDS_PER_CORE = 4
 
 
 class Cluster:
-    def __init__(
-        self, settings: Settings, tools: Mapping[str, Tool], variables: Mapping[str, str] | None
-    ) -> None:
+    def __init__(self, settings: Settings, tools: Mapping[str, Tool], needs: Needs | None) -> None:
         if importlib.util.find_spec("ray") is None:
             raise UsageError("--ray needs the `ray` extra: pip install '.[ray]' on every node.")
         slots = settings.command_concurrency or _COMMANDS_PER_CORE
         self._settings = replace(settings, command_concurrency=slots)
         self._functions = _pickled(tools)
-        self._variables = variables
+        self._needs = needs
         self._keys = itertools.count()
         # A caller that has joined Ray itself has chosen how, and lives and dies with it anyway.
         self._pool = Pool() if importlib.import_module("ray").is_initialized() else Relay()
@@ -49,7 +47,7 @@ class Cluster:
     async def start(self, concurrency: int, say: Callable[[str], None]) -> Json | None:
         """Start a worker for each core. Returns what their sandboxes are, taken together."""
         say(f"Connecting to Ray at {self._settings.ray}")
-        arguments = (self._settings, self._functions, self._variables, concurrency)
+        arguments = (self._settings, self._functions, self._needs, concurrency)
         sandboxes = await self._pool.call("start", *arguments)
         if not sandboxes:
             return None

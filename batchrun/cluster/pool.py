@@ -3,14 +3,13 @@
 import contextlib
 import logging
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import anyio
 import anyio.to_thread
 
-from batchrun.cluster.worker import Answer, Step, Worker
+from batchrun.cluster.worker import Answer, Needs, Step, Worker
 from batchrun.core import jsontext
 from batchrun.core.errors import RunStopped, UsageError, WorkerLost
 from batchrun.core.job import Job
@@ -45,10 +44,10 @@ class Pool:
         return await getattr(self, method)(*arguments)
 
     async def start(
-        self, settings: Settings, functions: bytes, variables: Mapping[str, str] | None, most: int
+        self, settings: Settings, functions: bytes, needs: Needs | None, most: int
     ) -> list[Json]:
         """Start a worker for each core. Returns what their sandboxes are."""
-        self._settings, self._functions, self._variables = settings, functions, variables
+        self._settings, self._functions, self._needs = settings, functions, needs
         try:
             with anyio.fail_after(_CONNECT_S):
                 cores = await run_abandonable(self._connect)
@@ -80,7 +79,7 @@ class Pool:
     def _add_worker(self, starts: int = _STARTS) -> None:
         options = {"num_cpus": 1, "scheduling_strategy": "SPREAD", "max_concurrency": 100_000}
         actor = self._ray.remote(Worker).options(**options).remote(self._settings, self._functions)
-        self._starting.append(_Handle(actor, actor.probe.remote(self._variables), starts - 1))
+        self._starting.append(_Handle(actor, actor.probe.remote(self._needs), starts - 1))
 
     async def _admit(self) -> int:
         """Take in the workers that have passed their probe. Returns how many are still to come."""

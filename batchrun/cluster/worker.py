@@ -34,6 +34,13 @@ Sent = tuple[str, int, bytes]
 Answer = Reply | JobFailed | list[Sent] | ValueError | None
 
 
+class Needs(msgspec.Struct):
+    """What the run's commands need of each node."""
+
+    variables: Mapping[str, str]
+    has_images: bool
+
+
 class Step(msgspec.Struct):
     """What an attempt has done since it was last heard from. It has ended unless it asks."""
 
@@ -113,16 +120,21 @@ class Worker:
         self._settings = settings
         self._attempts: dict[int, _Attempt] = {}
 
-    async def probe(self, variables: Mapping[str, str] | None) -> Json | None:
-        """Get ready. *variables* are for commands; None means that no job runs any."""
+    async def probe(self, needs: Needs | None) -> Json | None:
+        """Get ready. With no *needs*, no job runs a command."""
         await anyio.to_thread.run_sync(self._host.workspaces.sweep)
         for server in self._mcp_servers:
             if not server.entry.sandbox:
                 await server.connect()
-        self._states = States(self._host, self._settings, variables or {}, os.environ)
-        if variables is None:
+        self._states = States(
+            self._host, self._settings, needs.variables if needs else {}, os.environ
+        )
+        if needs is None:
             return None
-        return await self._host.enable_commands(variables, os.environ.get("PATH", ""))
+        sandbox = await self._host.enable_commands(needs.variables, os.environ.get("PATH", ""))
+        if needs.has_images:
+            await self._states.images.require()
+        return sandbox
 
     async def begin(self, key: int, job: Job, outcome: Outcome) -> Step:
         self._attempts[key] = _Attempt(self._states, job, outcome)

@@ -1,11 +1,7 @@
 """--each, --where, --unique and --group-by, over a stream of rows. What they hold is on disk."""
 
-import contextlib
-import errno
 import hashlib
 import itertools
-import os
-import sqlite3
 import unicodedata
 from collections import Counter
 from collections.abc import Generator, Iterable
@@ -22,6 +18,7 @@ from batchrun.inputs.jinja import Expression
 from batchrun.inputs.lines import MAX_LINE_BYTES
 from batchrun.inputs.readers.grid import rows_are_data
 from batchrun.inputs.readers.rows import Row
+from batchrun.inputs.scratch import scratch_database
 from batchrun.inputs.sources import Item
 from batchrun.inputs.template import templates_in
 from batchrun.settings.declarations import EXPRESSIONS
@@ -71,16 +68,10 @@ class Operators:
 
     def rows(self, items: Items) -> Generator[Row, None, None]:
         steps = self._each, self._where, self._unique, self._group
-        try:
-            # A database with no name is a file that is gone however the process ends.
-            with contextlib.closing(sqlite3.connect("")) as self._db:
-                for name, step in zip(EXPRESSIONS, steps, strict=True):
-                    items = (
-                        step(items, self.expressions[name]) if name in self.expressions else items
-                    )
-                yield from (self._row(item) for item in items if not item.is_missing)
-        except sqlite3.OperationalError as exc:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from exc
+        with scratch_database() as self._db:
+            for name, step in zip(EXPRESSIONS, steps, strict=True):
+                items = step(items, self.expressions[name]) if name in self.expressions else items
+            yield from (self._row(item) for item in items if not item.is_missing)
 
     def _row(self, item: Item) -> Row:
         fields, kept = item.fields, None

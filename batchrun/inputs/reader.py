@@ -1,10 +1,9 @@
 """Checking a whole jobs file in one pass, and holding it on disk for the run.
 
-Memory holds a short digest of each id while the file is read, and 13 bytes a job afterwards.
+Memory holds 13 bytes a job.
 """
 
 import contextlib
-import hashlib
 import os
 import tempfile
 from array import array
@@ -25,6 +24,7 @@ from batchrun.inputs import lines
 from batchrun.inputs.builder import JobBuilder
 from batchrun.inputs.readers import formats
 from batchrun.inputs.readers.rows import Reading, Row, Unreadable
+from batchrun.inputs.scratch import scratch_database
 from batchrun.settings.declarations import EXPRESSIONS, Settings
 from batchrun.store.manifest import Flow
 from batchrun.store.reader import StoredRun, decode_object
@@ -97,7 +97,6 @@ class JobFile:
         self._settings = settings
         self._selection = Selection(settings.shard, settings.only, settings.limit)
         self._has_origins, self._decode_line = False, lines.decode
-        self._lines_by_id: dict[bytes, int] = {}
         self._nameless: dict[str, int] = {}  # position and line of bad lines with no usable id
 
     @property
@@ -141,7 +140,13 @@ class JobFile:
         """
         try:
             with contextlib.ExitStack() as stack:
+                self._ids = stack.enter_context(scratch_database())
+                self._ids.execute("CREATE TABLE ids (id PRIMARY KEY, line) WITHOUT ROWID")
                 problems = self._add_rows(self._rows_of(source, is_copy, stack))
+                # A bad line goes by its position, unless another job has that as its id.
+                self._nameless = {
+                    k: v for k, v in self._nameless.items() if self._line_of(k) is not None
+                }
         except Unreadable as exc:
             where = f"{self.name}:{exc.number}" if exc.number else self.name
             raise JobFileError(jsontext.repair_text(f"{where}: {exc}")) from exc
@@ -157,9 +162,6 @@ class JobFile:
             builder.check_rules_were_filled()
         if unmatched := self._selection.unmatched:
             raise UsageError(f"--only: no job has the id {min(unmatched)!r}. Check it.")
-        # A bad line goes by its position, unless another job has that as its id.
-        self._nameless = {k: v for k, v in self._nameless.items() if _key(k) in self._lines_by_id}
-        self._lines_by_id = {}
         self.copy.flush()
         self._spool.flush()
 
@@ -291,10 +293,14 @@ class JobFile:
         self.invalid += problem is not None and not (origin and origin.waits)
         return problem, bool(origin and origin.is_forgiven)
 
+    def _line_of(self, job_id: str) -> int | None:
+        found = self._ids.execute("SELECT line FROM ids WHERE id = ?", (job_id,))
+        return next((line for (line,) in found), None)
+
     def _claim_id(self, written: str | None, number: int, position: str) -> str | None:
-        first = self._lines_by_id.get(key := _key(written or position))
-        self._lines_by_id.setdefault(key, number)
-        if first is not None:
+        claim = "INSERT OR IGNORE INTO ids VALUES (?, ?)"
+        if not self._ids.execute(claim, (written or position, number)).rowcount:
+            first = self._line_of(written or position) or 0
             whose = "the id" if written else "this line has no id, and its position"
             raise ValueError(
                 f"{whose} {(written or position)[:60]!r} is taken by {self._called(first)}. "
@@ -330,10 +336,6 @@ def _counted(items: Iterator[T], flow: Flow) -> Iterator[T]:
     for item in items:
         flow.rows_in += 1
         yield item
-
-
-def _key(job_id: str) -> bytes:
-    return hashlib.blake2s(job_id.encode(), digest_size=15).digest()
 
 
 _LEAST_CHARS = 2000  # below what any vendor caches

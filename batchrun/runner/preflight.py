@@ -129,18 +129,21 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
     needs_sandbox = (
         jobs.runs_commands or jobs.has_images or any(each.entry.sandbox for each in mcp_servers)
     )
-    if settings.ray and jobs.has_images:
-        raise UsageError("from_image does not work with --ray. Split the run with --shard instead.")
     if settings.ray:
         from batchrun.cluster.driver import Cluster
+        from batchrun.cluster.worker import Needs
 
         await close_all(mcp_servers)  # each worker starts its own
-        cluster = Cluster(settings, tools, variables if needs_sandbox else None)
+        cluster = Cluster(
+            settings, tools, Needs(variables, jobs.has_images) if needs_sandbox else None
+        )
         stack.push_async_callback(cluster.aclose)
         prepared.sandbox = await cluster.start(prepared.concurrency, invocation.observer.status)
         prepared.engine = cluster.run_attempt
     elif needs_sandbox:
         prepared.sandbox = await host.enable_commands(variables, config.environ.get("PATH", ""))
+        if jobs.has_images:
+            await states.images.require()
     backends = set(prepared.sandbox["backend"].split(",")) if prepared.sandbox else set()
     if jobs.agents and backends - {"bwrap", "none"} and not settings.allow_network:
         raise UsageError(
@@ -153,7 +156,6 @@ async def _check_all(invocation: Invocation, stack: contextlib.AsyncExitStack) -
             found = _require_agent(name, model, is_in_image, servers, config.environ)
             provenance.agent_versions[name] = found
     if jobs.has_images:
-        await states.images.require()
         await run_abandonable(partial(_require_network, jobs, states, settings))
     if prepared.sandbox and settings.sandbox == "none":
         warnings.append(UNCONFINED)

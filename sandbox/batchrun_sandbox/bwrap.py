@@ -8,7 +8,7 @@ import pwd
 import shutil
 import stat
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from batchrun_sandbox import root, seccomp
 from batchrun_sandbox.errors import SandboxError
@@ -76,7 +76,7 @@ class Bubblewrap:
             del self._made["/etc/passwd"]
         # A read-only mount still lets a socket in it be reached, and a shared network
         # namespace brings the host's abstract sockets. Then no Unix socket may be made at all.
-        overlays = None if policy.allow_network or policy.allow_read else _overlays(program, policy)
+        overlays = self._overlays((*policy.allow_read, *policy.python_folders))
         self._filter = seccomp.for_bwrap(unix_sockets=overlays is not None)
         for path in granted:
             if overlays and path in overlays:
@@ -149,14 +149,18 @@ class Bubblewrap:
         else:
             argv += ["--bind", workspace.add_folder("shm0"), "/dev/shm"]
         argv += _own_devices(workspace.parent) if os.geteuid() == 0 else []
-        argv += [word for path in granted for word in ("--ro-bind", path, path)]
+        overlays, image_filter = self._for_images
+        for path in granted:
+            argv += (
+                _overlay(path) if os.path.realpath(path) in overlays else ["--ro-bind", path, path]
+            )
         argv += ["--bind", workspace.scratch, home, "--bind", workspace.path, image.work]
         argv += ["--ro-bind", workspace.add_folder("io"), _PIPES, "--remount-ro", "/dev"]
         inside = dataclasses.replace(
             policy, python_folders=(), env=root.variables(image, home) | dict(policy.env)
         )
         shell, env = wrap(launch.script, inside, Places(image.work, home, _PIPES), 0)
-        rules = _piped(self._image_filter)
+        rules = _piped(image_filter)
         try:
             argv += ["--seccomp", str(rules), "--", *shell]
             return Child(argv, env, launch, [rules], is_out_of_reach=True)
@@ -164,8 +168,32 @@ class Bubblewrap:
             os.close(rules)
 
     @functools.cached_property
-    def _image_filter(self) -> bytes:
-        return seccomp.for_image(not (self._policy.allow_network or self._policy.allow_read))
+    def _for_images(self) -> tuple[set[str], bytes]:
+        overlays = self._overlays(self._policy.allow_read)
+        return overlays or set(), seccomp.for_image(unix_sockets=overlays is not None)
+
+    def _overlays(self, paths: Sequence[str]) -> set[str] | None:
+        """The folders to show as overlays, or None if a socket of the host's stays in reach."""
+        given = {*paths, *map(os.path.realpath, paths)} - _SYSTEM_PYTHON
+        others = [path for path in given if os.path.exists(path) and not os.path.isdir(path)]
+        if self._policy.allow_network or not all(map(os.path.isfile, others)):
+            return None
+        folders = {
+            path
+            for path in filter(os.path.isdir, given)
+            if not _reach_into([path], *(given - {path}))
+            # Nothing can be mounted on a link, and the system folders show theirs as links.
+            and (path == os.path.realpath(path) or not _reach_into([path], *SYSTEM_FOLDERS))
+        }
+        if not folders:
+            return folders
+        mounts = [word for folder in folders for word in _overlay(os.path.realpath(folder))]
+        trial = [self._argv[0], "--unshare-user", "--ro-bind", "/", "/", *mounts]
+        with contextlib.suppress(subprocess.SubprocessError):
+            trial += ["/bin/bash", "-c", ""]
+            subprocess.run(trial, cwd="/", env={}, capture_output=True, timeout=5, check=True)
+            return folders
+        return None
 
     def try_an_image(self, workspace: Workspace) -> None:
         """Raise SandboxError unless the unused *workspace* can have an overlay as its root."""
@@ -253,26 +281,6 @@ def _piped(data: bytes) -> int:
 def _overlay(folder: str) -> list[str]:
     """Show a folder's files. Its sockets and FIFOs become new ones, which lead nowhere."""
     return ["--overlay-src", folder, "--tmp-overlay", folder, "--remount-ro", folder]
-
-
-def _overlays(program: str, policy: Policy) -> set[str] | None:
-    """The Python folders to show as overlays, or None if that does not work here."""
-    given = {*policy.python_folders, *map(os.path.realpath, policy.python_folders)}
-    folders = {
-        path
-        for path in filter(os.path.isdir, given - _SYSTEM_PYTHON)
-        if not _reach_into([path], *(given - _SYSTEM_PYTHON - {path}))
-        # Nothing can be mounted on a link, and the system folders show theirs as links.
-        and (path == os.path.realpath(path) or not _reach_into([path], *SYSTEM_FOLDERS))
-    }
-    if not folders:
-        return folders
-    mounts = [word for folder in folders for word in _overlay(os.path.realpath(folder))]
-    trial = [program, "--unshare-user", "--ro-bind", "/", "/", *mounts, "/bin/bash", "-c", ""]
-    with contextlib.suppress(subprocess.SubprocessError):
-        subprocess.run(trial, cwd="/", env={}, capture_output=True, timeout=5, check=True)
-        return folders
-    return None
 
 
 def _reach_into(paths: Iterable[str], *folders: str) -> bool:

@@ -12,12 +12,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import anyio
+import anyio.to_thread
 
 from batchrun_sandbox import census, tree
 from batchrun_sandbox.agent import ExternalAgent
 from batchrun_sandbox.errors import NotStarted, SandboxError
 from batchrun_sandbox.gauge import Gauge
-from batchrun_sandbox.listening import listen_beside
+from batchrun_sandbox.listening import listen_beside, open_low_ports
 from batchrun_sandbox.output import Output, Pipe
 from batchrun_sandbox.policy import Policy
 from batchrun_sandbox.process import STARTED, Backend, furnish
@@ -220,6 +221,8 @@ class Session:
                 raise
             raise NotStarted(str(exc)) from exc
         if await shell.hear(STARTED, wait_s) and shell.take_greeting():
+            if self._workspace.image and not self._policy.allow_network:
+                await anyio.to_thread.run_sync(open_low_ports, shell.launchers[-1])
             if self._proxy:
                 await self._proxy.open(shell.launchers[-1])
             return shell

@@ -2,15 +2,19 @@
 
 import asyncio
 import contextlib
+import fcntl
 import os
 import socket
 import subprocess
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import BinaryIO
 
 import anyio.to_thread
 
 from batchrun_sandbox import launcher
 from batchrun_sandbox.errors import NotStarted
+from batchrun_sandbox.launcher.binder import NS_GET_USERNS
+from batchrun_sandbox.policy import SYSTEM_PATH
 
 Address = tuple[str, int]
 Handler = Callable[[socket.socket], Awaitable[None]]  # which closes the socket
@@ -19,6 +23,7 @@ StreamHandler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable
 MAX_CONNECTIONS = 128  # of one sandbox, since each takes descriptors that all jobs share
 _WAIT_S = 20.0
 _PAUSE_S = 0.1
+_FIRST_FREE_PORT = "/proc/sys/net/ipv4/ip_unprivileged_port_start"
 
 
 async def listen_beside(pid: int, addresses: Iterable[Address]) -> list[socket.socket]:
@@ -31,9 +36,7 @@ async def listen_beside(pid: int, addresses: Iterable[Address]) -> list[socket.s
 
 def _listen(pid: int, addresses: Iterable[Address]) -> list[socket.socket]:
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with ours, theirs, open(f"/proc/{pid}/ns/net", "rb", 0) as network:
-        if os.path.samestat(os.fstat(network.fileno()), os.stat("/proc/self/ns/net")):
-            raise NotStarted("no network of its own was found")
+    with ours, theirs, _network_of(pid) as network:
         argv, env = launcher.command("binder")
         argv += [str(network.fileno()), *(str(part) for pair in addresses for part in pair)]
         with (
@@ -60,6 +63,30 @@ def _listen(pid: int, addresses: Iterable[Address]) -> list[socket.socket]:
                 raise NotStarted(f"its network cannot be entered: {heard[0].decode()}")
             on_failure.pop_all()
     return made
+
+
+def open_low_ports(pid: int) -> None:
+    """Let the sandbox of *pid* bind port 80 with no capability, as Docker does. This blocks."""
+    with (
+        contextlib.suppress(OSError, subprocess.SubprocessError),
+        _network_of(pid) as network,
+        open(fcntl.ioctl(network, NS_GET_USERNS), "rb", 0) as owner,
+    ):
+        held = owner.fileno(), network.fileno()
+        argv = ["nsenter", f"--user=/dev/fd/{held[0]}", f"--net=/dev/fd/{held[1]}"]
+        argv += ["--preserve-credentials", "/bin/sh", "-c", f"echo 0 >{_FIRST_FREE_PORT}"]
+        env, nothing = {"PATH": SYSTEM_PATH}, subprocess.DEVNULL
+        subprocess.call(
+            argv, stdin=nothing, stderr=nothing, pass_fds=held, env=env, timeout=_WAIT_S
+        )
+
+
+@contextlib.contextmanager
+def _network_of(pid: int) -> Iterator[BinaryIO]:
+    with open(f"/proc/{pid}/ns/net", "rb", 0) as network:
+        if os.path.samestat(os.fstat(network.fileno()), os.stat("/proc/self/ns/net")):
+            raise NotStarted("no network of its own was found")
+        yield network
 
 
 class Acceptor:

@@ -25,7 +25,10 @@ from tests.support.helpers import (
     wait_until,
     write_jobs,
 )
+from tests.support.images import link, tiny
+from tests.support.repos import shell_model
 from tests.support.server import Raw, steps
+from tests.support.tasks import task
 from tests.support.wire import Say, call
 
 pytestmark = pytest.mark.ray
@@ -231,3 +234,16 @@ def test_each_worker_starts_the_mcp_servers_and_none_is_left(server):
     pids, seen = zip(*map(str.split, column(rows_of(), "output")), strict=True)
     assert (len(set(pids)) > 1, list(seen)) == (True, numbered(8))
     wait_until(lambda: not processes_with(mark))
+
+
+def test_tasks_are_built_and_checked_on_the_nodes(server):
+    server.script = shell_model
+    for name in "abcd":
+        task(name, Dockerfile="FROM ubuntu\nWORKDIR /app\nCOPY note .\nRUN echo $SRANDOM > /built")
+        Path("tasks", name, "environment/note").write_text("copied")
+        Path("tasks", name, "instruction.md").write_text(f"cat note; echo 42 > answer # {name}")
+    words = "run", "tasks", "--image-map", f"ubuntu={tiny({'bin/sh': link('bash')})}", *ON_RAY
+    cli(*words, "-o", "out")
+    assert {(row["passed"], row["output"][:6]) for row in rows_of()} == {(True, "copied")}
+    cli(*words, "-o", "both", "--vary", "agent=oracle", "--vary", "agent=nop")
+    assert column(rows_of("both"), "passed") == [True, False] * 4

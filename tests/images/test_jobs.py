@@ -1,6 +1,8 @@
 import os
 import shutil
+import socket
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,7 @@ import pytest
 import batchrun
 from batchrun.core.errors import UsageError
 from batchrun_sandbox import bwrap
-from tests.support.helpers import cli, cli_json, column, rows_of, wait_until, write_jobs
+from tests.support.helpers import cli, cli_json, column, missing, rows_of, wait_until, write_jobs
 from tests.support.images import Store, digest, layer, link, registry, system, tiny
 from tests.support.repos import make_repo, patch_of
 from tests.support.server import steps
@@ -118,7 +120,6 @@ def test_what_is_written_to_the_root_counts_as_the_jobs(inside):
     [
         ({"sandbox": "landlock"}, "--sandbox bwrap"),
         ({"sandbox": "none"}, "--sandbox bwrap"),
-        ({"ray": "local"}, "--shard"),
     ],
 )
 def test_where_it_cannot_work_nothing_is_sent(run, server, settings, fix):
@@ -221,3 +222,27 @@ def test_an_outside_agent_runs_in_the_image(inside):
         tools=None,
     )
     assert (row["error"], row["output"]) == (None, "found")
+
+
+def test_a_service_may_have_port_80_and_a_unix_socket_beside_a_readable_folder(inside):
+    if not shutil.which("perl"):
+        missing("perl")
+    setting = Path("/proc/sys/net/ipv4/ip_unprivileged_port_start")
+    before, script = (
+        setting.read_text(),
+        """
+        sub at { socket(S, $_[0], 1, 0)
+            && ($_[2] ? connect(S, $_[1]) : bind(S, $_[1])) ? "yes " : "no " }
+        print at(2, pack("S n C4 x8", 2, 80, 127, 0, 0, 1)), at(1, pack("S Z108", 1, "own"));
+        print at(1, pack("S Z108", 1, $ARGV[0]), 1);""",
+    )
+    (store := Store()).image(system("perl"), layer({"try.pl": script}))
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, socket.socket(socket.AF_UNIX) as canary:
+        canary.bind(f"{folder}/socket")
+        canary.listen()
+        row = inside(
+            store.layout(), f"LC_ALL=C perl /try.pl {folder}/socket", {"allow_read": folder}
+        )
+    has_overlays = "--overlay-src" in bwrap._usage(shutil.which("bwrap"))
+    assert row["output"].split()[:3] == ["yes", "yes" if has_overlays else "no", "no"]
+    assert setting.read_text() == before

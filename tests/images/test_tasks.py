@@ -10,24 +10,7 @@ import pytest
 from tests.support.helpers import cli, column, missing, rows_of, write_jobs
 from tests.support.images import link, tiny
 from tests.support.repos import shell_model
-
-TEST = "[[ $(</app/answer) = 42 ]] && r=1 || r=0; echo $r > /logs/verifier/reward.txt"
-USUAL = {
-    "task.toml": '[metadata]\ndifficulty = "easy"\ncheck = "a field of no job"\n',
-    "instruction.md": "echo 42 > answer",
-    "environment/Dockerfile": "FROM ubuntu:24.04\nWORKDIR /app\n",
-    "solution/solve.sh": "#!/bin/bash\necho 42 > answer",
-    "tests/test.sh": f"#!/bin/bash\n{TEST}",
-}
-
-
-def task(name, **changes):
-    files = USUAL | {
-        next((n for n in USUAL if key in n), key): text for key, text in changes.items()
-    }
-    for path, text in files.items():
-        Path("tasks", name, path).parent.mkdir(parents=True, exist_ok=True)
-        Path("tasks", name, path).write_text(text)
+from tests.support.tasks import task
 
 
 @pytest.fixture

@@ -52,8 +52,8 @@ def layer(entries):
 
 
 @functools.cache
-def system():
-    names = ("bash", "cat", "chown", "ln", "mkdir", "mv", "rm")
+def system(*more):
+    names = ("bash", "cat", "chown", "ln", "mkdir", "mv", "rm", *more)
     programs = [shutil.which(name) for name in names]
     needed = subprocess.run(["ldd", *programs], capture_output=True, text=True, check=True).stdout
     files = {path[1:]: path for path in re.findall(r"(/\S+) \(0x", needed)}
