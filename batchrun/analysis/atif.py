@@ -11,7 +11,7 @@ _SOURCES = {"developer": "system", "system": "system", "assistant": "agent"}
 
 def trajectory(row: Result, events: Sequence[Json]) -> Json:
     """*events* are those of its last attempt."""
-    steps = _Steps()
+    steps, agent = _Steps(), events[0].get("agent")
     for event in events:
         steps.take(event)
     totals = {
@@ -25,7 +25,11 @@ def trajectory(row: Result, events: Sequence[Json]) -> Json:
     return {
         "schema_version": "ATIF-v1.6",
         "session_id": f"{row.run_id}/{row.id}",
-        "agent": {"name": "batchrun", "version": __version__, "model_name": row.model},
+        "agent": {
+            "name": agent or "batchrun",
+            "version": "unknown" if agent else __version__,
+            "model_name": row.model,
+        },
         "steps": [{"step_id": number, **step} for number, step in enumerate(steps.all, 1)],
         "final_metrics": totals,
         "extra": {**named, "reward": row.score},

@@ -170,10 +170,14 @@ def write_swebench(run: StoredRun, target: BinaryIO) -> Counter[str]:
         if row.source_id in seen:
             raise UsageError(
                 f"{jsontext.shorten(row.source_id, 60)} has several rows, and SWE-bench takes one. "
-                "Pick it with --where, as in 'sample == 1'."
+                "Pick it with --where, by its sample or variant."
             )
         seen.add(row.source_id)
-        text = path.read_bytes().decode(errors="replace") if (path := patch_of(run, row)) else ""
+        try:
+            text = path.read_bytes().decode() if (path := patch_of(run, row)) else ""
+        except UnicodeDecodeError:
+            left_out["with a patch that is not UTF-8, which JSON cannot hold"] += 1
+            continue
         named = {"instance_id": row.source_id, "model_name_or_path": row.model or "none"}
         target.write(jsontext.encode(named | {"model_patch": text}) + b"\n")
     return left_out

@@ -137,7 +137,11 @@ def _closing_lines(ending: "Ending") -> list[str]:
     facts = [f"{tally.ok:,} ok", f"{tally.failed:,} failed"]
     facts += [f"{tally.pending:,} pending"] if tally.pending else []
     facts += [f"{tally.passed:,} of {tally.checked:,} passed"] if tally.checked else []
-    facts += [f"{tally.undecided:,} undecided"] if tally.undecided else []
+    if tally.undecided:
+        least = wording.percent(tally.passed / (tally.checked + tally.undecided))
+        facts += [
+            f"{tally.undecided:,} undecided" + f" (as misses, {least} passed)" * bool(tally.passed)
+        ]
     facts += [f"{tally.warned:,} with warnings"] if tally.warned else []
     if not ending.is_idle:
         facts += [f"{tally.tokens:,} tokens"] if tally.tokens else []

@@ -72,6 +72,10 @@ def _headlines(s: Json) -> Iterator[tuple[str, str]]:
         yield "", f"{s['unread']:,} unread: misses in which a rule found nothing to read"
     if undecided := s["undecided"]:
         yield "", f"a rule could not decide on {undecided:,}, which no rate here includes"
+        yield (
+            "",
+            f"with those as misses, {percent(s['passed'] / (s['checked'] + undecided))} passed",
+        )
     if s["per_job"]:
         yield "", ", ".join(f"pass@{k} {percent(share)}" for k, share in s["pass_at_k"].items())
     if s["rules"]:

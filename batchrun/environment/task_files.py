@@ -35,4 +35,5 @@ def running(script: str, variables: Mapping[str, str]) -> str:
         value = f"${{{found[1]}:-{shlex.quote(found[2] or '')}}}" if found else shlex.quote(text)
         words.append(f"{name}={value}")
     folder = script.rpartition("/")[0]
-    return f'rm -rf {folder} && mv "$BATCHRUN_FILES" {folder} && {" ".join([*words, script])}'
+    moving = f'mkdir -p /logs/{{agent,artifacts}}; rm -rf {folder} && mv "$BATCHRUN_FILES" {folder}'
+    return f"{moving} && {' '.join([*words, script])}"

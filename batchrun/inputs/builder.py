@@ -92,10 +92,13 @@ class JobBuilder:
     def _take_defaults(self, settings: Settings) -> None:
         self.limits = Limits(*(getattr(settings, name) for name in _LIMITS))
         usual = Settings()
-        self._long_limits = replace(
-            self.limits,
-            **{k: v for k, v in _LONG.items() if getattr(settings, k) == getattr(usual, k)},
-        )
+        # The limits that an agent or a task may set.
+        self._open = {
+            name
+            for name in (*_LIMITS, "setup_timeout", "check_timeout")
+            if getattr(settings, name) == getattr(usual, name)
+            and not (name in self.config.given or settings.untrusted)
+        }
         self._templates = None
         if settings.template is not None or settings.fill:
             from batchrun.inputs.template import Templates, unfilled
@@ -181,13 +184,18 @@ class JobBuilder:
         limits, of_task, agent = self.limits, {}, self._settings.agent
         if agent and "agent_command" in values | own:
             raise ValueError("agent_command and --agent both name the agent. Keep one.")
-        if (agent or task) and not self._settings.untrusted:
-            limits = self._long_limits
+        if agent or task:
+            limits = replace(limits, **{k: v for k, v in _LONG.items() if k in self._open})
         if task:
             from batchrun.inputs.tasks import settings_of
 
-            of_task = settings_of(task, self._settings, self.inputs)
-            own |= {"tools": self._all_tools} if self._settings.tools is None else {}
+            of_task = settings_of(task, self._settings, self.inputs, self._open)
+            if self._settings.check:
+                self._warn_once("--check takes the place of each task's own tests.")
+            if self._settings.tools is None:
+                # The file tools cover only the workspace, which cannot be /.
+                is_at_root = of_task["task"].workdir == "/"
+                own["tools"] = ("bash", *self._own_tools) if is_at_root else self._all_tools
             own |= {name: of_task.pop(name) for name in _LIMITS if name in of_task}
         for name, value in own.items():
             if name in _LIMITS:

@@ -50,10 +50,10 @@ def pin(written: str, inputs: Inputs, is_the_runs: bool, is_a_tasks: bool = Fals
         return pinned
 
 
-def pin_name(name: str, inputs: Inputs) -> str:
+def pin_name(name: str, inputs: Inputs) -> tuple[str, formats.Config]:
     """Like `pin`, for a name that someone else wrote, and so is never a path."""
     with _naming(name):
-        return _described(name, inputs, is_the_runs=False, is_a_name=True)[0]
+        return _described(name, inputs, is_the_runs=False, is_a_name=True)
 
 
 def _described(

@@ -196,6 +196,7 @@ class JobFile:
 
             folders = tasks.folders_in(Path(os.path.abspath(source)))
             self.format, items = "tasks", _counted(tasks.items(folders, self.inputs), flow)
+            self.columns.add("check")
         elif isinstance(source, Path):
             files = sources.of_folder(source, self.inputs, reading, operators.needs_text)
             self.format, items = "folder", _counted(files, flow)

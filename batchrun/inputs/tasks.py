@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -91,20 +91,28 @@ def items(folders: list[Path], inputs: Inputs) -> Iterator[Item]:
         yield item
 
 
-def settings_of(written: str, settings: Settings, inputs: Inputs) -> Json:
-    """The job's fields. Where the user has changed a default, that stands. Raises ValueError."""
+def settings_of(
+    written: str, settings: Settings, inputs: Inputs, open_limits: Collection[str]
+) -> Json:
+    """The job's fields. Raises ValueError."""
     folder = str(inputs.folder("the task", written, is_the_runs=True))
-    config, usual = _config(folder), Settings()
-    where, tests = config.environment, _text(folder, "tests/test.sh")
+    where = (config := _config(folder)).environment
+    helpers = (
+        f"tests/{each.name}"
+        for each in Path(folder, "tests").glob("*.sh")
+        if each.is_file() and not each.is_symlink()
+    )
+    tests = "\n".join(_text(folder, name) for name in {"tests/test.sh", *helpers})
     phases = [where, config.verifier, *[config.solution] * (settings.agent == "oracle")]
     _check_variables({k: v for phase in phases for k, v in phase.env.items()}, settings)
     if settings.agent == "oracle":
         _text(folder, "solution/solve.sh")
     max_bytes = settings.max_workspace_size
     memory = f"{where.memory_mb}M" if where.memory_mb else where.memory
+    image, workdir = _image(folder, where, inputs)
     task = Task(
         folder=folder,
-        workdir=where.workdir,
+        workdir=where.workdir or workdir or "/",
         variables=where.env,
         max_memory=parsers.size(memory) if memory else None,
         hosts=_hosts(config),
@@ -120,15 +128,8 @@ def settings_of(written: str, settings: Settings, inputs: Inputs) -> Json:
         "setup_timeout": where.build_timeout_sec,
         "check_timeout": config.verifier.timeout_sec,
     }
-    values: Json = {"task": task, "from_image": _image(folder, where, inputs)}
-    for name, value in asked.items():
-        if (
-            value
-            and value > 0
-            and getattr(settings, name) == getattr(usual, name)
-            and not settings.untrusted
-        ):
-            values[name] = value
+    values: Json = {"task": task, "from_image": image}
+    values |= {k: v for k, v in asked.items() if k in open_limits and (v or 0) > 0}
     if not settings.check:
         digest = keys.of_value(
             [digest_of(files_of(folder, "tests"), max_bytes), task.test_variables]
@@ -199,12 +200,14 @@ def _hosts(config: _Config) -> tuple[str, ...] | None:
     return () if is_closed or phase.network_mode == "no-network" else None
 
 
-def _image(folder: str, where: _Environment, inputs: Inputs) -> str:
-    """Its own Dockerfile comes first, since that takes only a base image."""
+def _image(folder: str, where: _Environment, inputs: Inputs) -> tuple[str, str | None]:
+    """With its working folder. Its own Dockerfile comes first, as that takes only a base image."""
     if os.path.lexists(path := f"{folder}/environment/Dockerfile"):
         if os.path.realpath(path) != path:
             raise ValueError("environment/Dockerfile is behind a link. Put the file itself there.")
-        return images.pin(path, inputs, is_the_runs=True, is_a_tasks=True)
+        pinned = images.pin(path, inputs, is_the_runs=True, is_a_tasks=True)
+        return pinned, inputs.recipes[pinned][0].workdir
     if not where.docker_image:
         raise ValueError("the task has no environment/Dockerfile, and no docker_image. Add one.")
-    return images.pin_name(where.docker_image, inputs)
+    pinned, config = images.pin_name(where.docker_image, inputs)
+    return pinned, config.config.working_dir if config.config else None

@@ -26,6 +26,7 @@ def describe(job: Job) -> Json:
     if job.query.attached:
         more["attached"] = [each.described for each in job.query.attached]
         sums["attach"] = zlib.crc32(_canonical(more["attached"]))
+    more |= {"agent": job.query.agent} if job.query.agent else {}
     more |= {"image": job.environment.image_digest} if job.environment.from_image else {}
     more |= {"commit": job.environment.commit} if job.environment.from_repo else {}
     return {name: job.setting(name) for name in _SHOWN} | more | {"checksums": sums}

@@ -192,7 +192,9 @@ def why_ask_again(job: Job, record: Record, answer: Answer, settings: Settings) 
         return RunReason.NOT
     if _is_raised(job, answer):
         return RunReason.LIMIT_RAISED
-    is_due = settings.retry_failed or answer.reason in _TRANSIENT
+    # A task's time is part of the task, and another try would favour the slow.
+    is_final = job.environment.task and answer.reason == Reason.TIMEOUT
+    is_due = settings.retry_failed or (answer.reason in _TRANSIENT and not is_final)
     return RunReason.FAILED if is_due else RunReason.NOT
 
 

@@ -203,7 +203,10 @@ class PreviousAttempt:
             outcome.warn_of_check(f"The check ran without the job's {lost}.")
             if outcome.check and outcome.check.passed is False:
                 outcome.check = None
-                outcome.error = f"It missed, but without the job's {lost}. Resume to run it again."
+                outcome.error = (
+                    f"It missed, but without the job's {lost}. "
+                    "Give this check to `batchrun resume`, which runs the job again."
+                )
         outcome.check = outcome.check or undecided("check", CheckCutOff(str(outcome.error)))
         return outcome
 

@@ -29,6 +29,7 @@ from batchrun_sandbox.workspace import Workspace
 if TYPE_CHECKING:
     from batchrun_sandbox.command import Completed
 
+_REFUSAL = re.compile(r"^\[(\S{1,300}) was refused: --allow-host", re.MULTILINE)
 _CANNOT_START = (126, 127)
 _MAX_SCORE_BYTES = 2**16
 
@@ -90,6 +91,9 @@ async def run_tests(
     done, written = await _run(context, command, record, outcome, answer, start)
     await context.host.commands.end(context.workspace)
     score = reward.read(written, done.stopped or done.last_words)
+    if score < 1 and task.hosts is None and (refusal := _REFUSAL.search(done.output)):
+        cause = f"The tests missed, but {refusal[1]} was refused. Allow that host, and resume."
+        raise JobFailed(Reason.CHECK_ERROR, jsontext.repair_text(cause))
     note = jsontext.repair_text(done.output.strip()) or None
     return verdict("check", score == 1, script, f"reward {score:g}", note, score)
 

@@ -59,7 +59,7 @@ async def _given(verdict: Verdict | None, rule: Expected, answer: Submission) ->
     if verdict is None:
         raise CheckCutOff(
             "The job's workspace cannot be rebuilt: it was not kept whole, or the last check "
-            "changed it. `batchrun run --resume` runs the job again."
+            "changed it. Give this check to `batchrun resume`, which runs the job again."
         )
     return verdict
 

@@ -37,6 +37,7 @@ class Config(msgspec.Struct, frozen=True):
     earlier: Mapping[str, Path] = {}  # the runs that its rows come through, as in a manifest
     repeats_its_source: bool = False  # a run, whose jobs it asks as they were
     source_folders: tuple[Path, ...] = ()  # whose files its rows may name
+    given: frozenset[str] = frozenset()  # by the user, though perhaps with the default's value
     later_names: frozenset[str] = frozenset()  # that the templates of later stages use
 
     @property
@@ -101,7 +102,7 @@ def resolve(
     origins |= {name: variable(name) for name in OPTIONS if environ.get(variable(name))}
     origins = {name: where for name, where in origins.items() if name not in flags}
     told = tuple(secret_files), tuple(warnings), origins
-    return Config(Settings(**values), environ, base, *told, stages=stages)
+    return Config(Settings(**values), environ, base, *told, stages=stages, given=frozenset(values))
 
 
 def read_text(path: Path, what: str) -> str:

@@ -159,7 +159,7 @@ class Bubblewrap:
         inside = dataclasses.replace(
             policy, python_folders=(), env=root.variables(image, home) | dict(policy.env)
         )
-        shell, env = wrap(launch.script, inside, Places(image.work, home, _PIPES), 0)
+        shell, env = wrap(launch.script, inside, Places(image.start or image.work, home, _PIPES), 0)
         rules = _piped(image_filter)
         try:
             argv += ["--seccomp", str(rules), "--", *shell]

@@ -26,6 +26,7 @@ class Root:
     env: Mapping[str, str]
     work: str  # where commands find the workspace
     has_own_tmp: bool = False  # /tmp is the image's, and not the scratch folder
+    start: str | None = None  # where commands begin, if not in the workspace
 
 
 def variables(root: Root, home: str) -> dict[str, str]:

@@ -87,7 +87,15 @@ def test_rows_traces_and_artifacts_equal_a_local_runs(server, tools):
         for row in rows_of(folder):
             kinds = column(read_lines(Path(folder, row["trace"])), "kind")
             made = [Path(folder, path).read_text() for path in row["artifacts"]]
-            yield row | dict.fromkeys(("run_id", "started_at", "duration_s")), kinds, made
+            apart = ["run_id", "started_at", "duration_s"]
+            if not row["steps"]:  # which pays for a health check if it is refused before any reply
+                apart += ["input_tokens", "output_tokens", "cached_tokens", "cost_usd"]
+            # Only a turn that can go on notes the start of a call.
+            yield (
+                row | dict.fromkeys(apart),
+                [k for k in kinds if k not in ("call", "control")],
+                made,
+            )
 
     assert list(lasting("out")) == list(lasting("local"))
     last, _, made = list(lasting("out"))[-1]

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchrun.inputs import dockerfile
-from tests.support.helpers import ROOT, cli, cli_json, write_jobs
+from tests.support.helpers import ROOT, cli, cli_json, rows_of, write_jobs
 from tests.support.images import Store, layer, link, registry, system, tiny
 from tests.support.repos import git, make_repo, patched
 from tests.support.server import steps
@@ -215,3 +215,7 @@ def test_rows_in_swebenchs_shape_need_only_the_config_file(inside, server):
     said = json.loads(cli("export", "out", "--format", "swebench", "--to", "-").stdout)
     assert (said["instance_id"], said["model_patch"][-10:]) == ("A__b-1", " one\n+two\n")
     assert "gold" not in server.requests[0].data.decode()
+    with Path("out", rows_of()[0]["artifacts"][0]).open("ab") as patch:
+        patch.write(b"+caf\xe9\n")
+    done = cli("export", "out", "--format", "swebench", "--to", "-")
+    assert (done.stdout, "not UTF-8" in done.stderr) == ("", True)

@@ -37,6 +37,8 @@ def test_the_oracle_passes_and_nop_does_not_with_no_model(results, monkeypatch):
     }
     assert rows["a@agent=nop"]["metadata"] == {"difficulty": "easy", "check": "a field of no job"}
     assert results() == rows
+    lines = cli("export", "out", "--format", "atif", "--to", "-").stdout.splitlines()
+    assert [json.loads(line)["agent"]["name"] for line in lines] == ["oracle", "nop"] * 2
     cli("check", "tasks", "-o", "out", "--resume")
 
 
@@ -129,6 +131,7 @@ def test_a_task_gets_only_what_the_user_granted_and_may_ask_for_less(results, mo
     [
         ({"test.sh": "apt-get install -y curl"}, "The tests of a download something"),
         ({"Dockerfile": "FROM ubuntu\nRUN apt-get update"}, "Line 2 of the Dockerfile of a"),
+        ({"tests/helper.sh": "pip install six"}, "The tests of a download something"),
         ({"Dockerfile": "FROM debian"}, "--setup-network"),
     ],
 )
@@ -146,6 +149,40 @@ def test_a_tasks_time_holds_and_its_tests_still_run(results):
     )
     row = results(expect=1)["a"]
     assert (row["reason"], row["passed"]) == ("timeout", True)
+
+
+def test_a_task_that_ran_out_of_time_has_no_second_try_unless_it_gets_more(results, server):
+    task("a", toml="[agent]\ntimeout_sec = 0.5", instruction="read -t 2 <> <(:); echo 42 > answer")
+    row = results(expect=1)["a"]
+    assert (results(expect=1)["a"], row["passed"], len(server.requests)) == (row, False, 1)
+    assert results("--timeout", "600s")["a"]["reason"] is None  # though that is the default
+
+
+def test_with_no_working_folder_commands_begin_at_the_root(results, server):
+    tests = "[[ -s /answer && -d /logs/artifacts ]] && echo 1 > /logs/verifier/reward.txt"
+    task("a", Dockerfile="FROM ubuntu", **{"test.sh": tests})
+    assert results()["a"]["passed"]
+    assert [tool["function"]["name"] for tool in server.requests[0].body["tools"]] == ["bash"]
+
+
+def test_a_miss_for_a_refused_host_is_undecided_and_is_checked_again(results, server):
+    ask = "exec 3<>/dev/tcp/127.0.0.1/${http_proxy##*:}; printf 'GET %s HTTP/1.1\\r\\n\\r\\n'"
+    tests = f"{ask} {server.url}/models >&3; read said <&3\n"
+    task("a", **{"test.sh": tests + "echo $((${said:9:3} == 200)) > /logs/verifier/reward.txt"})
+    task("b")
+    row = results("--allow-host", "127.0.0.1:1", expect=1)["a"]
+    assert (row["reason"], f"{server.port} was refused" in row["error"]) == ("check_error", True)
+    assert "1 undecided (as misses, 50% passed)" in results.done.stderr.replace(".0%", "%")
+    assert results("--allow-host", f"127.0.0.1:{server.port}")["a"]["passed"]
+    assert len(server.requests) == 4
+
+
+def test_a_later_stage_takes_the_tasks_that_missed(results, server):
+    task("a")
+    task("b", instruction="true")
+    stages = '[stage.solve]\n[stage.why]\nwhere = "not passed"\ntemplate = "echo {{ id }}"'
+    Path("two.toml").write_text(f'source = "tasks"\n{stages}\ntools = "bash"')
+    assert [row["output"].split()[0] for row in results(source="two.toml").values()] == ["b"]
 
 
 def test_nop_shows_which_checks_pass_on_untouched_files(server):

@@ -73,8 +73,9 @@ async def image_of(start: "Start") -> Image:
         if task
         else {}
     )
+    files = work.path if os.listdir(work.path) else None
     return Image(
-        layers, env | own, workdir, work.path if os.listdir(work.path) else None, has_own_tmp=True
+        layers, env | own, workdir, files, True, "/" if task and task.workdir == "/" else None
     )
 
 

@@ -31,6 +31,7 @@ class Image(NamedTuple):
     working_dir: str
     work: str | None  # a folder with the files that are there, if there are any
     has_own_tmp: bool = False
+    start: str | None = None
 
 
 class Images:
@@ -74,7 +75,9 @@ class Images:
                 raise _failed(
                     f"--allow-read {path} overlaps its working folder, {work}. Move that."
                 )
-        return Root([*image.layers, *changes], image.env, image.working_dir, image.has_own_tmp)
+        return Root(
+            [*image.layers, *changes], image.env, image.working_dir, image.has_own_tmp, image.start
+        )
 
     async def build(
         self, pinned: str, parts: Iterable[Entry], folder: str, spare: Workspace, runs: bool
