@@ -26,8 +26,8 @@ def test_after_a_matrix_causes_come_before_comparing(server, prompt, flags, code
 @pytest.mark.parametrize(
     ("prompts", "flags", "code", "said"),
     [
-        ("yes ?", "", 1, "1 ok, 1 failed, 1 of 1 passed, 1 undecided, "),
-        ("yes ?", "--max-failed 1 --fail-under 0.5", 0, "1 of 1 passed, 1 undecided, "),
+        ("yes ?", "", 1, "1 ok, 1 failed, 1 of 1 passed, 1 undecided (as misses, 50.0% passed)"),
+        ("yes ?", "--max-failed 1 --fail-under 0.5", 0, "1 of 1 passed, 1 undecided (as "),
         ("yes ?", "--max-failed 1 --fail-under 0.9", 1, "depends on 1 undecided job."),
         ("?", "--max-failed 1 --fail-under 0.1", 1, "depends on 1 undecided job."),
         ("yes no ?", "--max-failed 1 --fail-under 0.9", 1, "50.0% of the checked jobs passed"),

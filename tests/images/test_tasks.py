@@ -172,7 +172,7 @@ def test_a_miss_for_a_refused_host_is_undecided_and_is_checked_again(results, se
     task("b")
     row = results("--allow-host", "127.0.0.1:1", expect=1)["a"]
     assert (row["reason"], f"{server.port} was refused" in row["error"]) == ("check_error", True)
-    assert "1 undecided (as misses, 50% passed)" in results.done.stderr.replace(".0%", "%")
+    assert "1 undecided (as misses, 50.0% passed)" in results.done.stderr
     assert results("--allow-host", f"127.0.0.1:{server.port}")["a"]["passed"]
     assert len(server.requests) == 4
 
