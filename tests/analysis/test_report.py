@@ -272,6 +272,11 @@ def test_nights_side_by_side_agree_with_the_command(server, run, reader):
             assert row[7:9] == [str(g["wins"]), str(g["losses"])]
             assert row[9].endswith(f"p = {g['p_value']:.3f}")
     assert reader.texts("#sides .badge") == ["worse"]
+    findings = [row[7:] for row in reader.table("#sides")]
+    reader.click(".legend .did-not-pass")
+    assert "outcome" in reader.page.url
+    assert [row[7:] for row in reader.table("#sides")] == findings
+    reader.goto(reader.page.url.partition("#")[0])
     assert reader.texts("#trend-rate circle") == ["0: 91.7%", "1: 50.0%", "2: 16.7%"]
     assert reader.texts(".legend .flaky") == [f"{len(figures['flaky'])} flaky jobs"]
     assert reader.texts("#differences .block")[:3] == ["right on 0", "right on 1", "wrong on 2"]

@@ -2,8 +2,11 @@
 
 const MAX_ABREAST = 4;
 
-/** @param {number[]} rows */
-async function comparisonCards(rows) {
+/** A filter picks jobs. Dropping some of a job's rows would break up the pairs that are tested.
+ * @param {number[]} inView */
+async function comparisonCards(inView) {
+  const jobs = new Set(inView.map((row) => index.job[row]));
+  const rows = everyRow.filter((row) => jobs.has(index.job[row]));
   const every = sidesOf(rows);
   const sides = every.filter((side) => side.figures.counts.some(Boolean));
   if (!sides.length) return null;
