@@ -71,7 +71,10 @@ def test_every_flag_exists(monkeypatch):
     commands = ["run", "check", "summary", "show", "diff", "export", "cache", "prune", "apply"]
     offered = set(re.findall(r"--[a-z-]+", "".join(cli(c, "--help").stdout for c in commands)))
     offered.add("--no-batch")  # help shows the other way only of a switch that is on
-    of_other_programs = r".*(uv tool install|`COPY --|ray start|get-auth-token|SBATCH|systemctl|tests\.benchmarks).*"
+    of_other_programs = (
+        r".*(uv tool install|`COPY --|ray start|get-auth-token|SBATCH|systemctl"
+        r"|tests\.benchmarks).*"
+    )
     for page in PAGES:
         named = re.findall(
             r"(?<![\w-])--[a-z][a-z-]*[a-z]\b", re.sub(of_other_programs, "", text_of(page))
