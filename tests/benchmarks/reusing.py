@@ -35,11 +35,12 @@ def _second_night(count, server, folder):
     print(
         f"  {totals['reused']:,} rows reused   {second}, {totals['ok'] - totals['reused']:,} asked"
     )
+    # First, since a child's peak counts what this process held when it forked.
+    idle = harness.measure([*command, "--resume"], folder)
     seen = set()
     before, new = (_new_bytes(folder / name, seen) for name in ("nights/0", "out"))
     share = second.wall_s / first.wall_s
     print(f"  {share:.2f} of the time (target 0.4), {new / before:.2f} of the disk (target 0.33)")
-    idle = harness.measure([*command, "--resume"], folder)
     print(f"  idle resume  {idle}, {idle.wall_s / first.wall_s:.2f} of the first (target 0.15)")
     shutil.rmtree(folder / "out")
     return command
