@@ -57,7 +57,7 @@ async def run_attempt(
                     outcome.warn(warning)
                 if is_answered:
                     await start.restore(context.workspace)
-                elif job.query.agent and not job.query.model:
+                elif job.query.has_stand_in:
                     await stand_in(context, start, record, outcome)
                 elif job.query.agent_command:
                     from batchrun.agent.outside.turn import OutsideTurn

@@ -67,6 +67,16 @@ class Query(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     batch_line: BatchLine | None = None
     shares_system: bool = False  # a long system prompt, with other jobs of the run
 
+    @property
+    def has_stand_in(self) -> bool:
+        """Whether the oracle or nop takes the turn."""
+        return bool(self.agent and not self.model)
+
+    @property
+    def coding_agent(self) -> str | None:
+        """The named program that takes the turn, and must be installed."""
+        return self.agent if self.model else None
+
 
 class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """What a task says of its environment. A variable may be `${NAME}` or `${NAME:-text}`."""

@@ -137,7 +137,7 @@ class _Attempts:
                 await run.disk.run(run.unfinished.forget, name)
         if (self._number > 1 or run.is_resumed) and run.may_keep_files(job):
             await run.disk.run(self._files.folder.forget_kept, name)
-        if job.query.agent and job.query.model:
+        if job.query.coding_agent:
             [best, *_] = run.servers.protocols_for_agents(job.query.model)
             job = replace(job, query=replace(job.query, agent_protocol=best))
         try:
@@ -191,7 +191,7 @@ class _Attempts:
         if self._has_ended and last.reason:
             answer.reason, answer.error = last.reason, last.error
             answer.limit = job.setting(name) if (name := LIMIT_BEHIND.get(last.reason)) else None
-        if job.query.agent and not job.query.model:
+        if job.query.has_stand_in:
             answer.attempts, answer.made_with = self._number, self._run.provenance.of_answer(job)
         if model:
             usage, answer.attempts, answer.retries = model.usage, self._number, model.retries

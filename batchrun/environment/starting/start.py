@@ -290,10 +290,10 @@ class Start:
 
     async def fit_policy(self, workspace: Workspace) -> None:
         """Show its commands the agent, and hold them to a task that asks for less."""
-        task, query, changes = self._wanted.task, self.job.query, dict[str, Any]()
-        if query.agent and query.model:
+        task, changes = self._wanted.task, dict[str, Any]()
+        if agent := self.job.query.coding_agent:
             try:
-                changes["programs"] = self.host.agent(query.agent).folders
+                changes["programs"] = self.host.agent(agent).folders
             except UsageError as exc:  # on another machine than the run's
                 raise JobFailed(Reason.AGENT_ERROR, str(exc)) from exc
         if task and (task.max_memory or math.inf) < self.host.settings.max_memory:
