@@ -5,7 +5,8 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Protocol
 
@@ -18,7 +19,7 @@ from batchrun.store.reader import StoredRun
 
 # The runner is imported by the first run, since reading a folder has no use for it.
 if TYPE_CHECKING:
-    from batchrun.runner.invocation import Invocation
+    from batchrun.runner.invocation import Ending, Invocation
 
 
 class DataFrame(Protocol):
@@ -91,28 +92,19 @@ class Run:
 
     def score(self, *, progress: Progress | bool | None = None, **rules: Any) -> "Run":
         """Like `batchrun score`: replace the rules, and score the answers again in place."""
-        import anyio.from_thread
-
-        from batchrun.core.stopping import Stop
-        from batchrun.runner import configuring
-        from batchrun.runner.invocation import Invocation, Source
         from batchrun.runner.rescoring import score_run
-        from batchrun.settings.declarations import OPTIONS, SCORE_SETTINGS
+        from batchrun.settings.declarations import SCORE_SETTINGS
 
-        scorers = _scorers(rules)
-        if wrong := [name for name in rules if name in OPTIONS and name not in SCORE_SETTINGS]:
-            raise UsageError(f"score does not take {wrong[0]}, since it asks nothing again.")
-        config = configuring.for_run(rules, dict(os.environ), self.path, SCORE_SETTINGS)
-        with (
-            _naming_shortages(),
-            _observing(progress) as observer,
-            anyio.from_thread.start_blocking_portal() as portal,
-        ):
-            invocation = Invocation(
-                Source.of_path(self.path), config, observer, Stop(), (), scorers
-            )
-            portal.call(score_run, invocation)
+        _carry_out(score_run, self.path, rules, SCORE_SETTINGS, progress)
         return self
+
+    def review(self, marks: str | os.PathLike[str], confirm: bool | None = None) -> list[str]:
+        """Like `batchrun review`. Returns why each mark that was not applied was not."""
+        from batchrun.runner.reviewing import review_run
+        from batchrun.settings.sources import resolve
+
+        run, config = StoredRun(self.path, as_whole=True), resolve({}, dict(os.environ), None)
+        return review_run(run, Path(marks), config, confirm, Observer().warn).refused
 
 
 def load(path: str | os.PathLike[str]) -> Run:
@@ -120,13 +112,67 @@ def load(path: str | os.PathLike[str]) -> Run:
     return Run(path)
 
 
-def compare(*runs: Run | str | os.PathLike[str]) -> dict[str, Any]:
-    """What `batchrun compare --json` prints for these runs, or folders of runs."""
+def compare(
+    *runs: Run | str | os.PathLike[str], prefer: str | None = None, **settings: Any
+) -> dict[str, Any]:
+    """What `batchrun compare --json` prints for these runs, or folders of runs.
+
+    With *prefer*, *settings* are those of its judge. One that stops leaves pairs `unjudged`.
+    """
     from batchrun.analysis.compare import compare
 
     if not all(isinstance(each, Run | str | os.PathLike) for each in runs):
         raise UsageError("compare takes runs or paths, one by one: compare(a, b), compare(*runs).")
-    return compare([each.path if isinstance(each, Run) else each for each in runs])
+    comparison = compare([each.path if isinstance(each, Run) else each for each in runs])
+    if prefer is None and settings:
+        raise UsageError(f"{min(settings)} is for the judge of prefer. Give that too.")
+    if prefer is not None:
+        from batchrun.settings.declarations import PREFER_SETTINGS
+
+        last, work = Path(comparison["groups"][-1]["path"]), partial(judge, comparison, prefer)
+        _carry_out(work, last, settings, PREFER_SETTINGS, None)
+    return comparison
+
+
+async def judge(comparison: dict[str, Any], criterion: str, invocation: "Invocation") -> "Ending":
+    """Put a judge's preferences in the place of a comparison's wins and losses."""
+    from batchrun.analysis.preference import Preferences
+    from batchrun.runner.preferring import choices, judge_pairs
+
+    if len(groups := comparison["groups"]) < 2 or not criterion.strip():
+        raise UsageError("--prefer needs a criterion, and two runs or variants to choose between.")
+    preferences, runs = Preferences(groups), [StoredRun(group["path"]) for group in groups]
+    ending = await judge_pairs(invocation, runs, criterion, preferences.pairs())
+    preferences.count(choices(ending.path))
+    comparison["preferences"] = str(ending.path)
+    return ending
+
+
+def _carry_out(
+    work: "Callable[[Invocation], Awaitable[Ending]]",
+    run: Path,
+    given: dict[str, Any],
+    names: Collection[str],
+    progress: Progress | bool | None,
+) -> None:
+    """Work on a run's answers, which takes only the settings *names*."""
+    import anyio.from_thread
+
+    from batchrun.core.stopping import Stop
+    from batchrun.runner import configuring
+    from batchrun.runner.invocation import Invocation, Source
+    from batchrun.settings.declarations import OPTIONS
+
+    scorers = _scorers(given)
+    if wrong := [name for name in given if name in OPTIONS and name not in names]:
+        raise UsageError(f"This does not take {wrong[0]}, since it asks nothing again.")
+    config = configuring.for_run(given, dict(os.environ), run, names)
+    with (
+        _naming_shortages(),
+        _observing(progress) as observer,
+        anyio.from_thread.start_blocking_portal() as portal,
+    ):
+        portal.call(work, Invocation(Source.of_path(run), config, observer, Stop(), (), scorers))
 
 
 def run(

@@ -40,7 +40,8 @@ async def run_attempt(
     If *outcome* already has an answer, no turn is taken, and only the check runs.
     """
     is_answered = outcome.output is not None
-    if not (job.needs_folder or job.environment.outputs or is_answered):  # most jobs of a large run
+    is_plain = not (job.needs_folder or job.environment.outputs or job.query.has_stand_in)
+    if is_plain and not is_answered:  # most jobs of a large run
         host, clock = states.host, Clock(job.limits.timeout)
         context = AttemptContext(job, host, host.workspaces.new(), clock, progress)
         with _failing(outcome):

@@ -36,6 +36,8 @@ def asked(job: Job) -> Json:
         fields["tools"] = sorted(job.query.tools)
     if job.query.agent:
         fields["agent"] = job.query.agent
+    if job.query.answer is not None:
+        fields["answer"] = job.query.answer
     if job.environment.inputs:
         fields["inputs"] = job.environment.inputs_digest
     if job.query.attach:

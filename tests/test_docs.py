@@ -69,6 +69,7 @@ def test_every_json_example_can_be_pasted_as_lines():
 def test_every_flag_exists(monkeypatch):
     monkeypatch.setenv("COLUMNS", "300")
     commands = ["run", "check", "summary", "show", "diff", "export", "cache", "prune", "apply"]
+    commands += ["review", "compare"]
     offered = set(re.findall(r"--[a-z-]+", "".join(cli(c, "--help").stdout for c in commands)))
     offered.add("--no-batch")  # help shows the other way only of a switch that is on
     of_other_programs = (

@@ -27,19 +27,28 @@ class _Side:
     def __init__(self) -> None:
         self.group = Group()
         self.has_row = bytearray()
-        self.checked, self.passed = array("I"), array("I")
+        self.checked, self.passed, self.scored = array("I"), array("I"), array("I")
         self.score, self.work = array("d"), array("q")
 
     def add(self, job: int, row: Result) -> None:
         self.group.add(row)
         while len(self.has_row) <= job:
-            for column in (self.has_row, self.checked, self.passed, self.score, self.work):
+            for column in (
+                self.has_row,
+                self.checked,
+                self.passed,
+                self.scored,
+                self.score,
+                self.work,
+            ):
                 column.append(0)
         self.has_row[job] = 1
         self.work[job] ^= hash((row.fingerprint, row.variant, row.sample))
-        if (score := score_of(row)) is not None:
+        if row.passed is not None:
             self.checked[job] += 1
-            self.passed[job] += bool(row.passed)
+            self.passed[job] += row.passed
+        if (score := score_of(row)) is not None:
+            self.scored[job] += 1
             self.score[job] += score
 
     def shares(self) -> Iterator[tuple[int, float]]:
@@ -49,7 +58,7 @@ class _Side:
     def figures(self) -> Json:
         checked = len(self.checked) - self.checked.count(0)
         passed = round(math.fsum(share for _, share in self.shares()), 10)
-        score = math.fsum(self.score[job] / n for job, n in enumerate(self.checked) if n)
+        scores = [self.score[job] / n for job, n in enumerate(self.scored) if n]
         rows = self.group.figures()
         return {
             "jobs": self.has_row.count(1),
@@ -57,7 +66,7 @@ class _Side:
             "passed": int(passed) if passed.is_integer() else passed,
             "pass_rate": passed / checked if checked else None,
             "interval": interval(passed, checked),
-            "mean_score": score / checked if checked else None,
+            "mean_score": math.fsum(scores) / len(scores) if scores else None,
             "rows": rows["jobs"],
             **{name: rows[name] for name in ("ok", "failed", "pending", "undecided")},
             **{name: rows[name] for name in ("input_tokens", "output_tokens", "cost_usd")},
@@ -112,16 +121,16 @@ def compare(paths: Sequence[str | os.PathLike[str]]) -> Json:
                     "state": run.state,
                     **side.figures(),
                     "against": against,
-                    **(_tested(signs) if groups else dict.fromkeys(_tested(signs))),
+                    **(tested(signs) if groups else dict.fromkeys(tested(signs))),
                 }
             )
     return {"groups": groups, "flaky": list(flaky.ids.values())}
 
 
-def _tested(signs: Counter[int]) -> Json:
+def tested(signs: Counter[int]) -> Json:
     paired, wins, losses = signs.total(), signs[1], signs[-1]
     p_value = sign_test(wins, losses) if paired else None
-    return {"paired": paired, "wins": wins, "losses": losses, "p_value": p_value}
+    return {"paired": paired, "wins": wins, "losses": losses, "ties": signs[0], "p_value": p_value}
 
 
 def _read(run: StoredRun) -> tuple[list[str], list[tuple[str | None, _Side]]]:

@@ -65,6 +65,8 @@ def passages(event: Json) -> Iterator[Passage]:
             yield Passage("result", "notice", event["text"].strip())
         case "checkpoint":
             yield Passage("problem", "the job's files were not saved", event["error"])
+        case "answer":
+            yield Passage("assistant", "assistant, as given", event["text"])
         case "correction":
             yield Passage("user", "correction", event["text"])
         case "follow_up":
@@ -113,15 +115,22 @@ def story(events: Iterable[Json], row: Result | None) -> Iterator[Passage]:
 def verdicts(row: Result) -> Iterator[Passage]:
     for verdict in row.scores:
         undecided = "not scored yet" if row.status is Status.PENDING else "could not decide"
-        title = f"{verdict.name}: {_OUTCOMES[verdict.passed] or undecided}"
+        is_rating = verdict.passed is None and verdict.score is not None
+        said = f"{verdict.got} of 5" if is_rating else _OUTCOMES[verdict.passed] or undecided
+        title, is_fine = f"{verdict.name}: {said}", verdict.passed or is_rating
         if verdict.score not in (None, 0, 1):
             title += f", score {verdict.score:.3g}"
         sides = (("expected", verdict.expected), ("got", verdict.got))
-        lines = [
-            f"{name}: {text}" for name, text in sides if text is not None and not verdict.passed
-        ]
+        lines = [f"{name}: {text}" for name, text in sides if text is not None and not is_fine]
         text = "\n".join(filter(None, (*lines, verdict.note)))
-        yield Passage("note" if verdict.passed else "problem", title, text)
+        yield Passage("note" if is_fine else "problem", title, text)
+    for name, text in (row.expected or {}).items():
+        yield Passage("note", f"{name}: had no answer to judge", f"expected: {text}")
+    if row.review:
+        mark = row.review.mark
+        lines = [f"data.{name}: {jsontext.as_text(value)}" for name, value in mark.data.items()]
+        title = ", ".join(filter(None, ("reviewed", _OUTCOMES[mark.passed])))
+        yield Passage("note", title, "\n".join(filter(None, (*lines, mark.note))))
 
 
 def _response(event: Json) -> Iterator[Passage]:

@@ -18,12 +18,13 @@ from batchrun.analysis.batch_output import output_lines
 from batchrun.analysis.branches import patch_of
 from batchrun.analysis.frames import declared
 from batchrun.analysis.junit import write_junit
+from batchrun.analysis.table import for_review, table_of
 from batchrun.analysis.training import is_whole, training_example
 from batchrun.analysis.workbook import write_xlsx
 from batchrun.core import jsontext
 from batchrun.core.errors import JobFailed, UsageError, needing
 from batchrun.core.messages import Json
-from batchrun.core.result import Result, Status, Verdict
+from batchrun.core.result import REVIEW_KEY, REVIEW_NOTE, Result, Review, Status, Verdict
 from batchrun.store.reader import StoredRun, decode_row, read_lines
 
 MAX_FIELD_COLUMNS = 200
@@ -35,7 +36,7 @@ _is_negative_number = re.compile(
 ).fullmatch
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 _BATCH_ROWS = 2000
-_BATCH_CHARS = 2**23
+_BATCH_BYTES = 2**23
 
 
 def write_csv(run: StoredRun, target: BinaryIO) -> None:
@@ -52,17 +53,30 @@ def write_csv(run: StoredRun, target: BinaryIO) -> None:
             if row.scores and len(rules) < MAX_FIELD_COLUMNS:
                 rules |= {verdict.name: None for verdict in row.scores}
         file.seek(0)
-        # Excel needs the mark to read a file as UTF-8. A program behind a pipe would trip on it.
-        target.write(codecs.BOM_UTF8 if target.seekable() else b"")
-        text = io.TextIOWrapper(target, encoding="utf-8", newline="")
-        writer = csv.writer(text)
         extra = [*(f"data.{n}" for n in data), *(f"metadata.{n}" for n in metadata)]
         flat = [f"scores.{rule}.{part}" for rule in rules for part in _PARTS]
-        writer.writerow([*_COLUMNS, *extra, *flat])
+        titles = [*_COLUMNS, *extra, *flat, *[REVIEW_NOTE, REVIEW_KEY] * bool(run.sample)]
         # A live run may have grown since the columns were gathered.
-        for _, row in itertools.islice(read_lines(file, decode_row), count):
-            writer.writerow(map(_cell, _values(row, data, metadata, rules)))
-        text.detach()
+        rows = (row for _, row in itertools.islice(read_lines(file, decode_row), count))
+        lines = (
+            _values(row, data, metadata, rules)
+            + ([*for_review(row).values()] if run.sample else [])
+            for row in rows
+        )
+        _write_cells(target, titles, lines)
+
+
+def write_csv_table(run: StoredRun, target: BinaryIO) -> None:
+    with table_of(run) as table:
+        _write_cells(target, table.titles, table)
+
+
+def _write_cells(target: BinaryIO, titles: list[str], lines: Iterable[list[Any]]) -> None:
+    # Excel needs the mark to read a file as UTF-8. A program behind a pipe would trip on it.
+    target.write(codecs.BOM_UTF8 if target.seekable() else b"")
+    text = io.TextIOWrapper(target, encoding="utf-8", newline="")
+    csv.writer(text).writerows(map(_cell, values) for values in itertools.chain([titles], lines))
+    text.detach()
 
 
 def _values(
@@ -84,13 +98,12 @@ def _cell(value: Any) -> Any:
     if isinstance(value, str):
         is_formula = value.startswith(("\t", "\r")) or value.lstrip().startswith(_FORMULA_STARTS)
         return f"'{value}" if is_formula and not _is_negative_number(value) else value
-    return jsontext.as_text(value) if isinstance(value, (dict, list, bool)) else value
+    return jsontext.as_text(value) if isinstance(value, (dict, list, bool, Review)) else value
 
 
 def write_parquet(run: StoredRun, target: BinaryIO) -> None:
     with needing("parquet"):
         import pyarrow as pa
-        import pyarrow.parquet as pq
     plain = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
     types = {name: plain[kind] for name, kind in declared(Result).items()}
     types |= dict.fromkeys(("artifacts", "warnings", "parents"), pa.list_(pa.string()))
@@ -98,26 +111,63 @@ def write_parquet(run: StoredRun, target: BinaryIO) -> None:
     verdict = [(name, plain[kind]) for name, kind in declared(Verdict).items()]
     types["scores"] = pa.list_(pa.struct(verdict))
     schema = pa.schema([(name, types.get(name, pa.string())) for name in _COLUMNS])
-    rows = run.rows()
+    _write_batches(target, schema, map(_for_parquet, run.rows()))
+
+
+def _for_parquet(row: Result) -> Json:
+    fields = msgspec.structs.asdict(row)
+    for name in ("data", "metadata", "expected", "review"):
+        fields[name] = None if fields[name] is None else jsontext.as_text(fields[name])
+    fields["scores"] = msgspec.to_builtins(row.scores)
+    fields["started_at"] = row.started_at and datetime.fromisoformat(row.started_at)
+    return fields
+
+
+def write_parquet_table(run: StoredRun, target: BinaryIO) -> None:
+    """A column of one plain type keeps it. In any other, what is not text is JSON."""
+    with needing("parquet"):
+        import pyarrow as pa
+    plain = {(bool,): pa.bool_(), (int,): pa.int64(), (float,): pa.float64()}
+    plain |= dict.fromkeys([(int, float), (float, int)], pa.float64())  # type: ignore[list-item]
+    with table_of(run) as table:
+        found: list[dict[type, None]] = [{} for _ in table.titles]
+        for values in table:
+            for kinds, value in zip(found, values, strict=True):
+                if value is not None:
+                    kinds[str if type(value) is int and abs(value) >= 2**63 else type(value)] = None
+        types = [plain.get(tuple(kinds), pa.string()) for kinds in found]  # type: ignore[arg-type]
+        is_text = [each == pa.string() for each in types]
+        rows = (
+            {
+                title: jsontext.as_text(value)
+                if as_text and not isinstance(value, str | None)
+                else value
+                for title, value, as_text in zip(table.titles, values, is_text, strict=True)
+            }
+            for values in table
+        )
+        _write_batches(target, pa.schema(zip(table.titles, types, strict=True)), rows)
+
+
+def _write_batches(target: BinaryIO, schema: Any, rows: Iterator[Json]) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     with pq.ParquetWriter(target, schema) as writer:
-        while batch := _next_batch(rows):
-            writer.write_table(pa.Table.from_pylist(batch, schema))
+        batch, size = [], 0
+        for row in rows:
+            batch.append(row)
+            size += len(jsontext.encode(row))
+            if len(batch) == _BATCH_ROWS or size > _BATCH_BYTES:
+                writer.write_table(pa.Table.from_pylist(batch, schema))
+                batch, size = [], 0
+        writer.write_table(pa.Table.from_pylist(batch, schema))
 
 
-def _next_batch(rows: Iterator[Result]) -> list[Json]:
-    batch, size = [], 0
-    for row in rows:
-        fields = msgspec.structs.asdict(row)
-        fields["data"] = None if row.data is None else jsontext.as_text(row.data)
-        fields["metadata"] = jsontext.as_text(row.metadata)
-        fields["scores"] = msgspec.to_builtins(row.scores)
-        fields["started_at"] = row.started_at and datetime.fromisoformat(row.started_at)
-        batch.append(fields)
-        size += len(row.output or "") + len(fields["metadata"])
-        size += sum(len(text or "") for v in row.scores for text in (v.expected, v.got, v.note))
-        if len(batch) == _BATCH_ROWS or size > _BATCH_CHARS:
-            break
-    return batch
+def write_jsonl_table(run: StoredRun, target: BinaryIO) -> None:
+    with table_of(run) as table:
+        for values in table:
+            target.write(jsontext.encode(dict(zip(table.titles, values, strict=True))) + b"\n")
 
 
 def write_jsonl(run: StoredRun, target: BinaryIO) -> None:
@@ -183,7 +233,14 @@ def write_swebench(run: StoredRun, target: BinaryIO) -> Counter[str]:
     return left_out
 
 
-WRITERS: dict[str, Callable[[StoredRun, BinaryIO], Counter[str] | None]] = {
+Writer = Callable[[StoredRun, BinaryIO], Counter[str] | None]
+TABLE_WRITERS: dict[str, Writer] = {
+    "jsonl": write_jsonl_table,
+    "csv": write_csv_table,
+    "xlsx": write_xlsx,
+    "parquet": write_parquet_table,
+}
+WRITERS: dict[str, Writer] = {
     "jsonl": write_jsonl,
     "csv": write_csv,
     "xlsx": write_xlsx,

@@ -41,6 +41,7 @@ def _table(run: StoredRun) -> _Table:
             ids.append(rows.written_id(line))
             fields = msgspec.structs.asdict(row)
             fields |= {"status": row.status.value, "scores": msgspec.to_builtins(row.scores)}
+            fields["review"] = msgspec.to_builtins(row.review)
             for name, value in fields.items():
                 own[name].append(value)
     columns: dict[str, list[Any]] = {}

@@ -55,7 +55,7 @@ def _ending(row: Result) -> str | None:
 def _case(row: Result, suite: str) -> ElementTree.Element:
     case = _element("testcase", name=row.id, classname=suite, time=f"{row.duration_s or 0:.3f}")
     if (ending := _ending(row)) == "failure":
-        missed = [verdict for verdict in row.scores if not verdict.passed]
+        missed = [verdict for verdict in row.scores if verdict.passed is False]
         details = "\n".join(
             f"{verdict.name} {part}: {value}"
             for verdict in missed

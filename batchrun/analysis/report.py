@@ -18,7 +18,7 @@ from batchrun.analysis.page.index import Index
 from batchrun.analysis.page.jobs import Jobs
 from batchrun.analysis.page.parts import Parts, element
 from batchrun.core import escaping, jsontext
-from batchrun.store.reader import StoredRun, decode_object
+from batchrun.store.reader import StoredRun
 
 _ASSETS = Path(__file__).with_name("page")
 
@@ -34,12 +34,12 @@ def write_page(runs: Sequence[StoredRun], to: Path) -> Path | None:
             for number, run in enumerate(runs):
                 for part in run.parts:
                     for row, line, trace in part.traced_rows():
-                        columns = decode_object(line)
-                        if part is not run:
+                        stage = None if part is run else part.path.name
+                        if stage:
                             index.link(part, row)
-                            columns["stage"], row = part.path.name, as_of_stage(row, part)
+                            row = as_of_stage(row, part)
                         index.add(number, part, row)
-                        jobs.add(part, row, columns, trace)
+                        jobs.add(part, row, line, trace, stage)
             data = index.finish()
             data |= jobs.finish(data["jobs"]) | parts.address()
             before, after = _frame(index).split("<!-- data -->")

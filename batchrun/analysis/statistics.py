@@ -4,11 +4,14 @@ import math
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import msgspec
 
 from batchrun.core.messages import Json
-from batchrun.core.result import Result, Status, Tally, Verdict
+from batchrun.core.result import Mark, Result, Status, Tally, Verdict
+
+T = TypeVar("T")
 
 _Z = 1.959963984540054  # 95% of a normal distribution lies within this many deviations
 
@@ -20,16 +23,19 @@ class _Rule(msgspec.Struct):
     passed: int = 0
     undecided: int = 0
     unread: int = 0
+    scored: int = 0
     score: float = 0.0
 
     def add(self, verdict: Verdict) -> None:
-        if verdict.passed is None:
+        if verdict.is_undecided:
             self.undecided += 1
             return
-        self.checked += 1
-        self.unread += verdict.unread
-        self.passed += verdict.passed
-        self.score += verdict.passed if verdict.score is None else verdict.score
+        self.scored += 1
+        self.score += bool(verdict.passed) if verdict.score is None else verdict.score
+        if verdict.passed is not None:
+            self.checked += 1
+            self.unread += verdict.unread
+            self.passed += verdict.passed
 
     def figures(self) -> Json:
         return {
@@ -38,7 +44,40 @@ class _Rule(msgspec.Struct):
             "undecided": self.undecided,
             "unread": self.unread,
             "pass_rate": self.passed / self.checked if self.checked else None,
-            "mean_score": self.score / self.checked if self.checked else None,
+            "mean_score": self.score / self.scored if self.scored else None,
+        }
+
+
+class Agreement:
+    """How far each rule's verdicts are those of people."""
+
+    def __init__(self) -> None:
+        self._pairs: dict[str, Counter[tuple[bool, bool]]] = defaultdict(Counter)
+        self._overruled = Counter[str]()
+
+    def add(self, mark: Mark, verdicts: Iterable[Verdict]) -> None:
+        for verdict in verdicts:
+            if mark.passed is not None and verdict.passed is not None:
+                self._overruled[verdict.name] += mark.passed != verdict.passed
+                # Changes alone would make any rule seem always wrong.
+                if not mark.only_changes:
+                    self._pairs[verdict.name][mark.passed, verdict.passed] += 1
+
+    def figures(self) -> Json:
+        return {name: self._of(self._pairs[name], n) for name, n in self._overruled.items()}
+
+    @staticmethod
+    def _of(pairs: Counter[tuple[bool, bool]], overruled: int) -> Json:
+        marked, agreed = pairs.total(), pairs[True, True] + pairs[False, False]
+        return {
+            "marked": marked,
+            "agreed": agreed,
+            "rate": agreed / marked if marked else None,
+            "interval": interval(agreed, marked),
+            "kappa": kappa(pairs),
+            "false_passes": pairs[False, True],
+            "false_misses": pairs[True, False],
+            "overruled": overruled,
         }
 
 
@@ -84,9 +123,18 @@ class Group:
 
 def score_of(row: Result) -> float | None:
     """None if the row has no verdict. A failed job, or a row of version 0.1, goes by `passed`."""
-    if row.passed is None:
-        return None
-    return float(row.passed) if row.score is None else row.score
+    return float(row.passed) if row.score is None and row.passed is not None else row.score
+
+
+def kappa(pairs: Mapping[tuple[T, T], int]) -> float | None:
+    """Cohen's, from how often each pair of labels was given. None if all are one and the same."""
+    firsts, seconds, total = Counter[T](), Counter[T](), sum(pairs.values())
+    for (first, second), n in pairs.items():
+        firsts[first] += n
+        seconds[second] += n
+    agreed = total * sum(n for (first, second), n in pairs.items() if first == second)
+    by_chance = sum(n * seconds[label] for label, n in firsts.items())
+    return (agreed - by_chance) / (total**2 - by_chance) if by_chance < total**2 else None
 
 
 def interval(passed: float, jobs: int) -> list[float] | None:

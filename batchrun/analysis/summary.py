@@ -2,6 +2,7 @@
 
 import heapq
 import time
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 import msgspec
 
 from batchrun.analysis.causes import Causes
-from batchrun.analysis.confusion import Confusion
+from batchrun.analysis.confusion import NONE, OTHER, Confusion
+from batchrun.analysis.fields import Fields, label_of
 from batchrun.analysis.lineage import as_of_stage, funnel
-from batchrun.analysis.statistics import Group, pass_at_k, standard_error
+from batchrun.analysis.statistics import Agreement, Group, pass_at_k, standard_error
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import BYTES_PER_TOKEN, Json
@@ -65,23 +67,57 @@ class _Passes:
         return Counter(joined.values())
 
 
+class _Labels:
+    """The measures and the counts of labels, for all rows and for each group of --by."""
+
+    def __init__(self) -> None:
+        self._confusion, self._fields = Confusion(), Fields()
+        self._groups: dict[str, Fields] = defaultdict(Fields)
+        self._parts: dict[tuple[str | None, str | None], int] = {}
+        self._part_of = array("I")
+
+    def add(self, row: Result, group: str | None) -> None:
+        self._confusion.add(len(self._part_of), row)
+        self._part_of.append(self._parts.setdefault((group, row.variant), len(self._parts)))
+        self._fields.add(row)
+        if group is not None:
+            self._groups[group].add(row)
+
+    def of_all(self) -> Json:
+        parts = [(None, variant) for _, variant in self._parts]
+        tables = self._confusion.measures(lambda at: parts[self._part_of[at]])
+        return {"confusion": tables[None], "fields": self._fields.figures()}
+
+    def of_groups(self) -> Iterator[tuple[str, Json]]:
+        parts = list(self._parts)
+        tables = (
+            self._confusion.measures(lambda at: parts[self._part_of[at]]) if self._groups else {}
+        )
+        for name, fields in sorted(self._groups.items()):
+            yield name, {"confusion": tables[name], "fields": fields.figures()}
+
+
 def summarize(run: StoredRun, by: str | None = None) -> Json:
     state = run.state
     whole, errors, warnings = Group(), Causes(), Causes()
     models: dict[str, Group] = defaultdict(Group)
     groups: dict[str, Group] = defaultdict(Group)
     variants: dict[str, Group] = defaultdict(Group)
-    passes, confusion, idle = _Passes(), Confusion(), IdleTools()
+    passes, labels, idle, agreement = _Passes(), _Labels(), IdleTools(), Agreement()
     counts = dict.fromkeys(("steps", "tool_calls", "retries", "attempts", "unpriced"), 0)
+    counts["reviewed"] = 0
     slowest: list[tuple[float, str]] = []
     dearest: list[tuple[float, int, str]] = []
     traces: list[tuple[StoredRun, str | None]] = []
     for part, row in _rows_of(run):
         whole.add(row)
         models[row.model or "(none)"].add(row)
-        if by is not None:
-            label = _label(row.metadata, by.removeprefix("metadata."))
-            groups[label if label in groups or len(groups) < MAX_GROUPS else "(other)"].add(row)
+        label = None if by is None else label_of(row, by)
+        if label is not None:
+            groups[label := label if label in groups or len(groups) < MAX_GROUPS else OTHER].add(
+                row
+            )
+        labels.add(row, label)
         if row.status is Status.FAILED:
             errors.add(row.reason, row.error or "", row.id)
         for warning in row.warnings:
@@ -91,8 +127,9 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
         passes.add(row)
         if part is run:
             idle.add(row)
-        for verdict in row.scores:
-            confusion.add(verdict, row.variant)
+        if row.review:
+            agreement.add(row.review.mark, row.scores)
+            counts["reviewed"] += 1
         counts["steps"] += row.steps
         counts["tool_calls"] += row.tool_calls
         counts["retries"] += row.retries
@@ -104,8 +141,10 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
             _keep_top(dearest, (row.cost_usd or 0.0, tokens, row.id))
         if row.tool_calls and len(traces) <= MAX_TRACES_READ:
             traces.append((part, row.trace))
-    if by is not None and list(groups) == ["(none)"]:
-        raise UsageError(f"No row has {by!r} in its metadata. Check the name.")
+    if by is not None and list(groups) == [NONE]:
+        raise UsageError(
+            f"No row has {by!r}. Name a column of the input, or one such as data.team."
+        )
 
     manifest, parts = run.manifest, run.parts
     figures = whole.figures()
@@ -125,7 +164,8 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
         "jobs": figures["jobs"] + without_row,
         "pending": figures["pending"] + without_row,
         **passes.figures(),
-        "confusion": confusion.tables(),
+        **labels.of_all(),
+        "agreement": agreement.figures(),
         **counts,
         "spent": msgspec.structs.asdict(spent_by(run)),
         "errors": errors.top("error", TOP),
@@ -146,7 +186,7 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
             for name, group in sorted(variants.items(), key=lambda item: item[1].first_index)
         },
         "by": by,
-        "groups": {name: group.figures() for name, group in sorted(groups.items())},
+        "groups": {name: groups[name].figures() | own for name, own in labels.of_groups()},
     }
 
 
@@ -186,17 +226,6 @@ def _last_command(events: list[Json], replies: list[Json]) -> str | None:
 
 def _keep_top(heap: list[Any], item: tuple[Any, ...]) -> None:
     (heapq.heappush if len(heap) < TOP else heapq.heappushpop)(heap, item)
-
-
-def _label(metadata: Json, field: str) -> str:
-    value: Any = metadata.get(field)
-    if value is None and "." in field:
-        value = metadata
-        for part in field.split("."):
-            value = value.get(part) if isinstance(value, dict) else None
-    if value is None:
-        return "(none)"
-    return (value if isinstance(value, str) else jsontext.as_text(value))[:200]
 
 
 def _tool_use(traces: list[tuple[StoredRun, str | None]]) -> Json:

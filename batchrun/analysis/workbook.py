@@ -1,4 +1,4 @@
-"""A run as a spreadsheet: the input's columns, and then what came of each row."""
+"""A run's table as an Excel workbook."""
 
 import functools
 import re
@@ -8,11 +8,9 @@ from datetime import date, datetime
 from decimal import Decimal
 from typing import Any, BinaryIO
 
+from batchrun.analysis.table import table_of
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError, needing
-from batchrun.core.messages import Json
-from batchrun.core.result import Result
-from batchrun.store.joined import Joined, joined
 from batchrun.store.reader import StoredRun
 
 _is_number = re.compile(r"(?=.{1,15}\Z)(?!-0\Z)-?(0|[1-9]\d*)(\.\d+)?", re.ASCII).fullmatch
@@ -42,25 +40,24 @@ _READERS: dict[str, tuple[Reader, ...]] = {
 }
 
 
-class Kinds:
-    def __init__(self, source_format: str, is_id: Callable[[str], bool]) -> None:
-        self._all, self._is_id = _READERS.get(source_format, ()), is_id
-        self._left: dict[str, tuple[Reader, ...]] = {}
+class _Column:
+    """Its width, and what all of its texts can be read as."""
 
-    def see(self, line: Json) -> None:
-        for name, value in line.items() if self._all else ():
-            if value and isinstance(value, str) and (left := self._left.get(name, self._all)):
-                fitting = (read for read in left if read(value) is not None)
-                self._left[name] = () if self._is_id(name) else tuple(fitting)
+    def __init__(self, readers: tuple[Reader, ...]) -> None:
+        self.width, self._readers = 0, readers
 
-    def restore(self, name: str, value: Any) -> Any:
-        readers = self._left.get(name)
-        return readers[0](value) if readers and value and isinstance(value, str) else value
+    def see(self, value: Any) -> None:
+        if self.width < _MAX_WIDTH and value is not None:
+            self.width = max(self.width, len(str(value)))
+        if self._readers and value and isinstance(value, str):
+            self._readers = tuple(read for read in self._readers if read(value) is not None)
+
+    def restore(self, value: Any) -> Any:
+        is_text = value and isinstance(value, str)
+        return self._readers[0](value) if self._readers and is_text else value
 
 
 MAX_ROWS = 2**20 - 1
-MAX_INPUT_COLUMNS = 15_000
-MAX_FIELD_COLUMNS = 200
 MAX_CELL_UNITS = 32_767  # of UTF-16
 _CUT = "… [cut: the whole text has {:,} characters]"
 _MAX_WIDTH = 60
@@ -69,80 +66,25 @@ _MAX_WIDTH = 60
 def write_xlsx(run: StoredRun, target: BinaryIO) -> None:
     with needing("xlsx"):
         import xlsxwriter
-    with joined(run, names_earlier_answers=True) as rows, tempfile.TemporaryDirectory() as scratch:
-        if len(rows) > MAX_ROWS:
+    with table_of(run) as table, tempfile.TemporaryDirectory() as scratch:
+        if len(table.rows) > MAX_ROWS:
             raise UsageError(f"A sheet holds {MAX_ROWS:,} rows. Export this run as CSV or Parquet.")
-        columns = _Columns(rows, run.manifest.source_format)
+        readers = _READERS.get(run.manifest.source_format, ())
+        columns = [_Column(() if table.rows.is_id(name) else readers) for name in table.inputs]
+        columns += [_Column(()) for _ in table.titles[len(columns) :]]
+        for values in table:
+            for column, value in zip(columns, values, strict=True):
+                column.see(value)
         options = {"constant_memory": True, "tmpdir": scratch, "use_zip64": True}
         book = xlsxwriter.Workbook(target, options)
-        sheet = _Sheet(book, columns.titles, columns.widths)
-        for number, (line, row) in enumerate(rows, 1):
-            sheet.write_row(number, columns.values(line, row))
-        sheet.filter(len(rows), len(columns.titles))
+        sheet = _Sheet(book, table.titles, [column.width for column in columns])
+        for number, values in enumerate(table, 1):
+            sheet.write_row(number, map(_Column.restore, columns, values))
+        sheet.filter(len(table.rows), len(columns))
         try:
             book.close()
         except xlsxwriter.exceptions.FileCreateError as exc:
             raise exc.args[0] from None  # the OSError
-
-
-def _outcome(row: Result) -> Json:
-    fields = row.data if isinstance(row.data, dict) else {}
-    cells = {f"data.{name}": value for name, value in fields.items()}
-    if row.data is not None and not isinstance(row.data, dict):
-        cells["data"] = row.data
-    for verdict in row.scores:
-        if len(row.scores) > 1:
-            cells[f"scores.{verdict.name}.passed"] = verdict.passed
-        if verdict.note:
-            cells[f"scores.{verdict.name}.note"] = verdict.note
-    return cells
-
-
-class _Columns:
-    def __init__(self, rows: Joined, source_format: str) -> None:
-        inputs: dict[str, int] = {}  # each with its width, as is the next
-        found: dict[str, int] = {}
-        self._kinds = Kinds(source_format, rows.is_id)
-        is_scored = needs_id = False
-        for line, row in rows:
-            _measure(inputs, line, MAX_INPUT_COLUMNS)
-            _measure(found, {"output": row.output, **_outcome(row)}, MAX_FIELD_COLUMNS)
-            self._kinds.see(line)
-            is_scored = is_scored or row.passed is not None or row.score is not None
-            needs_id = needs_id or row.id != row.source_id or rows.written_id(line) is None
-        self._inputs = list(inputs)
-        self._own = [
-            "output",
-            *(name for name in found if name.startswith("data")),
-            *(("passed", "score") if is_scored else ()),
-            *(name for name in found if name.startswith("scores")),
-            *("status", "reason", "error"),
-            *(("variant", "sample") if rows.jobs_a_line > 1 else ()),
-            *(("id",) if needs_id else ()),
-        ]
-        self.titles = list(inputs)
-        taken = {name.strip().lower() for name in inputs}
-        for name in self._own:
-            while name.lower() in taken:  # tickets have a status of their own
-                name = f"batchrun.{name}"
-            self.titles.append(name)
-        self.widths = [*inputs.values(), *(found.get(name, 0) for name in self._own)]
-
-    def values(self, line: Json, row: Result) -> list[Any]:
-        outcome = _outcome(row)
-        return [
-            *(self._kinds.restore(name, line.get(name)) for name in self._inputs),
-            *(
-                outcome.get(n) if n.startswith(("data", "scores")) else getattr(row, n)
-                for n in self._own
-            ),
-        ]
-
-
-def _measure(widths: dict[str, int], fields: Json, most: int) -> None:
-    for name, value in fields.items():
-        if (width := widths.get(name, 0)) < _MAX_WIDTH and (name in widths or len(widths) < most):
-            widths[name] = max(width, len(str(value)))
 
 
 class _Sheet:

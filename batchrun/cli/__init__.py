@@ -26,6 +26,7 @@ COMMANDS = (
     "diff",
     "compare",
     "export",
+    "review",
     "apply",
     "merge",
     "shell",

@@ -22,6 +22,7 @@ from batchrun.core.result import Tally
 from batchrun.runner.invocation import Invocation
 from batchrun.settings.declarations import Settings
 from batchrun.store.folder import RESULTS
+from batchrun.store.manifest import read_manifest
 from batchrun.store.reader import StoredRun
 
 if TYPE_CHECKING:
@@ -58,8 +59,8 @@ def conclude(
             lines.append(f"Stopped ({ending.stopped_by.reason}): {ending.stopped_by}")
             lines += how_to_go_on(ending.path)
         else:
-            step = _next_command(ending, settings, is_outside_limits=bool(complaint))
-            lines += [*filter(None, [complaint]), f"Next: {step}"]
+            steps = _next_commands(ending, settings, is_outside_limits=bool(complaint))
+            lines += [*filter(None, [complaint]), "Next: " + "\n      ".join(steps)]
         terminal.say("\n".join(lines))
         try:
             if as_json:
@@ -71,21 +72,30 @@ def conclude(
     raise typer.Exit(code)
 
 
-def _next_command(ending: "Ending", settings: Settings, is_outside_limits: bool) -> str:
-    tally, words = ending.tally, ["summary"]
+def _next_commands(ending: "Ending", settings: Settings, is_outside_limits: bool) -> list[str]:
+    tally, commands = ending.tally, [["summary"]]
     if tally.failed or is_outside_limits:
-        words = ["report"]  # it has the causes, and the variants too
+        commands = [["report"]]  # it has the causes, and the variants too
     elif settings.vary and not ending.stages and _has_several_variants(ending.path):
-        words = ["compare"]
+        commands = [["compare"]]
     elif tally.passed < tally.checked:
-        words = ["report"]
-    elif settings.template and not tally.checked:
-        words = ["export", "--to", "results.csv"]
+        commands = [["report"]]
+    if not ending.stages and (to := _table_name(ending.path, settings)):
+        commands.append(["export", "--table", "--to", to])
     path = ending.path
     with contextlib.suppress(ValueError, OSError):
         path = path.relative_to(Path.cwd())
     where = f"./{path}" if str(path).startswith("-") else str(path)
-    return shlex.join([program(), words[0], where, *words[1:]])
+    return [shlex.join([program(), name, where, *rest]) for name, *rest in commands]
+
+
+def _table_name(run: Path, settings: Settings) -> str | None:
+    """For the input given back with its answers, if it was a table."""
+    manifest = read_manifest(run)
+    kind = {"tsv": "csv"}.get(manifest.source_format, manifest.source_format)
+    if kind not in ("csv", "xlsx", "parquet"):
+        kind = "csv" if settings.template else ""
+    return f"{manifest.source.lstrip('-')}-results.{kind}" if kind else None
 
 
 def _has_several_variants(path: Path) -> bool:

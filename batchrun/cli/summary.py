@@ -23,13 +23,14 @@ from batchrun.core.messages import Json
 
 _MAX_TABLE_ROWS = 40
 _MAX_CONFUSION_TABLES = 8
-_MAX_CONFUSION_COLUMNS = 12
+_MAX_CONFUSION_COLUMNS = _MAX_LABELS_LISTED = 12
 
 
 def command(
     run: RunArgument,
     by: Annotated[
-        str | None, typer.Option(metavar="FIELD", help="Group on a metadata field.")
+        str | None,
+        typer.Option(metavar="FIELD", help="Group on a column of the input, or on data.NAME."),
     ] = None,
     where: WhereOption = None,
     as_json: JsonFlag = False,
@@ -78,6 +79,8 @@ def _headlines(s: Json) -> Iterator[tuple[str, str]]:
         )
     if s["per_job"]:
         yield "", ", ".join(f"pass@{k} {percent(share)}" for k, share in s["pass_at_k"].items())
+    if s["reviewed"]:
+        yield "reviewed", f"{s['reviewed']:,}, whose marks stand in these figures"
     if s["rules"]:
         yield "score", fraction(s["mean_score"])
     cached = f" ({s['cached_tokens']:,} cached)" if s["cached_tokens"] else ""
@@ -125,14 +128,16 @@ def _sections(s: Json) -> Iterator[tuple[str, str]]:
     for title, field in (("Commonest errors", "error"), ("Commonest warnings", "warning")):
         yield title, "\n".join(_commonest(entry, field) for entry in s[f"{field}s"])
     yield "By rule", _rules(s)
+    yield "Agreement with people", _agreement(s["agreement"])
     yield "By variant", _groups(s["by_variant"], _unit(s), is_in_order=True)
     if len(s["by_model"]) > 1:
         yield "By model", _groups(s["by_model"], _unit(s))
     yield f"By {s['by']}", _groups(s["groups"], _unit(s))
     for table in s["confusion"][:_MAX_CONFUSION_TABLES]:
-        title = ", ".join(filter(None, (table["rule"], table["field"], table["variant"])))
-        yield f"Labels of {jsontext.shorten(title)}", _confusion(table["counts"])
+        yield f"Labels of {_title(table)}", f"{_measures(table)}\n\n{_confusion(table['counts'])}"
+    yield f"Labels by {s['by']}", _measures_by_group(s["groups"])
     yield "More labels", _rest(len(s["confusion"]) - _MAX_CONFUSION_TABLES).lstrip("\n")
+    yield "Fields of the answers", _fields(s["fields"])
     weakest = sorted(s["per_job"].items(), key=lambda job: job[1]["passed"] / job[1]["checked"])
     shares = [(job, f"{n['passed']}/{n['checked']}") for job, n in weakest[:_MAX_TABLE_ROWS]]
     yield (
@@ -183,7 +188,7 @@ def _rules(s: Json) -> str:
             {
                 "": name,
                 "variant": variant,
-                "passed": f"{rule['passed']:,} of {rule['checked']:,}",
+                "passed": f"{rule['passed']:,} of {rule['checked']:,}" if rule["checked"] else None,
                 "rate": percent(rule["pass_rate"]),
                 "score": fraction(rule["mean_score"]),
                 "undecided": rule["undecided"] or None,
@@ -195,6 +200,71 @@ def _rules(s: Json) -> str:
         ),
         left=2 if s["by_variant"] else 1,
     )
+
+
+def _agreement(rules: Json) -> str:
+    rows = (
+        {
+            "": name,
+            "agreed": f"{a['agreed']:,} of {a['marked']:,}",
+            "rate": percent(a["rate"]),
+            "95% interval": a["interval"] and " to ".join(map(percent, a["interval"])),
+            "kappa": fraction(a["kappa"]),
+            "false passes": count(a["false_passes"]),
+            "false misses": count(a["false_misses"]),
+            "overruled in all": count(a["overruled"])
+            if a["overruled"] > a["marked"] - a["agreed"]
+            else None,
+        }
+        for name, a in rules.items()
+    )
+    return _table(rows)
+
+
+def _title(table: Json) -> str:
+    return jsontext.shorten(
+        ", ".join(filter(None, (table["rule"], table["field"], table["variant"])))
+    )
+
+
+def _overall(table: Json) -> Json:
+    rows = sum(each["support"] for each in table["labels"].values())
+    right = sum(given.get(label, 0) for label, given in table["counts"].items())
+    quality = {"macro F1": fraction(table["macro_f1"]), "kappa": fraction(table["kappa"])}
+    return {"rows": count(rows), "right": percent(right / rows), **quality}
+
+
+def _measures(table: Json) -> str:
+    labels = (
+        {
+            "": label,
+            **{n: fraction(each[n]) for n in ("precision", "recall", "f1")},
+            "support": count(each["support"]),
+        }
+        for label, each in table["labels"].items()
+    )
+    overall = ", ".join(f"{name} {value}" for name, value in _overall(table).items())
+    return f"  {overall}\n{_table(labels)}"
+
+
+def _measures_by_group(groups: Json) -> str:
+    tables = [(name, table) for name, group in groups.items() for table in group["confusion"]]
+    tables.sort(key=lambda each: _title(each[1]))
+    return _table(({"of": _title(table), "": name, **_overall(table)} for name, table in tables), 2)
+
+
+def _fields(fields: Json) -> str:
+    lines = []
+    for name, field in fields.items():
+        counts = [f"{n:,} {jsontext.shorten(k, 40)}" for k, n in (field["counts"] or {}).items()]
+        mean = [f"mean {field['mean']:,.6g}"] if field["mean"] is not None else []
+        if said := [
+            *mean,
+            *counts[:_MAX_LABELS_LISTED],
+            *["…"] * (len(counts) > _MAX_LABELS_LISTED),
+        ]:
+            lines.append((name, ", ".join(said)))
+    return terminal.table(lines[:_MAX_TABLE_ROWS], 2, 600) + _rest(len(lines) - _MAX_TABLE_ROWS)
 
 
 def _confusion(counts: dict[str, dict[str, int]]) -> str:

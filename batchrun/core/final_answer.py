@@ -4,6 +4,7 @@ A model states its result ("Answer:", "the answer is", a box), and may then rema
 its mind. So the last statement that holds a result wins, and only without one is the rest read.
 """
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -149,6 +150,7 @@ def _closing_number(text: str) -> Number | None:
     return numbers.last(text)
 
 
+@functools.lru_cache(1)  # `score` applies each row's rules right after it has checked them
 def expected_number(text: str) -> Number | None:
     """A worked solution is read like an answer. Anything shorter must be one plain number."""
     return number(text) if _WORD.search(text) or _STATED.search(text) else _alone(text)

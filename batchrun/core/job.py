@@ -17,7 +17,8 @@ TEXT_RULES = (
     *("expect", "expect_regex", "expect_exact", "expect_number"),
     *("expect_choice", "expect_math", "expect_data"),
 )
-RULE_FIELDS = (*TEXT_RULES, "check", "expect_rubric")
+JUDGED = ("expect_rubric", "judge_score")
+RULE_FIELDS = (*TEXT_RULES, "check", *JUDGED)
 _rule_values = operator.attrgetter(*RULE_FIELDS)
 LONG_CHECK_S = 600.0
 # What vendors' requests call max_tokens, in order of precedence.
@@ -55,6 +56,7 @@ class Query(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     tools: tuple[str, ...] = ()
     agent_command: str | None = None
     agent: str | None = None  # by name. "oracle" and "nop" have no model.
+    answer: str | None = None  # made elsewhere, so that there is no model either
     agent_protocol: str = ""  # what its model speaks, which is known only once it runs
     schema: dict[str, Any] | None = None
     max_tokens: int | None = None
@@ -69,8 +71,8 @@ class Query(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
 
     @property
     def has_stand_in(self) -> bool:
-        """Whether the oracle or nop takes the turn."""
-        return bool(self.agent and not self.model)
+        """Whether the oracle, nop or a given answer takes the model's place."""
+        return bool(self.agent and not self.model) or self.answer is not None
 
     @property
     def coding_agent(self) -> str | None:
@@ -133,8 +135,14 @@ class Expected(NamedTuple):
     value: Any
 
 
+def _name_of(field: str, place: int, value: Any) -> str:
+    if field == "judge_score":
+        return str(value.partition("=")[0])
+    return f"{field}_{place}" if place > 1 else field
+
+
 def field_of(verdict_name: str) -> str | None:
-    """The field of the rule that gives a verdict of this name. A scorer has none."""
+    """The field of the rule that gives a verdict of this name. A scorer or a rating has none."""
     field, _, place = verdict_name.rpartition("_")
     field = field if place.isdecimal() else verdict_name
     return field if field in RULE_FIELDS else None
@@ -155,6 +163,7 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     expect_math: tuple[str | None, ...] = ()
     expect_data: tuple[dict[str, Any] | None, ...] = ()
     expect_rubric: tuple[str | None, ...] = ()
+    judge_score: tuple[str | None, ...] = ()  # each as NAME=TEXT
     judge_model: str | None = None
     answer_from: str | None = None
     check: tuple[str, ...] = ()  # commands, all of which must pass
@@ -175,7 +184,7 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     def all(self) -> list[Expected]:
         """All but the scorers. The commands of the check are one rule."""
         return [
-            Expected(f"{field}_{place}" if place > 1 else field, field, value)
+            Expected(_name_of(field, place, value), field, value)
             for field, values in zip(RULE_FIELDS, _rule_values(self), strict=True)
             if values
             for place, value in enumerate([values] if field == "check" else values, 1)
@@ -186,6 +195,11 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     def names(self) -> list[str]:
         """In the order of their verdicts."""
         return [*(rule.name for rule in self.all), *self.scorers]
+
+    @property
+    def only_rate(self) -> bool:
+        """Whether they give scores, and can neither pass nor fail an answer."""
+        return not self.scorers and all(rule.field == "judge_score" for rule in self.all)
 
     @property
     def read_the_row(self) -> bool:

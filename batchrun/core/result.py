@@ -2,6 +2,7 @@
 
 import functools
 import time
+import zlib
 from collections import Counter
 from enum import StrEnum
 from typing import Any
@@ -70,7 +71,7 @@ class StopReason(StrEnum):
 
 
 class Verdict(msgspec.Struct, gc=False):
-    """What one rule made of an answer. `passed` is None if it could not decide."""
+    """What one rule made of an answer. `passed` is None for a rating, or if it could not decide."""
 
     name: str
     passed: bool | None = None
@@ -80,9 +81,34 @@ class Verdict(msgspec.Struct, gc=False):
     note: str | None = None
     unread: bool = False  # a miss, since the rule found nothing to read in the answer
 
+    @property
+    def is_undecided(self) -> bool:
+        return self.passed is None and self.score is None
+
 
 class CutOff(Verdict):
     """No verdict, through no fault of the rule's. It is worth a new turn to get one."""
+
+
+REVIEW_KEY, REVIEW_NOTE = "review_key", "review.note"  # columns of a sheet that is reviewed
+
+
+class Mark(msgspec.Struct, omit_defaults=True, gc=False):
+    """What a person says of an answer."""
+
+    at: str
+    passed: bool | None = None
+    data: dict[str, Any] = {}
+    note: str | None = None
+    only_changes: bool = False  # from a sheet whose other rows may never have been read
+
+
+class Review(msgspec.Struct, gc=False):
+    """What a row had before its mark took their place."""
+
+    passed: bool | None
+    data: Any
+    mark: Mark
 
 
 class Result(msgspec.Struct, kw_only=True, gc=False):
@@ -126,6 +152,14 @@ class Result(msgspec.Struct, kw_only=True, gc=False):
     parents: list[str] = []  # the ids of the rows that its job came from
     repo: str | None = None  # that its patch is for, unless that was in an image
     base_commit: str | None = None
+    expected: dict[str, str] | None = None  # by each rule, if there was no answer to give it
+    review: Review | None = None
+
+    @property
+    def review_key(self) -> str:
+        """Names this very answer, in a form that no spreadsheet rewrites. The page has the same."""
+        texts = self.id, f"{self.request_key or ''}{self.output or ''}"
+        return "k" + "".join(f"{zlib.crc32(text.encode()):08x}" for text in texts)
 
     def is_from(self, job_event: dict[str, Any]) -> bool:
         """Whether a trace's `job` event began this row's work, however it was scored since."""

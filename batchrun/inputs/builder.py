@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from batchrun import keys
-from batchrun.core import modelname, tool
+from batchrun.core import jsontext, modelname, tool
 from batchrun.core.errors import UsageError
 from batchrun.core.job import BUILTIN_TOOLS, FILE_TOOLS, RULE_FIELDS, Job, Limits, parts_of
 from batchrun.core.messages import Json
@@ -61,7 +61,7 @@ class JobBuilder:
                 modelname.qualify(settings.model, self._endpoints)
         except ValueError as exc:
             raise UsageError(f"{config.where('model')} {exc}") from exc
-        self._rules = RunRules(config, self._endpoints, scorers)
+        self._rules = RunRules(config, scorers)
         self._own_tools, self._all_tools = tuple(own_tools), (*BUILTIN_TOOLS, *own_tools)
         self.warnings: list[str] = []
         self._odd_names = advice.OddNames(_KNOWN, self.warnings.append)
@@ -100,7 +100,7 @@ class JobBuilder:
             and not (name in self.config.given or settings.untrusted)
         }
         self._templates = None
-        if settings.template is not None or settings.fill:
+        if settings.rows_are_data:
             from batchrun.inputs.template import Templates, unfilled
 
             self._templates = Templates(settings, self._fillers)
@@ -143,8 +143,11 @@ class JobBuilder:
     ) -> Job:
         given, extra = self._sort_fields(row)
         values = dict(self._defaults)
-        provider, batch_line = self._provider, None
-        if self._templates is None and batch_lines.is_request(given | extra):
+        provider, batch_line, answer = self._provider, None, given.pop("answer", None)
+        if answer is not None and not any(map(given.get, _TASK)):
+            messages = [{"role": "user", "content": ""}]
+            given = {name: value for name, value in given.items() if name not in _TASK}
+        elif self._templates is None and batch_lines.is_request(given | extra):
             batch_line, implied = batch_lines.read_request(given | extra)
             provider = provider or ("anthropic" if batch_line.protocol == "anthropic" else "openai")
             extra = {
@@ -208,7 +211,9 @@ class JobBuilder:
             values |= {"agent": agent, "agent_command": _STAND_INS.get(agent, agent)}
         if agent == "oracle" and not task:
             raise UsageError("--agent oracle runs a task's solution. Name a folder of tasks.")
-        if agent in _STAND_INS:
+        if answer is not None:
+            values |= {"model": "", "answer": answer}
+        elif agent in _STAND_INS:
             values["model"] = ""
         elif "model" in own:
             values["model"] = modelname.qualify(own["model"], self._endpoints, provider)
@@ -287,6 +292,7 @@ class JobBuilder:
             job = Job(**named, limits=self.limits, metadata=self.data_in(row))  # type: ignore[arg-type]
         job = replace(job, query=replace(job.query, model=kept.model or ""))
         said = [kept.request_key or kept.fingerprint, kept.output, kept.steps, kept.output_tokens]
+        said += [jsontext.as_text(kept.data)] if kept.review else []
         return replace(job, request_key=keys.of_value(said), score_key=keys.score_key(job))
 
     def _pin_image(self, written: str) -> str:

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 import msgspec
 
 from batchrun.core.errors import UsageError
-from batchrun.core.job import RULE_FIELDS, Job, Limits, parts_of
+from batchrun.core.job import JUDGED, RULE_FIELDS, Job, Limits, parts_of
 from batchrun.core.messages import Json
 from batchrun.inputs.builder import parse_field
 from batchrun.inputs.rules import RunRules
 from batchrun.inputs.template import Templates
-from batchrun.llm.profiles import PROFILES
 from batchrun.settings.declarations import Settings, Shapes, job_fields
 from batchrun.settings.sources import Config
 from batchrun.store.records import Record
@@ -40,10 +39,9 @@ class NewRules:
             Settings(fill=fill, untrusted=settings.untrusted, **self._given)
         )
         named = msgspec.structs.replace(settings, model=settings.model or earlier.get("model"))
-        endpoints = {*PROFILES, *(settings.endpoints or ())}
-        self._rules = RunRules(msgspec.structs.replace(config, settings=named), endpoints, scorers)
+        self._rules = RunRules(msgspec.structs.replace(config, settings=named), scorers)
         self.inputs = self._rules.inputs
-        self.judge = self._rules.judge if "expect_rubric" in self.names else None
+        self.judge = self._rules.judge if self.names.intersection(JUDGED) else None
         self._id_field = earlier.get("id_field", "id")
         self._limits = Limits(
             *(earlier.get(name, getattr(settings, name)) for name in Limits.__struct_fields__)

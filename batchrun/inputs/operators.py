@@ -16,7 +16,6 @@ from batchrun.core.job import ORIGIN, Origin
 from batchrun.core.result import Status
 from batchrun.inputs.jinja import Expression
 from batchrun.inputs.lines import MAX_LINE_BYTES
-from batchrun.inputs.readers.grid import rows_are_data
 from batchrun.inputs.readers.rows import Row
 from batchrun.inputs.scratch import scratch_database
 from batchrun.inputs.sources import Item
@@ -49,7 +48,7 @@ class Operators:
         used += [each.template for name, each in self.expressions.items() if name != "each"]
         self._needed = config.later_names.union(*(template.names for template in used))
         self.names = self._needed.union(*(e.template.names for e in self.expressions.values()))
-        self._is_data = rows_are_data(settings) and not config.repeats_its_source
+        self._is_data = settings.rows_are_data and not config.repeats_its_source
         own = (*used, *(each.template for each in self.expressions.values()))
         self.needs_text = any("text" in template.required for template in own)
         for name in {"each", "group_by"} & self.expressions.keys() if not self._is_data else ():

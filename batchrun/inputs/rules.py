@@ -3,20 +3,19 @@
 import functools
 import importlib.util
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from batchrun.core import errors, final_answer, jsontext, modelname
 from batchrun.core.errors import UsageError
-from batchrun.core.job import RULE_FIELDS
+from batchrun.core.job import JUDGED, RULE_FIELDS, field_of
 from batchrun.core.messages import Json
 from batchrun.inputs.files import Inputs
 from batchrun.inputs.scripts import Scripts
+from batchrun.llm.profiles import PROFILES
 from batchrun.settings import parsers
 from batchrun.settings.sources import Config
 
-# `score` applies each row's rules right after it has checked them.
-expected_number = functools.lru_cache(maxsize=1)(final_answer.expected_number)
 _OF_A_CHECK = (
     "check_from",
     "check_inputs",
@@ -27,21 +26,22 @@ _OF_A_CHECK = (
 )
 
 
+def judge_of(config: Config, model: str | None) -> str | None:
+    """A name without a provider takes that of the run's *model*."""
+    judge, endpoints = config.settings.judge_model, {*PROFILES, *(config.settings.endpoints or ())}
+    try:
+        return judge and modelname.qualify(judge, endpoints, model and modelname.split(model)[0])
+    except ValueError as exc:
+        raise UsageError(f"{config.where('judge_model')} {exc}") from exc
+
+
 class RunRules:
-    def __init__(
-        self, config: Config, endpoints: Collection[str], scorers: Mapping[str, str]
-    ) -> None:
+    def __init__(self, config: Config, scorers: Mapping[str, str]) -> None:
         """*scorers* has a digest of each one's code."""
-        model, self.judge = config.settings.model, config.settings.judge_model
+        self.judge = judge_of(config, config.settings.model)
         self._scorers = dict(scorers)
         self.inputs = Inputs(config)
         self._scripts = Scripts(config)
-        if self.judge:
-            provider = modelname.split(model)[0] if model else None
-            try:
-                self.judge = modelname.qualify(self.judge, endpoints, provider)
-            except ValueError as exc:
-                raise UsageError(f"{config.where('judge_model')} {exc}") from exc
 
     def complete(self, fields: Json) -> None:
         """Add to a job's *fields*. Raises ValueError for a rule that no answer could meet."""
@@ -59,9 +59,13 @@ class RunRules:
             fields["check_inputs_digest"] = self.inputs.digest("check_inputs", names)
         if "check" in fields and (digest := self._scripts.digest(fields["check"])):
             fields["check_scripts"] = digest
-        if "expect_rubric" in fields:
+        names = [each.partition("=")[0] for each in fields.get("judge_score", ()) if each]
+        for name in names:
+            if field_of(name) or name in self._scorers or names.count(name) > 1:
+                raise ValueError(f"judge_score: the name {name} is taken. Choose another.")
+        if judged := next(filter(fields.__contains__, JUDGED), None):
             if not self.judge:
-                raise UsageError("expect_rubric needs a judge. Name one with --judge-model.")
+                raise UsageError(f"{judged} needs a judge. Name one with --judge-model.")
             fields["judge_model"] = self.judge
 
 
@@ -80,7 +84,7 @@ def _final_values(name: str, given: Any) -> tuple[Any, ...]:
 
 
 def _number(value: str) -> str:
-    if expected_number(value) is None:
+    if final_answer.expected_number(value) is None:
         raise ValueError(
             f"is not one plain number: {jsontext.shorten(value, 60)!r}. Give one in digits. "
             "For a formula or a tuple use expect_math, and for a text expect_exact"

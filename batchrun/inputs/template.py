@@ -18,7 +18,6 @@ from batchrun.inputs.readers.grid import texts_in
 from batchrun.inputs.variants import variants_of
 from batchrun.settings import parsers
 from batchrun.settings.declarations import (
-    JOB_FIELDS,
     OPTIONS,
     Settings,
     Untrusted,
@@ -29,7 +28,8 @@ from batchrun.settings.declarations import (
 Filler = Callable[[Json], Any]
 
 # The run's values that are templates once rows are data.
-FILLED = ("system", *(name for name in JOB_FIELDS if name.startswith("expect")))
+FILLED = ("system", "answer", *(name for name in RULE_FIELDS if name != "check"))
+_MAY_BE_BLANK = (*RULE_FIELDS, "answer")
 _PATHS = ("attach", "inputs", "check_inputs")
 _OF_TEXT = (parsers.text, parsers.filled_text, parsers.model)
 
@@ -72,13 +72,13 @@ class Templates:
                     f"{where} failed: {jsontext.shorten(str(exc))}. "
                     f"Correct it or the row, which has: {known}."
                 ) from exc
-            if name in RULE_FIELDS:
+            if name in _MAY_BE_BLANK:
                 self._note_blanks(where, {key: value} if key else value)
             if key:
                 continue
             is_blank = parsers.is_blank(value)
-            if name in RULE_FIELDS:
-                fields[name] = () if is_blank else value
+            if name in _MAY_BE_BLANK:
+                fields[name] = (() if name in RULE_FIELDS else "") if is_blank else value
                 continue
             if is_blank and name != "system" and _is_text(name, key):
                 raise ValueError(f"{where} gives no text for this row. Fill in its fields.")
@@ -105,7 +105,7 @@ def templates_in(settings: Settings) -> Iterator[tuple[str, str, Template]]:
     fillers: dict[bytes, Filler] = {}
     seen: set[tuple[str, str]] = set()
     for each in variants:
-        if each.template is None and not each.fill:
+        if not each.rows_are_data:
             continue
         Templates(each, fillers)
         for where, target, source in _sources(each):
@@ -162,7 +162,7 @@ def _filler(name: str, key: str, source: Any, untrusted: bool) -> Filler:
         return lambda row: quoting.command(functools.partial(text, row))
     if _is_text(name, key):
         template = Template(source, keeps_last_newline=bool(key))
-        if name in RULE_FIELDS:
+        if name in _MAY_BE_BLANK:
             return lambda row: None if template.has_only_blanks(row) else template.text(row)
         return template.text
     # Filling the parts of JSON, and not its text, keeps a row's quotes from breaking it.

@@ -84,7 +84,8 @@ def estimate(
 
 def _judge_reads(job: Job, per_answer: int) -> int:
     said = [text_of(message.get("content")) for message in job.query.messages]
-    task = _tokens([judge.SYSTEM, said, *job.query.follow_ups, job.rules.expect_rubric])
+    asked = [*job.rules.expect_rubric, *job.rules.judge_score]
+    task = _tokens([judge.SYSTEM, said, *job.query.follow_ups, asked])
     return task + per_answer * (1 + len(job.query.follow_ups))
 
 

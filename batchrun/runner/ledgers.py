@@ -6,14 +6,17 @@ A run that has none is imported first, with the help of its jobs. These function
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from batchrun.core.errors import RunStopped
+from batchrun.core.result import Result, StopReason, Tally
 from batchrun.inputs.reader import JobFile
 from batchrun.runner.history import recalled, tools_of
+from batchrun.runner.job_runner import pending_because
 from batchrun.settings.sources import Config
 from batchrun.store import format1, publish
-from batchrun.store.folder import LEDGER, RunFolder
+from batchrun.store.folder import LEDGER, RESULTS, RunFolder
 from batchrun.store.ledger import Ledger, copy_of, snapshot
 from batchrun.store.manifest import FORMAT, Manifest
 from batchrun.store.reader import StoredRun
@@ -51,6 +54,29 @@ def open_own(
 def save_manifest(folder: RunFolder, manifest: Manifest) -> None:
     manifest.save(folder)
     format1.remove_leftovers(folder.path)
+
+
+def rewrite_rows(
+    folder: RunFolder,
+    ledger: Ledger,
+    manifest: Manifest,
+    on_row: Callable[[Result], None] = lambda row: None,
+) -> None:
+    """After a change to the ledger of a run that is not live."""
+    ledger.sync()
+    manifest.totals = totals = Tally()
+
+    def count(row: Result) -> None:
+        totals.add(row)
+        on_row(row)
+
+    reason = StopReason(manifest.stop_reason or StopReason.INTERRUPTED)
+    why = pending_because(RunStopped(reason, manifest.stop_message or "The run was killed."))
+    rows = (record.row(manifest.run_id, *why) for record in ledger.current())
+    publish.write_rows(folder, RESULTS, rows, count)
+    if manifest.state != "finished" and not totals.pending:
+        manifest.end()
+    manifest.save(folder)
 
 
 def upgraded(run: StoredRun) -> Manifest:

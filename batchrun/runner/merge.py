@@ -20,7 +20,7 @@ from batchrun.store import folder as layout
 from batchrun.store import publish
 from batchrun.store.claim import check_is_free
 from batchrun.store.folder import Place, RunFolder
-from batchrun.store.ledger import CURRENT, REPLACED, SUPERSEDED, Ledger
+from batchrun.store.ledger import CURRENT, IS_MARKED, REPLACED, SUPERSEDED, Ledger
 from batchrun.store.manifest import Manifest, Times, new_run_id
 from batchrun.store.reader import StoredRun
 from batchrun.store.submitted import may_have_open_batch
@@ -50,7 +50,7 @@ UPDATE jobs SET state = {REPLACED} WHERE answer IN (SELECT answer FROM (
     SELECT answer, row_number() OVER (
         PARTITION BY id ORDER BY outcome DESC, score_key IS NULL OR EXISTS (
             SELECT 1 FROM scores WHERE (answer, key) = (jobs.answer, score_key)
-        ) DESC, answer DESC
+        ) DESC, {IS_MARKED} DESC, answer DESC
     ) AS place FROM jobs JOIN answers USING (answer) WHERE state = {CURRENT}
 ) WHERE place > 1);
 UPDATE jobs SET state = {REPLACED} WHERE state = {SUPERSEDED} AND answer NOT IN (
@@ -246,6 +246,7 @@ def _describe(runs: Sequence[StoredRun], run_id: str, totals: Tally) -> Manifest
         times=Times(
             started_at=min(manifest.times.started_at for manifest in manifests),
             finished_at=timestamp(),
+            reviewed_at=max(manifest.times.reviewed_at or "" for manifest in manifests) or None,
             duration_s=max(manifest.times.duration_s for manifest in manifests),
         ),
         totals=totals,

@@ -122,7 +122,7 @@ def open_folder(
         jobs.copy.seek(0)
         shutil.copyfileobj(jobs.copy, copy)
     ledgers.save_manifest(folder, manifest)
-    plan.lookup.commit(plan.actions, jobs.selected)
+    plan.lookup.commit(plan.actions, jobs.selected, jobs.at)
     publish.settle(ledger, folder, manifest.run_id, on_row)
     folder.make_folder(folder.path / TRACES)
     count = ledger.value(f"SELECT count(*) FROM jobs WHERE state = {CURRENT}")

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from batchrun.core.entries import EXECUTABLE, FILE, FOLDER, GONE, LINK, Entry
 from batchrun.core.errors import CheckCutOff, WorkerLost
-from batchrun.core.job import READ_ONLY_TOOLS, Job
+from batchrun.core.job import JUDGED, READ_ONLY_TOOLS, Job
 from batchrun.core.messages import Json, NoModel, Recorder
 from batchrun.core.recording import recording_of
 from batchrun.core.result import LIMITS, Outcome, Verdict
@@ -250,7 +250,7 @@ def can_score_for_free(run: StoredRun, job: Job, record: Record, provenance: Pro
     """For an answer that was scored by these very rules. The judge's verdicts must still apply."""
     if job.rules.judge_model:
         saved = {verdict.name for verdict in PreviousAttempt(run, record).known.values()}
-        rubrics = {rule.name for rule in job.rules.all if rule.field == "expect_rubric"}
+        rubrics = {rule.name for rule in job.rules.all if rule.field in JUDGED}
         if job.rules.answer_from == "code" or not rubrics <= saved:
             return False
     return can_score(run, job, record, provenance)

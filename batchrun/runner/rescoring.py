@@ -19,7 +19,7 @@ from batchrun.attempt import run_attempt
 from batchrun.core import jsontext
 from batchrun.core.errors import CheckCutOff, RunStopped, UsageError
 from batchrun.core.job import TEXT_RULES, Job, Query
-from batchrun.core.result import LIMITS, Outcome, Result, StopReason, Tally
+from batchrun.core.result import LIMITS, Outcome, Result, Tally
 from batchrun.core.stopping import cannot_write, is_disk_full
 from batchrun.core.threads import run_abandonable
 from batchrun.environment.host import Host, HostSettings, command_variables
@@ -32,7 +32,6 @@ from batchrun.runner import configuring, ledgers
 from batchrun.runner.history import as_it_was, recalled, started_as, why_no_start
 from batchrun.runner.invocation import Counts, Ending, Invocation
 from batchrun.runner.job_files import JobFiles
-from batchrun.runner.job_runner import pending_because
 from batchrun.runner.opening import to_remember
 from batchrun.runner.preflight import UNCONFINED, in_time
 from batchrun.runner.provenance import Provenance
@@ -40,9 +39,8 @@ from batchrun.runner.recheck import PreviousAttempt, is_scorable
 from batchrun.runner.scoring import Scoring
 from batchrun.scoring.scorers import own_scorers
 from batchrun.scoring.stage import undecided
-from batchrun.store import publish
 from batchrun.store.claim import FolderClaim
-from batchrun.store.folder import MANIFEST, RESULTS, RunFolder
+from batchrun.store.folder import MANIFEST, RunFolder
 from batchrun.store.manifest import read_manifest
 from batchrun.store.reader import StoredRun
 from batchrun.store.records import Answer, Record, Score
@@ -205,8 +203,9 @@ class _Rescoring:
                     while records := await writer.between_writes(self._read_from, start):
                         start = records[-1].index + 1
                         for record, answer, job in self._with_jobs(records):
-                            if job is None:
-                                self._add(record, Score(), writer)
+                            if not (job and (answer.is_whole or is_scorable(job, answer))):
+                                unscored = Score.without_answer(job) if job else Score()
+                                self._add(record, unscored, writer)
                             elif self._is_quick:
                                 score = self._scoring.score(job, answer, Outcome(), _no_events)
                                 self._add(record, await score, writer)
@@ -234,15 +233,17 @@ class _Rescoring:
         return list(self._ledger.current(position, _READ_AHEAD))
 
     def _with_jobs(self, records: Iterable[Record]) -> Iterator[tuple[Record, Answer, Job | None]]:
-        """Those that are due a score, under its key. Each has a job if some rule applies."""
+        """Those that are due a score, under its key. One that failed may have no job."""
         for record in records:
             if not ((answer := record.answer) and answer.has_ended):
                 continue
-            job = None
-            if answer.is_whole or ("check" in self._rules.names and answer.reason in LIMITS):
+            try:
                 job = self._job_for(record, answer)
+            except UsageError:
+                if answer.is_whole or ("check" in self._rules.names and answer.reason in LIMITS):
+                    raise
+                job = None
             key = keys.score_key(job) if job else _NO_RULE_APPLIES
-            job = job if job and (answer.is_whole or is_scorable(job, answer)) else None
             if self._resumed is None or key != record.score_key or not self._holds(record, job):
                 record.score_key = key
                 yield record, answer, job
@@ -253,7 +254,7 @@ class _Rescoring:
         except ValueError as exc:
             where = jsontext.shorten(record.id, 60)
             raise UsageError(f"Job {where}: {exc} Nothing was changed.") from exc
-        if answer.reason and job.rules.check_always is None:
+        if answer.reason and job.rules.check and job.rules.check_always is None:
             asked = next(self._run.all_events(record.place.trace), {})
             if asked.keys() & {"commit", "image"}:
                 return replace(job, rules=replace(job.rules, check_always=True))
@@ -292,33 +293,19 @@ class _Rescoring:
         return await self._scoring.score_again(job, answer, previous, files, trace, no_start)
 
     def _commit(self, last_score: int) -> Counts:
-        manifest, ledger, counts, totals = (
-            ledgers.upgraded(self._run),
-            self._ledger,
-            Counts(),
-            Tally(),
-        )
+        manifest, ledger, counts = ledgers.upgraded(self._run), self._ledger, Counts()
         if self._resumed is None:
             flags = self._invocation.config.remembered
             manifest.scored_with = self._rules.as_written
             manifest.score_flags = to_remember(self._invocation, flags, self._folder)
         ledgers.save_manifest(self._folder, manifest)
         ledger.run(_TURN_TO_NEW_SCORES, last_score)
-        ledger.sync()
 
         def count(row: Result) -> None:
-            totals.add(row)
             if self._resumed is None or self._resumed[row.index]:
                 counts.add(row)
 
-        reason = StopReason(manifest.stop_reason or StopReason.INTERRUPTED)
-        why = pending_because(RunStopped(reason, manifest.stop_message or "The run was killed."))
-        rows = (record.row(manifest.run_id, *why) for record in ledger.current())
-        publish.write_rows(self._folder, RESULTS, rows, count)
-        manifest.totals = totals
-        if manifest.state != "finished" and not totals.pending:
-            manifest.end()
-        manifest.save(self._folder)
+        ledgers.rewrite_rows(self._folder, ledger, manifest, count)
         return counts
 
 

@@ -51,15 +51,15 @@ class Scoring(msgspec.Struct, frozen=True, kw_only=True):
     ) -> Score:
         """*turn* has the check's verdict, since that needed the workspace."""
         if not is_scorable(job, answer):
-            return Score()
+            return Score.without_answer(job)
         verdicts = [turn.check] if turn.check else []
-        if answer.is_whole and self.leaves_judging and job.rules.expect_rubric:
+        if answer.is_whole and self.leaves_judging and job.rules.judge_model:
             note = "It is yet to be scored by the rules that `score` set. Resume the run."
             verdicts.append(Verdict("expect_rubric", note=note))
         elif answer.is_whole:
             judge = Judge(
                 connect=partial(self._judges_model, job, record),
-                known=known or {},
+                known=dict(known or {}),
                 save=partial(_save, record),
                 failing=self.unjudged,
             )
@@ -141,6 +141,6 @@ def needs_trace(job: Job) -> bool:
 
 
 def _save(record: Recorder, key: str, verdict: Verdict, warnings: Sequence[str] = ()) -> None:
-    if verdict.passed is not None:
+    if not verdict.is_undecided:
         fields = {"key": key, **msgspec.structs.asdict(verdict)}
         record("verdict", fields | {"warnings": warnings} if warnings else fields)

@@ -23,6 +23,7 @@ from batchrun.store.reader import StoredRun
 
 # What a stage cannot be tried with, since it takes a real row.
 _OF_ROWS = (*EXPRESSIONS, *RULE_FIELDS, "group_size", "keep_unmatched", "fill", "system", "only")
+_MADE_UP = {"check": "true", "expect_rubric": "-", "judge_score": "a=-", "answer": "-"}
 
 
 class Stages:
@@ -109,10 +110,8 @@ class Stages:
         config, usual = self._configs[name], Settings()
         settings = config.settings
         blank = {name: getattr(usual, name) for name in _OF_ROWS}
-        blank |= {name: "true" for name in ("check", "expect_rubric") if getattr(settings, name)}
         filled = {target.partition(".")[0] for target in settings.fill or ()}
-        blank |= {"check": "true"} if "check" in filled else {}
-        blank |= {"expect_rubric": "true"} if "expect_rubric" in filled else {}
+        blank |= {n: text for n, text in _MADE_UP.items() if n in filled or getattr(settings, n)}
         of_rows = (*_OF_ROWS, "template")
         vary = {
             name: values for name, values in (settings.vary or {}).items() if name not in of_rows

@@ -80,10 +80,13 @@ def shown(text: str | None) -> str | None:
 
 def nothing_picked(job: Job, name: str) -> Verdict:
     how = jsontext.shorten(job.rules.answer_from or "")
-    wanted = next((rule.value for rule in job.rules.all if rule.name == name), None)
+    rule = next((rule for rule in job.rules.all if rule.name == name), None)
+    wanted, note = rule and rule.value, f"The answer has nothing for answer_from {how} to pick."
+    if rule and rule.field == "judge_score":
+        return Verdict(name, None, 0.0, shown(rule.value.partition("=")[2]), "1", note)
     expected = jsontext.as_text(wanted) if isinstance(wanted, dict) else wanted
     expected = expected if isinstance(expected, str) else None
-    return unread(name, expected, f"The answer has nothing for answer_from {how} to pick.")
+    return unread(name, expected, note)
 
 
 def unread(name: str, expected: str | None, note: str) -> Verdict:

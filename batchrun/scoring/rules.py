@@ -8,7 +8,6 @@ from typing import Any
 from batchrun.core import answer_json, final_answer, jsontext
 from batchrun.core.job import Expected
 from batchrun.core.result import Verdict
-from batchrun.inputs.rules import expected_number
 from batchrun.scoring.answer import Submission, read, unread, verdict
 
 _QUOTES = {
@@ -81,7 +80,8 @@ def _folded(text: str) -> str:
 
 
 async def _same_number(rule: Expected, answer: Submission) -> Verdict:
-    wanted, got = expected_number(rule.value), await read(final_answer.number, answer.text)
+    wanted = final_answer.expected_number(rule.value)
+    got = await read(final_answer.number, answer.text)
     assert wanted
     if got is None:
         return unread(rule.name, wanted.text, "The answer settles on no one plain number.")

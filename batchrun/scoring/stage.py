@@ -27,7 +27,8 @@ async def score(
 ) -> list[Verdict]:
     """Apply all of the job's rules. The *check* has run already, since it needs the workspace."""
     table = dict(RULES)
-    table["expect_rubric"], table["check"] = judge.decide, partial(_given, check)
+    table["expect_rubric"], table["judge_score"] = judge.decide, judge.rate
+    table["check"] = partial(_given, check)
     rules: dict[str, Rule] = {rule.name: partial(table[rule.field], rule) for rule in job.rules.all}
     rules |= {name: scorers[name] for name in job.rules.scorers}
     return await decide(job, output, data, rules, matcher, earlier)

@@ -127,6 +127,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         p.mapping_or_template, "JSON", "Keys and values that the answer's JSON must have.")] = None
     expect_rubric: Annotated[Texts, _rule(
         p.filled_text, "TEXT", "What --judge-model must find true of the answer.")] = None
+    judge_score: Annotated[Texts, Option(
+        JOB, p.criteria, "NAME=TEXT", "What --judge-model rates from 1 to 5. It fails nothing.",
+        repeats=True, shapes=SCORE)] = None
     answer_from: Annotated[str | None, Option(
         JOB, p.answer_from, "PART",
         "The part that is scored: code, boxed, last_line or re:PATTERN.",
@@ -197,6 +200,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         "Settings file, instead of batchrun.toml beside the jobs.", trusted=True)] = None
     template: Annotated[str | None, Option(
         INPUT, p.filled_text, "TEXT|@FILE", "Jinja prompt, filled from each row of data.")] = None
+    answer: Annotated[str | None, Option(
+        INPUT, p.filled_text, "TEMPLATE",
+        "Take each answer from its row, and ask no model for it.")] = None
     fill: Annotated[dict[str, Any] | None, Option(
         INPUT, p.pairs, "FIELD=TEXT|@FILE",
         "Set a job field from each row of data.", repeats=True)] = None
@@ -313,7 +319,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     fail_under: Annotated[float | None, Option(
         RUN, p.rate, "RATE", "Exit 1 if a smaller share of checked jobs passed.")] = None
     judge_model: Annotated[str | None, Option(
-        RUN, p.filled_text, "PROVIDER:NAME", "Model that judges --expect-rubric.")] = None
+        RUN, p.filled_text, "PROVIDER:NAME", "Model that judges answers.")] = None
     scorers_from: Annotated[tuple[str, ...], Option(
         RUN, p.texts, "FILE.py", "Load your own scorers. They run outside the sandbox.",
         trusted=True, is_path=True, repeats=True)] = ()
@@ -376,6 +382,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         trusted=True, is_path=True)] = None
     max_cache_size: Annotated[int, Option(
         SANDBOX, p.size, "SIZE", "Total size of that cache.", trusted=True)] = 10 * 2**30
+
+    @property
+    def rows_are_data(self) -> bool:
+        """Whether templates make the jobs, so that no column is read as a job's field."""
+        return bool(self.template or self.answer or self.fill or "template" in (self.vary or ()))
 # fmt: on
 
 
@@ -409,6 +420,16 @@ SCORE_SETTINGS = (
     *("forget", "trust"),
     *("budget_usd", "budget_tokens", "max_failed", "fail_under"),
     *(n for n, o in OPTIONS.items() if o.group in (SERVER, SANDBOX) and n not in _NOT_FOR_SCORE),
+)
+# What `score` also takes with --answer, when it makes a run of a file.
+ANSWER_SETTINGS = (
+    *("answer", "out", "resume", "template", "schema", "id_field", "sheet", "encoding"),
+    *("columns", "where", "limit", "skip_invalid"),
+)
+PREFER_SETTINGS = (
+    *("judge_model", "model", "config", "deadline", "quiet", "forget", "trust"),
+    *("budget_usd", "budget_tokens"),
+    *(name for name, option in OPTIONS.items() if option.group is SERVER),
 )
 SHELL_SETTINGS = (
     *("config", "env_file", "forget", "trust"),

@@ -131,6 +131,20 @@ def several(parse: Parser) -> Parser:
     return parse_each
 
 
+def criteria(value: Any) -> Any:
+    """NAME=TEXT, several of them, or a table of the same."""
+    if isinstance(value, Mapping):
+        value = [f"{name}={text(said)}" for name, said in value.items()]
+    return several(_criterion)(value)
+
+
+def _criterion(value: Any) -> str:
+    name, _, said = map(str.strip, text(value).partition("="))
+    if not (re.fullmatch(r"[\w-]{1,64}", name, re.ASCII) and said):
+        raise _wrong("NAME=TEXT with a plain name, as in 'tone=It is polite.'", value)
+    return f"{name}={said}"
+
+
 def each(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, list | tuple) else (value,)
 

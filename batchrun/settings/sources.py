@@ -192,7 +192,7 @@ def _parse(name: str, value: Any, where: str, folder: Path = Path(), found: bool
         return tuple(str(folder / os.path.expanduser(item)) for item in parsed)
     if option.is_path:
         return str(folder / os.path.expanduser(parsed))
-    if isinstance(parsed, str) and (option.group is Section.JOB or name == "template"):
+    if isinstance(parsed, str) and (option.group is Section.JOB or name in ("template", "answer")):
         return jsontext.repair_text(parsed)
     if name in RULE_FIELDS and isinstance(parsed, tuple):
         return tuple(jsontext.repair(list(parsed))[0])

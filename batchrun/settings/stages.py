@@ -50,10 +50,15 @@ def as_before(settings: Settings, earlier: Mapping[str, Any]) -> Settings | None
 
     None if they have a prompt of their own, and so make other jobs.
     """
-    if settings.template or {"template", "prompt", "messages"} & {
-        *(settings.vary or ()),
-        *(settings.fill or ()),
-    }:
+    if (
+        settings.template
+        or settings.answer
+        or {"template", "prompt", "messages"}
+        & {
+            *(settings.vary or ()),
+            *(settings.fill or ()),
+        }
+    ):
         return None
     if settings.each or settings.group_by or settings.untrusted:
         return None

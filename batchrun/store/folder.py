@@ -22,6 +22,7 @@ JOBS = "jobs.jsonl"
 MANIFEST = "run.json"
 TRACES = "traces"
 UNFINISHED = "unfinished"
+PREFERENCES = "preferences"
 RESULT_AREAS = ("artifacts", "workspaces")
 KEPT_AREAS = (*RESULT_AREAS, UNFINISHED)
 LOCK = ".batchrun-lock"

@@ -219,7 +219,9 @@ class _Importer:
         unknown = None, row.request_key or row.fingerprint, False, None, "check"
         _, request, has_its_rules, own_key, rule = [*found, unknown][0]
         score_key = row.score_key
-        if score_key is None and row.passed is not None:  # the first release had only `passed`
+        if (
+            score_key is None and row.passed is not None and not row.review
+        ):  # the first release had only `passed`
             score_key = own_key if has_its_rules else row.fingerprint
             if _is_whole(row):
                 passed = None if row.reason else row.passed
@@ -240,6 +242,7 @@ class _Importer:
             warnings = [each for each in row.warnings if each.startswith(_OF_THE_CHECK)]
             was_cut_off = (row.error or "").startswith(_CUT_OFF)
             record.score = Score(row.scores, warnings, was_cut_off, made_with="format 1")
+            record.score.expected = row.expected or {}
         self._ledger.add_jobs([(record, own_key if has_its_rules else score_key, state)])
         self._ledger.add_answers([record])
         self._ledger.add_scores([record])
@@ -248,6 +251,8 @@ class _Importer:
         run, settings = self._run, self._run.manifest.settings
         alike = set(Answer.__struct_fields__) & set(Result.__struct_fields__)
         answer = Answer(**{name: getattr(row, name) for name in alike}, made_with=self._made_with)
+        if row.review:
+            answer.data, answer.mark = row.review.data, row.review.mark
         answer.has_ended = row.status is not Status.PENDING or bool(row.scores)
         if _is_whole(row) or not answer.has_ended:
             answer.reason = answer.error = None

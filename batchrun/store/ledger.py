@@ -22,7 +22,7 @@ import msgspec
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.job import Job
-from batchrun.core.result import Reason
+from batchrun.core.result import Mark, Reason
 from batchrun.store.folder import LEDGER, RunFolder, sync_folder
 from batchrun.store.records import Answer, Record, Score
 
@@ -60,6 +60,7 @@ RECORD = """jobs.answer, jobs.position, jobs.id, jobs.source, jobs.sample, jobs.
 _RECORDS = f"""SELECT {RECORD} FROM jobs LEFT JOIN answers USING (answer)
     LEFT JOIN scores ON (scores.answer, key) = (jobs.answer, score_key)"""
 IS_SUBMITTED = "answer IN (SELECT answer FROM requests WHERE coalesce(status, 200) = 200)"
+IS_MARKED = """instr(body, CAST('"mark":{"at":' AS BLOB)) > 0"""
 
 _decode_about = msgspec.json.Decoder(tuple[dict[str, Any], tuple[str, ...], tuple[str, ...]]).decode
 decode_answer = msgspec.json.Decoder(Answer).decode
@@ -166,6 +167,12 @@ class Ledger:
         """The jobs that have a row or are owed one, in order from the position *start*."""
         where = f"state = {CURRENT} AND position >= ? ORDER BY position LIMIT ?"
         return self.records(where, start, most)
+
+    def marks(self, schema: str) -> Iterator[tuple[int, Mark]]:
+        """Each with its answer's uid."""
+        for uid, body in self.rows(f"SELECT uid, body FROM {schema}.answers WHERE {IS_MARKED}"):
+            if mark := decode_answer(body).mark:
+                yield uid, mark
 
     def add_jobs(self, records: Iterable[tuple[Record, str | None, int]]) -> None:
         """Each comes with its own score key and its state."""

@@ -5,7 +5,7 @@ to that of its id, or else to the line that is in the same place among those tha
 or else to any that is left. The work is done in SQLite, so memory does not grow with the jobs.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 
 from batchrun.core import jsontext
@@ -27,7 +27,7 @@ from batchrun.store.ledger import (
 )
 from batchrun.store.manifest import new_run_id
 from batchrun.store.publish import begin_moves
-from batchrun.store.records import Record
+from batchrun.store.records import Record, Score
 
 
 class Action(IntEnum):
@@ -121,7 +121,7 @@ UPDATE requests SET answer = :first + (SELECT position FROM acts WHERE answer = 
 WHERE answer IN (SELECT answer FROM acts WHERE act = {Action.REPLACE});
 DELETE FROM scores WHERE (answer, key) IN (SELECT answer, score_key FROM acts
     CROSS JOIN listed USING (position) WHERE act = {Action.RESCORE});
-REPLACE INTO scores SELECT answer, score_key, CAST('{{}}' AS BLOB) FROM acts
+REPLACE INTO scores SELECT answer, score_key, unchecked(position) FROM acts
     CROSS JOIN listed USING (position) WHERE act = {Action.KEEP_UNCHECKED};
 DELETE FROM scores WHERE answer IN (SELECT answer FROM acts WHERE act = {Action.REOPEN});
 UPDATE answers SET uid = random(), outcome = {CUT_OFF}, body = reopened(body)
@@ -245,13 +245,16 @@ class Lookup:
         """)
         self.ledger.run_each("DELETE FROM seeking WHERE position = ?", zip(served))
 
-    def commit(self, actions: bytearray, selected: bytearray) -> None:
+    def commit(self, actions: bytearray, selected: bytearray, job_at: Callable[[int], Job]) -> None:
         """Make the wanted jobs the run's own. `publish.settle` must follow."""
         ledger, archive = self.ledger, f"{ARCHIVE}/{new_run_id()}/"
         ledger.db.create_function("act_on", 1, actions.__getitem__)
         ledger.db.create_function("is_selected", 1, selected.__getitem__)
         ledger.db.create_function("trace_of", 1, lambda job_id: trace_path(name_for(job_id)))
         ledger.db.create_function("archived", 1, lambda at: Place(Place.of(at).name, archive).trace)
+        ledger.db.create_function(
+            "unchecked", 1, lambda at: jsontext.encode(Score.without_answer(job_at(at)))
+        )
         ledger.db.create_function(
             "reopened", 1, lambda it: jsontext.encode(decode_answer(it).reopened())
         )

@@ -24,6 +24,7 @@ class Times(msgspec.Struct, kw_only=True):
     started_at: str
     resumed_at: str | None = None
     finished_at: str | None = None
+    reviewed_at: str | None = None
     duration_s: float = 0.0  # of the invocations that ended by themselves
 
 

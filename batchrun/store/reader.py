@@ -67,6 +67,7 @@ class StoredRun:
             self.path /= names[-1]
             self.manifest = read_manifest(self.path)
         self.where: Callable[[Json], bool] | None = None  # which rows its readers get
+        self.sample: set[str] | None = None  # and of those, the ids that were drawn
 
     @property
     def stages(self) -> "dict[str, StoredRun]":
@@ -110,7 +111,7 @@ class StoredRun:
 
     def open_results(self) -> BinaryIO:
         is_old = self.manifest.format == 1
-        if not (self.where or is_old):
+        if not (self.where or is_old or self.sample is not None):
             return self.open(RESULTS)
         chosen = tempfile.TemporaryFile()  # noqa: SIM115
         rows = self.rows_in(RESULTS)
@@ -120,6 +121,8 @@ class StoredRun:
         return chosen
 
     def _is_chosen(self, row: Result) -> bool:
+        if self.sample is not None:
+            return row.id in self.sample
         return self.where is None or self.where(self.fields_of(row))
 
     @staticmethod

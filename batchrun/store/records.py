@@ -5,8 +5,9 @@ from typing import Any
 import msgspec
 
 from batchrun import keys
-from batchrun.core.job import Job
-from batchrun.core.result import LIMITS, Reason, Result, Status, Verdict
+from batchrun.core import jsontext
+from batchrun.core.job import TEXT_RULES, Job
+from batchrun.core.result import LIMITS, Mark, Reason, Result, Review, Status, Verdict
 from batchrun.store.folder import Place, name_for
 
 # The setting that a turn met, by its reason.
@@ -17,6 +18,7 @@ LIMIT_BEHIND: dict[str | None, str] = {
     Reason.TRUNCATED: "max_tokens",
     Reason.TIMEOUT: "timeout",
 }
+_MAX_EXPECTED_CHARS = 2000
 
 
 class Answer(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -48,6 +50,7 @@ class Answer(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     made_with: dict[str, str] = {}  # digests of what shaped it, and is no part of the request
     run_id: str | None = None  # of the run that it was merged from
     reused_from: str | None = None
+    mark: Mark | None = None
 
     @property
     def is_whole(self) -> bool:
@@ -56,7 +59,7 @@ class Answer(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     def reopened(self) -> "Answer":
         """As a turn that was cut off, so that it goes on."""
         ending: dict[str, Any] = {"reason": None, "error": None, "limit": None, "artifacts": []}
-        return msgspec.structs.replace(self, has_ended=False, run_id=None, **ending)
+        return msgspec.structs.replace(self, has_ended=False, run_id=None, mark=None, **ending)
 
 
 class Score(msgspec.Struct, omit_defaults=True, gc=False):
@@ -68,14 +71,28 @@ class Score(msgspec.Struct, omit_defaults=True, gc=False):
     made_with: str | None = None  # a digest of what may have swayed it, other than the rules
     scripts: str | None = None  # the job's `check_scripts`
     limits: list[float] = []  # under which a check missed
+    # Of a job that failed, and so has no verdicts to say these:
+    expected: dict[str, str] = {}
+    only_rates: bool = False
+
+    @classmethod
+    def without_answer(cls, job: Job) -> "Score":
+        rules = (rule for rule in job.rules.all if rule.field in TEXT_RULES)
+        texts = {n: v if isinstance(v, str) else jsontext.as_text(v) for n, _, v in rules}
+        expected = {name: text[:_MAX_EXPECTED_CHARS] for name, text in texts.items()}
+        return cls(expected=expected, only_rates=job.rules.only_rate)
 
     @property
     def undecided(self) -> Verdict | None:
-        return next((verdict for verdict in self.verdicts if verdict.passed is None), None)
+        return next((verdict for verdict in self.verdicts if verdict.is_undecided), None)
 
     @property
-    def passed(self) -> bool:
-        return bool(self.verdicts) and all(verdict.passed for verdict in self.verdicts)
+    def passed(self) -> bool | None:
+        """None if no rule could pass or fail it."""
+        decided = [each.passed for each in self.verdicts if each.passed is not None]
+        if not decided and (self.verdicts or self.only_rates):
+            return None
+        return bool(decided) and all(decided)
 
 
 class Record(msgspec.Struct, gc=False):
@@ -160,8 +177,11 @@ class Record(msgspec.Struct, gc=False):
         if not self.is_finished:
             # A limit stays in the row, so that it is never taken for a whole answer.
             row.status, row.reason, row.error = Status.PENDING, row.reason or reason, error
-        elif self.score_key:
+            return row
+        if self.score_key:
             _add_verdict(row, score)
+        if answer.mark:
+            _add_mark(row, answer.mark)
         return row
 
 
@@ -175,3 +195,14 @@ def _add_verdict(row: Result, score: Score) -> None:
     elif verdicts := score.verdicts:
         row.score = sum(verdict.score or 0.0 for verdict in verdicts) / len(verdicts)
     row.passed = None if row.reason == Reason.CHECK_ERROR else score.passed
+    row.expected = score.expected or None
+
+
+def _add_mark(row: Result, mark: Mark) -> None:
+    row.review = Review(row.passed, row.data, mark)
+    if mark.data:
+        row.data = (row.data if isinstance(row.data, dict) else {}) | mark.data
+    if mark.passed is not None:
+        row.passed = mark.passed
+        if row.reason == Reason.CHECK_ERROR:  # a person has decided what a rule could not
+            row.status, row.reason, row.error = Status.OK, None, None

@@ -1,3 +1,4 @@
+import contextlib
 import json
 from pathlib import Path
 
@@ -76,3 +77,30 @@ def grown(run):
         return folder
 
     return grow
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    from tests.support.browser import chromium
+
+    with contextlib.ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("HOME", str(tmp_path_factory.mktemp("browser")))
+            patch.delenv("TMPDIR", raising=False)  # its path may be too long for Chromium's socket
+            started = stack.enter_context(chromium())
+        yield started
+
+
+@pytest.fixture
+def reader(browser):
+    """At the end, the page must have had no error and asked for nothing but files."""
+    from tests.support.browser import Reader
+
+    with browser.new_page(offline=True) as page:
+        reader = Reader(page)
+        page.on("pageerror", reader.problems.append)
+        page.on("console", reader.problems.append)
+        own = ("file:", "data:", "blob:")
+        page.on("request", lambda sent: sent.url.startswith(own) or reader.problems.append(sent))
+        yield reader
+    assert reader.problems == []

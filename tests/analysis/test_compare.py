@@ -37,7 +37,7 @@ def test_two_models_side_by_side(knowing):
     assert comparison["flaky"] == []
     line = cli("compare", "z-old", "a-new").stdout.splitlines()[2]
     assert " ".join(line.split()).startswith("a-new 10 80.0% 49.0% to 94.3% 0.800")
-    assert line.split()[-3:] == ["6", "1", "0.125"]
+    assert line.split()[-4:] == ["6", "1", "3", "0.125"]
 
 
 def test_samples_count_by_job(server, run):

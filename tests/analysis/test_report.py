@@ -1,82 +1,21 @@
 """The page of `report` and `compare --to`, in a real browser."""
 
 import base64
-import contextlib
+import csv
+import os
 import shutil
 import stat
 import subprocess
+import sys
 from pathlib import Path
 
-import pytest
-
-from tests.support.browser import chromium, settled
+from tests.support.browser import settled
 from tests.support.helpers import ESCAPES, FIXTURES, MARKUP, cli, cli_json, rows_of, write_jobs
 from tests.support.server import Raw, steps
 from tests.support.wire import Say, call
 
 GIF = "R0lGODlhAQABAIAAAAAAAP///ywAAAAAAQABAAACAUwAOw=="
 SHOWN = MARKUP + ESCAPES.encode("unicode_escape").decode().replace("\\x", "\\u00")
-
-
-class Reader:
-    """Someone at the page, who waits for it after each thing they do."""
-
-    def __init__(self, page):
-        self.page, self.problems = page, []
-
-    def open(self, *command, at=""):
-        done = cli(*command)
-        self.goto(Path(done.stdout.strip()).absolute().as_uri() + at)
-        return done
-
-    def __getattr__(self, action):
-        def act(*arguments, **options):
-            getattr(self.page, action)(*arguments, **options)
-            settled(self.page)
-
-        return act
-
-    def key(self, key):
-        self.page.keyboard.press(key)
-        settled(self.page)
-
-    def texts(self, selector):
-        return self.page.locator(selector).all_text_contents()
-
-    def table(self, selector):
-        rows = self.page.locator(f"{selector} tbody tr").all()
-        return [row.locator("td").all_text_contents() for row in rows]
-
-    @property
-    def ids(self):
-        return self.texts("#jobs td.id")
-
-    @property
-    def tiles(self):
-        return dict(zip(self.texts(".tile dt"), self.texts(".tile b"), strict=True))
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    with contextlib.ExitStack() as stack:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("HOME", str(tmp_path_factory.mktemp("browser")))
-            patch.delenv("TMPDIR", raising=False)  # its path may be too long for Chromium's socket
-            started = stack.enter_context(chromium())
-        yield started
-
-
-@pytest.fixture
-def reader(browser):
-    """At the end, the page must have had no error and asked for nothing but files."""
-    with browser.new_page(offline=True) as page:
-        reader = Reader(page)
-        page.on("pageerror", reader.problems.append)
-        page.on("console", reader.problems.append)
-        own = ("file:", "data:")
-        page.on("request", lambda sent: sent.url.startswith(own) or reader.problems.append(sent))
-        yield reader
-    assert reader.problems == []
 
 
 def test_the_verdict_comes_first_and_the_figures_follow_the_slice(night, reader):
@@ -122,12 +61,10 @@ def test_addresses_history_and_the_keyboard(night, reader):
     assert reader.texts("[data-style=call] .block") == ["path: note"]
     assert reader.texts("[data-style=thinking] .block") == ["let me look"]
     assert reader.texts("[data-style=result] .block") == ["4711"]
+    reader.key("k")
     reader.go_back()
-    assert reader.texts("h1:focus") == ["spin step_limit"]
-    reader.key("Escape")
     assert reader.texts("a:focus") == ["spin"] and page.input_value("#search") == "read_file"
-    for _ in range(3):
-        reader.go_back()
+    reader.go_back()
     assert len(reader.ids) == 6 and page.input_value("#search") == ""
 
     page.set_viewport_size({"width": 360, "height": 500})
@@ -267,15 +204,16 @@ def test_nights_side_by_side_agree_with_the_command(server, run, reader):
     figures = cli_json("compare", "nights")
     for row, g in zip(reader.table("#sides"), figures["groups"], strict=True):
         low, high = g["interval"]
-        assert row[:4] == [g["name"], "12", f"{g['pass_rate']:.1%}", f"{low:.1%} to {high:.1%}"]
+        assert (row[0], row[2]) == (g["name"], f"{g['pass_rate']:.1%}")
+        assert row[5:7] == [f"{low:.1%} to {high:.1%}", "12"]
         if g["paired"]:
-            assert row[7:9] == [str(g["wins"]), str(g["losses"])]
-            assert row[9].endswith(f"p = {g['p_value']:.3f}")
+            assert row[3:5] == [str(g["wins"]), str(g["losses"])]
+            assert row[1].endswith(f"p = {g['p_value']:.3f}")
     assert reader.texts("#sides .badge") == ["worse"]
-    findings = [row[7:] for row in reader.table("#sides")]
+    findings = [(row[1], *row[3:5]) for row in reader.table("#sides")]
     reader.click(".legend .did-not-pass")
     assert "outcome" in reader.page.url
-    assert [row[7:] for row in reader.table("#sides")] == findings
+    assert [(row[1], *row[3:5]) for row in reader.table("#sides")] == findings
     reader.goto(reader.page.url.partition("#")[0])
     assert reader.texts("#trend-rate circle") == ["0: 91.7%", "1: 50.0%", "2: 16.7%"]
     assert reader.texts(".legend .flaky") == [f"{len(figures['flaky'])} flaky jobs"]
@@ -309,13 +247,13 @@ def test_nights_of_a_matrix(grown, reader):
     manifest.write_text(manifest.read_text().replace('"finished",', '"running",'))
     reader.open("compare", "nights", "--to", "page.html")
     sides = reader.table("#sides")
-    assert [side[7] for side in sides] == ["-", "11", "0", "0", "0", "0"]
-    assert sides[3][9].endswith("against a")
+    assert [side[3] for side in sides] == ["-", "11", "0", "0", "0", "0"]
+    assert sides[3][1].endswith("against a")
     assert [len(reader.texts(f"#trend-rate {mark}")) for mark in ("line", ".partial")] == [2, 2]
     reader.select_option("[data-key=with]", sides[3][0])
     assert reader.texts("#differences h2") == ["Where the verdicts differ: 0 jobs"]
     reader.select_option("[data-key=base]", sides[0][0])
-    assert [side[7] for side in reader.table("#sides")] == ["-", "11", "0", "11", "0", "11"]
+    assert [side[3] for side in reader.table("#sides")] == ["-", "11", "0", "11", "0", "11"]
 
     reader.open("report", "nights/a")
     assert [line[0] for line in reader.table("#slices")] == ["hard", "easy"]
@@ -432,3 +370,87 @@ def test_a_pipeline_opens_with_its_funnel_and_links_each_row_to_its_kin(server, 
     reader.click("#jobs td.id a")
     reader.click("#parents a")
     assert reader.table("#children") == [["two: a/1", "ok"]]
+
+
+def test_a_search_shows_its_word_and_an_id_comes_first(grown, reader):
+    failure = {"status": "failed", "reason": "timeout", "error": "too slow"}
+    late = {"output": "filler " * 5000 + "a Needle <b>here</b>"}
+    reader.open("report", grown(130, lambda n: failure if n == 120 else late if n == 7 else {}))
+    reader.fill("#search", "J12")
+    assert reader.ids[:2] == ["j12", "j120"]
+    reader.fill("#search", "needle")
+    assert reader.texts("#jobs mark") == ["Needle"]
+    assert reader.texts("#jobs td.text")[0].endswith("filler a Needle <b>here</b>")
+    reader.click("#jobs td.id a")
+    assert 0 < reader.page.locator("#verdict mark").bounding_box()["y"] < 720
+
+
+def test_leaving_a_job_or_a_cause_finds_the_view_as_it_was(grown, reader):
+    miss = {"name": "expect_exact", "passed": False, "expected": "billing", "got": "accounts"}
+    fields = {"passed": False, "scores": [miss], "output": "accounts"}
+    reader.open("report", grown(60, lambda n: fields | {"metadata": {"half": n % 2}}))
+    assert reader.texts("#jobs td.text")[0] == "expected billing, got accounts"
+    before = reader.table("#slices")
+    reader.click("#causes a")
+    assert reader.table("#slices")[0][0] == "expected billing, got accounts"
+    reader.click(".chip")
+    assert reader.table("#slices") == before
+    reader.click("#jobs a:text-is('j49')")
+    for key in ("j", "j", "Escape"):
+        reader.key(key)
+    assert (reader.ids[0], reader.texts("a:focus")) == ("j50", ["j51"])
+
+
+def test_what_got_worse_is_one_click_away_on_a_phone_too(grown, reader):
+    grown(30, lambda n: {"passed": n > 1}, "nights/a")
+    grown(30, lambda n: {"passed": n < 2 or n > 9, "duration_s": n + 1}, "nights/b")
+    reader.page.set_viewport_size({"width": 390, "height": 700})
+    reader.open("compare", "nights", "--to", "page.html")
+    finding = reader.page.locator("#sides tbody tr:last-child td:nth-child(2)")
+    assert (box := finding.bounding_box())["x"] + box["width"] < 390
+    before = reader.table("#sides")
+    reader.click("[data-key='worse 1']")
+    assert reader.texts("#differences h2") == ["What got worse: 8 jobs"]
+    assert len(reader.texts(".difference")) == 8 and reader.table("#sides") == before
+    assert set(reader.ids) == {f"j{n}" for n in range(2, 10)}
+    reader.select_option("[data-key=sort]", "-duration_s")
+    assert reader.page.locator("#jobs td.number:visible").first.text_content() == "10.0 s"
+    reader.click("#slice button")
+    box = reader.page.locator("#search").bounding_box()
+    on_top = f"document.elementFromPoint({box['x'] + 5}, {box['y'] + 5}).id"
+    assert reader.page.evaluate(on_top) == "search"
+
+
+def test_a_row_says_what_was_wrong_with_it(server, run, reader):
+    server.script = lambda r: Say("half", is_cut=r.prompt == "cut")
+    jobs = [
+        {"id": "cut", "prompt": "cut", "expect_exact": "billing"},
+        {"id": "checked", "prompt": "p", "check": "echo 'error: too low'; exit 1"},
+    ]
+    reader.open("report", run(jobs).path)
+    failed, missed = reader.texts("#jobs td.text")
+    assert failed.startswith("expected billing, but: ") and missed == "check: error: too low · half"
+    assert reader.tiles["Cost"] == "no price"
+    reader.click("#jobs td.id a")
+    assert reader.texts(".rule:has-text('Expected by expect_exact') .block") == ["billing"]
+
+
+def test_the_rows_in_view_leave_as_files_and_as_a_command(server, run, reader):
+    server.script = lambda r: Say("right" if r.prompt == "fine" else '=1+1, "so"\nthen')
+    ids = ["-x", "it's $(touch canary)", ESCAPES, "fine"]
+    jobs = [{"id": name, "prompt": name, "expect": "right", "n": 2**63 + 1} for name in ids]
+    folder = run(jobs, out="my run").path
+    reader.open("report", folder, at="#is.outcome=did+not+pass")
+    lines = reader.saved(lambda: reader.click("[data-key=jsonl]")).read_bytes().splitlines()
+    assert lines == (folder / "results.jsonl").read_bytes().splitlines()[:3]
+    with reader.saved(lambda: reader.click("[data-key=csv]")).open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["id"] for row in rows] == ["'-x", *ids[1:3]]
+    assert (rows[0]["output"], rows[0]["metadata.n"]) == ('\'=1+1, "so"\nthen', str(2**63 + 1))
+
+    reader.click("[data-key=rerun]")
+    command = reader.page.input_value("#command textarea")
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    subprocess.run(["bash", "-c", command], env=os.environ | {"PATH": path}, check=True)
+    assert command.isprintable() and not Path("canary").exists()
+    assert sorted(server.prompts[4:]) == sorted(ids[:3])

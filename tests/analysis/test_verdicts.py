@@ -217,7 +217,7 @@ def test_csv_has_the_row_s_columns_and_then_those_of_its_fields(folder_of):
         folder_of({"metadata": {"team": "a"}, "variant": "v"}, scored(verdict("late", True)))
     )
     names = list(first)
-    assert names[names.index("base_commit") + 1 :][:2] == ["metadata.team", "scores.late.passed"]
+    assert names[names.index("review") + 1 :][:2] == ["metadata.team", "scores.late.passed"]
     assert (first["metadata.team"], first["variant"], first["scores.late.passed"]) == ("a", "v", "")
     assert second["scores.late.passed"] == "true"
 

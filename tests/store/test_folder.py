@@ -26,7 +26,8 @@ COLUMNS = """id index run_id source_id sample status reason error output data pa
 tool_calls attempts retries input_tokens output_tokens cached_tokens cost_usd started_at duration_s
 trace artifacts warnings fingerprint metadata
 score scores variant request_key score_key
-reused_from saved_input_tokens saved_output_tokens saved_usd address parents repo base_commit"""
+reused_from saved_input_tokens saved_output_tokens saved_usd address parents repo base_commit
+expected review"""
 
 
 def test_a_run_leaves_rows_in_order_traces_and_a_manifest(server):

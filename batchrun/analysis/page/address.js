@@ -28,6 +28,17 @@ function link(changes, text, key = JSON.stringify(changes)) {
   return h("a", { href: address(changes), "data-key": key }, text);
 }
 
+/** A link that is no step of history, so that Back leaves the jobs for their list.
+ * @param {HTMLElement} anchor */
+function inPlace(anchor) {
+  anchor.addEventListener("click", (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    location.replace(/** @type {HTMLAnchorElement} */ (anchor).href);
+  });
+  return anchor;
+}
+
 /** Each column that the rows are sliced on, and its value. */
 function filters() {
   return [...chosen].filter(([key]) => key.startsWith("is.")).map(([key, value]) => [key.slice(3), value]);

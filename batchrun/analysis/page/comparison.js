@@ -2,6 +2,22 @@
 
 const MAX_ABREAST = 4;
 
+/** The filter on the jobs that one group did better or worse on than another, if there is one. */
+function askedChange() {
+  const [kind, ...groups] = (asked("is.change") ?? "").split(" ");
+  const [side, base] = groups.map(Number);
+  return index.groups[side] && index.groups[base] ? { kind: kind === "worse" ? kind : "better", side, base } : null;
+}
+
+/** @param {number[]} rows */
+function changed(rows) {
+  const change = askedChange();
+  if (!change) return rows;
+  const sides = sidesOf(everyRow);
+  const lead = (/** @type {number} */ job) => sides[change.side].shares[job] - sides[change.base].shares[job];
+  return rows.filter((row) => [change.side, change.base].includes(index.group[row]) && (change.kind === "worse" ? -1 : 1) * lead(index.job[row]) > 0);
+}
+
 /** A filter picks jobs. Dropping some of a job's rows would break up the pairs that are tested.
  * @param {number[]} inView */
 async function comparisonCards(inView) {
@@ -21,17 +37,18 @@ async function comparisonCards(inView) {
   const rest = sides.filter((side) => side !== first);
   const alike = rest.filter((side) => side.variant === first.variant);
   const latest = alike.filter((side) => !stateOf(side)).at(-1) ?? alike.at(-1) ?? rest.at(-1);
-  const other = rest.find((side) => side === pick("with")) ?? (isPair ? latest : null);
-  const base = other ? baseOf(other) : first;
+  const change = askedChange();
+  const other = (change && every[change.side]) ?? rest.find((side) => side === pick("with")) ?? (isPair ? latest : null);
+  const base = change ? every[change.base] : other ? baseOf(other) : first;
   const usual = isByVariant ? [["", "each variant's first run"]] : [];
   const names = (/** @type {Side[]} */ some) => some.map((side) => [groupName(side.group)]);
   const others = [...(isPair ? [] : [["", "all the others"]]), ...names(rest)];
   return [
     card("sides", "Side by side", h("label", {}, "Against ", menu("Against", "base", [...usual, ...names(sides)], isByVariant && !given ? "" : groupName(first.group))),
       sidesTable(sides, baseOf, isByVariant && !given)),
-    index.runs.length > 1 && trends(sides),
+    index.runs.length > 1 && !change && trends(sides),
     rest.length > 0 && (await differences(rows, [base, ...(other ? [other] : rest)],
-      h("label", {}, `${shorten(groupName(base.group), 80)} and `, menu("Compared with", "with", others, other ? groupName(other.group) : "")))),
+      !change && h("label", {}, `${shorten(groupName(base.group), 80)} and `, menu("Compared with", "with", others, other ? groupName(other.group) : "")))),
   ];
 }
 
@@ -57,15 +74,18 @@ function sidesTable(sides, baseOf, namesBase) {
       counts[PENDING] > 0 && `${count(counts[PENDING])} pending`,
       side !== base && paired < side.checked && `${count(paired)} paired`,
     ].filter(Boolean);
+    const jobs = (/** @type {string} */ kind, /** @type {number} */ n) =>
+      !isTested ? "-" : n && link({ "is.change": `${kind} ${side.group} ${base.group}` }, count(n), `${kind} ${side.group}`);
     return [
-      [groupName(side.group), h("small", {}, notes.join(", "))], count(side.checked), percent(side.rate),
+      [groupName(side.group), h("small", {}, notes.join(", "))],
+      isTested && [finding, h("small", {}, chance), namesBase && h("small", {}, `against ${base.variant === side.variant ? index.runs[base.run].name : groupName(base.group)}`)],
+      percent(side.rate), jobs("better", wins), jobs("worse", losses),
       [whisker(side), side.rate !== null && h("small", {}, side.interval.map(percent).join(" to "))],
-      count(counts[FAILED]), dollars(cost), seconds(percentile(durations, 50)),
-      isTested ? count(wins) : "-", isTested ? count(losses) : "-", isTested && [finding, h("small", {}, chance), namesBase && h("small", {}, `against ${base.variant === side.variant ? index.runs[base.run].name : groupName(base.group)}`)],
+      count(side.checked), count(counts[FAILED]), dollars(cost), seconds(percentile(durations, 50)),
     ];
   });
   return [
-    table(["Name", "#Scored jobs", "#Passed", "95% interval", "#Failed", "#Cost", "#Median", "#Wins", "#Losses", "Finding"], lines),
+    table(["Name", "Finding", "#Passed", "#Wins", "#Losses", "95% interval", "#Scored jobs", "#Failed", "#Cost", "#Median"], lines),
     h("p.soft", {}, "A job counts once, as the share of its samples that passed. p is the chance of so uneven a split if neither were better."),
   ];
 }
@@ -87,8 +107,9 @@ async function differences(rows, sides, controls) {
   const isLost = (/** @type {number} */ job) => others.some((side) => side.shares[job] < base.shares[job]);
   const isWon = (/** @type {number} */ job) => others.some((side) => side.shares[job] > base.shares[job]);
   const jobs = [...base.shares.keys()];
-  const differing = [...jobs.filter(isLost), ...jobs.filter((job) => isWon(job) && !isLost(job))];
-  const { shown, pager } = paged(differing, "page.differences", 3);
+  const kind = askedChange()?.kind;
+  const differing = [...jobs.filter((job) => kind !== "better" && isLost(job)), ...jobs.filter((job) => kind !== "worse" && isWon(job) && !isLost(job))];
+  const { shown, pager } = paged(differing, "page.differences", kind ? 20 : 3);
   const items = shown.map(async (job) => {
     const own = rows.filter((row) => index.job[row] === job);
     // Of several samples, the one that shows the difference.
@@ -101,7 +122,7 @@ async function differences(rows, sides, controls) {
     const name = (await fieldsOf(picked[0])).source_id;
     return h("div.difference", {}, h("h3", {}, shorten(name, 80), " ", h("span.soft", {}, shorten(prompt, 240))), await abreast(picked, -1));
   });
-  const title = `Where the verdicts differ: ${several(differing.length, "job")}`;
+  const title = `${kind ? `What got ${kind}` : "Where the verdicts differ"}: ${several(differing.length, "job")}`;
   return card("differences", title, controls, await Promise.all(items), pager);
 }
 

@@ -46,6 +46,21 @@ function card(id, title, controls, ...children) {
   return h("section.card", { id }, h("div.controls", {}, h("h2", {}, title), controls), children);
 }
 
+/** @param {string} text @param {string} key by which it is found, and pressed if that is a letter @param {() => unknown} act */
+function button(text, key, act) {
+  const node = h("button", { "data-key": key }, text);
+  node.addEventListener("click", () => new Promise((done) => done(act())).catch((error) => say(error.message)));
+  return node;
+}
+
+/** With the words of the search marked.
+ * @param {string} text @returns {Child} */
+function marked(text) {
+  const words = searched().map((word) => word.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&"));
+  if (!words.length) return text;
+  return text.normalize().split(new RegExp(`(${words.join("|")})`, "iu")).map((part, at) => (at % 2 ? h("mark", {}, part) : part));
+}
+
 /** A heading that starts with # is over figures.
  * @param {string[]} headings @param {Child[][]} rows */
 function table(headings, rows) {

@@ -8,11 +8,12 @@ from typing import Any
 from batchrun.analysis import lineage, wording
 from batchrun.analysis.causes import Causes, telling_line
 from batchrun.analysis.compare import names_of
+from batchrun.analysis.confusion import Confusion, Table
 from batchrun.analysis.page.files import patch_size
 from batchrun.analysis.pairing import Key, Pairing
-from batchrun.analysis.statistics import score_of
+from batchrun.core import jsontext
 from batchrun.core.messages import Json
-from batchrun.core.result import Reason, Result, Status
+from batchrun.core.result import Reason, Result, Status, Verdict
 from batchrun.store.reader import StoredRun
 
 # What needs attention comes first. The script has the same list.
@@ -29,6 +30,11 @@ def outcome_of(row: Result) -> str:
     return "undecided" if row.reason == Reason.CHECK_ERROR else row.status.value
 
 
+def _pattern(verdict: Verdict) -> tuple[object, ...]:
+    rating = verdict.score if verdict.passed is None else None
+    return verdict.name, verdict.passed, verdict.unread, rating
+
+
 class Index:
     def __init__(self, runs: Sequence[StoredRun]) -> None:
         self._runs, self._names = runs, names_of(runs)
@@ -40,7 +46,7 @@ class Index:
         self._jobs: dict[Key, int] = {}
         self._groups: dict[tuple[int, str | None], int] = {}
         self._first_index: dict[int, int] = {}
-        self._rules: dict[tuple[tuple[str, bool | None, bool], ...], int] = {}
+        self._rules: dict[tuple[object, ...], int] = {}
         self._causes, self._warnings = Causes(), Causes()
         self._warned: dict[int, list[int]] = defaultdict(list)
         self._patches: list[tuple[int, ...]] = []
@@ -52,6 +58,7 @@ class Index:
         self._reused: list[int] = []
         self._places: dict[tuple[str, str], int] = {}
         self._links: list[tuple[int, int]] = []
+        self._confusion = Confusion()
 
     def link(self, stage: StoredRun, row: Result) -> None:
         """Before a row of a pipeline is added."""
@@ -70,16 +77,17 @@ class Index:
         self._first_index[group] = min(row.index, self._first_index.get(group, row.index))
         self._counts[run][outcome := outcome_of(row)] += 1
         self._models[row.model] = None
-        if (score := score_of(row)) is not None:
+        if row.passed is not None:
             self._scored[run] += 1
             # Among its samples, or from run to run while the job stayed the same.
             for alike in ((job, group), (job, row.variant, row.fingerprint)):
                 if self._verdicts.setdefault(hash(alike), row.passed) != row.passed:
                     self._flaky.add(job)
+        self._confusion.add(at := len(self._columns["id"]), row)
         if row.reused_from or row.warnings or row.artifacts:
-            self._note_rare(part, row, at=len(self._columns["id"]))
+            self._note_rare(part, row, at)
         has_ended = outcome != "pending"
-        rules = tuple((v.name, v.passed, v.unread) for v in row.scores) if has_ended else ()
+        rules = tuple(map(_pattern, row.scores)) if has_ended else ()
         duration = row.duration_s if has_ended and row.attempts else None
         ended = None
         if duration is not None and row.started_at:
@@ -92,7 +100,7 @@ class Index:
             group,
             OUTCOMES.index(outcome),
             self._cause(row, outcome),
-            -1 if score is None else int(bool(row.passed)),
+            -1 if row.passed is None else int(row.passed),
             self._rules.setdefault(rules, len(self._rules)),
             row.cost_usd,
             (row.input_tokens or 0) + (row.output_tokens or 0) if is_counted else None,
@@ -116,7 +124,9 @@ class Index:
             return self._causes.add(row.reason, row.error or "", row.id).number
         if outcome != "did not pass":
             return -1
-        missed = {verdict.name: verdict for verdict in row.scores if not verdict.passed}
+        if row.review and row.review.passed is not False:
+            return self._causes.add("review", "", row.id).number
+        missed = {verdict.name: verdict for verdict in row.scores if verdict.passed is False}
         text = "unread" if any(verdict.unread for verdict in missed.values()) else ""
         if check := missed.get("check"):
             got = check.got or ""
@@ -147,12 +157,27 @@ class Index:
             "flaky": sorted(self._flaky),
             "groups": [{"run": run, "variant": variant} for (run, variant), _ in groups],
             "runs": [
-                {"name": name, "state": self._states[run], "without_row": self._without_row(run)}
+                {
+                    "name": name,
+                    "id": self._runs[run].manifest.run_id,
+                    "path": jsontext.repair_text(str(self._runs[run].path)),
+                    "state": self._states[run],
+                    "without_row": self._without_row(run),
+                }
                 for run, name in enumerate(self._names)
             ],
             "causes": [{"reason": c.reason, "text": c.text} for c in self._causes.found.values()],
             "patterns": list(self._rules),
+            "labels": list(map(self._labels, self._confusion.tables())),
         }
+
+    def _labels(self, table: Table) -> Json:
+        pairs: dict[tuple[str, str], int] = {}
+        codes = [-1] * len(self._columns["id"])
+        for at, expected, got in table.cells:
+            codes[at] = pairs.setdefault((expected, got), len(pairs))
+        name = ", ".join(filter(None, (table.rule, table.field)))
+        return {"name": name, "pairs": list(pairs), "codes": codes}
 
     def heading(self) -> Json:
         """What is said without the script. Of several runs, the verdict is on the last."""

@@ -1,11 +1,13 @@
-"""Each job in full, in chunks: its fields, and the story of its conversation and files."""
+"""Each job in full, in chunks: its row as it was written, and its conversation and files."""
 
+from array import array
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from batchrun.analysis.conversation import Passage, passages
+from batchrun.analysis.fields import spread
 from batchrun.analysis.page.files import Files
 from batchrun.analysis.page.index import outcome_of
 from batchrun.analysis.page.parts import Parts
@@ -13,104 +15,141 @@ from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
 from batchrun.core.result import Result, Status
-from batchrun.store.reader import StoredRun
+from batchrun.store.reader import StoredRun, decode_object
 
 CHUNK_ROWS = 1000
 CHUNK_BYTES = 2**21
 EARLY_ROWS = 50
 EARLY_BYTES = 2**20
 MAX_FIELDS = 1000
+MAX_FACETS = 20  # of the metadata, and of the answers' data
 MAX_FACET_VALUES = 100
+_MAX_FACET_CHARS = 100
 _COMPARING = ("expect_exact", "expect_number", "expect_data")
-_LISTS = ("warnings", "artifacts", "parents")
+_SPREAD = ("data", "metadata", "scores", "expected", "review")
+_SIDES = ("passed", "score", "expected", "got", "note")
 
 
-class _Facet(NamedTuple):
-    values: dict[Any, int]
-    codes: bytearray
+class _Facet:
+    """A column with few values, which the index holds so that it can be drawn at once."""
+
+    def __init__(self) -> None:
+        self.values: dict[tuple[type | None, Any], int] = {(None, None): 0}
+        self.codes = array("I")
+        self.is_of_numbers = True
+
+    def add(self, at: int, value: Any) -> bool:
+        """Whether it is still one."""
+        kind = type(value)
+        if kind is list or (kind is int and abs(value) >= 2**53):  # as the script has them
+            kind, value = str, jsontext.as_text(value)
+        if (code := self.values.get((kind, value))) is None:
+            code = self.values[kind, value] = len(self.values)
+            self.is_of_numbers &= kind in (int, float)
+            if kind is str and len(value) > _MAX_FACET_CHARS:
+                return False
+        if len(self.codes) < at:
+            self.codes.extend([0] * (at - len(self.codes)))
+        self.codes.append(code)
+        return len(self.values) <= MAX_FACET_VALUES
 
 
 class Jobs:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._files = parts, Files(parts)
-        self._rows: list[msgspec.Raw] = []
+        self._lines: list[bytes] = []
         self._stories: list[msgspec.Raw] = []
         self._starts, self._bytes = [0], 0
         self._fields: dict[str, None] = {}
-        self._facets: dict[str, _Facet] = {}
+        self._rules: set[tuple[str, bool | None]] = set()
+        self._facets: dict[str, _Facet | None] = {}
+        self._room = {"data": MAX_FACETS, "metadata": MAX_FACETS, "model": 1, "stage": 1}
         self._count = 0
-        self._early: dict[int, msgspec.Raw] = {}
+        self._early: dict[int, str] = {}
         self._early_room = EARLY_BYTES
         self._seen: Counter[str] = Counter()
 
-    def add(self, run: StoredRun, row: Result, columns: Json, trace: bytes | None) -> None:
-        """*columns* is the row as it was written, with any that this version does not know."""
-        fields: Json = {}
-        columns.pop("scores", None)
-        _spread(columns, "", fields)
-        for verdict in row.scores:
-            for side in ("passed", "score", "expected", "got", "note"):
-                if (value := getattr(verdict, side)) is not None:
-                    fields[f"scores.{verdict.name}.{side}"] = value
-            if verdict.passed is False and verdict.name in _COMPARING:
-                sides = (
-                    jsontext.shorten(s or "(none)", 100) for s in (verdict.expected, verdict.got)
-                )
-                fields[f"scores.{verdict.name}.mistake"] = "expected {}, got {}".format(*sides)
-        if len(self._fields) <= MAX_FIELDS and not fields.keys() <= self._fields.keys():
-            self._fields |= dict.fromkeys(fields)
-        self._note_facets(fields)
-        flat, story = jsontext.encode(fields), jsontext.encode(self._story(run, row, trace))
-        self._rows.append(msgspec.Raw(flat))
+    def add(
+        self, run: StoredRun, row: Result, line: bytes, trace: bytes | None, stage: str | None
+    ) -> None:
+        self._note_fields(row, line, stage)
+        story = jsontext.encode(self._story(run, row, trace))
+        self._lines.append(line)
         self._stories.append(msgspec.Raw(story))
-        self._bytes += len(flat) + len(story)
+        self._bytes += len(line) + len(story)
         if row.status is not Status.OK or row.passed is False:
-            self._note_early(row)
-        if len(self._rows) >= CHUNK_ROWS or self._bytes >= CHUNK_BYTES:
+            self._note_early(row, line)
+        self._count += 1
+        if len(self._lines) >= CHUNK_ROWS or self._bytes >= CHUNK_BYTES:
             self._flush()
 
-    def _note_facets(self, fields: Json) -> None:
+    def _note_fields(self, row: Result, line: bytes, stage: str | None) -> None:
+        """The names that the script gives a row's values, for its menus."""
+        fields = self._fields
         if not self._count:
-            names = [name for name in fields if name.startswith("metadata.")]
-            self._facets = {
-                name: _Facet({}, bytearray()) for name in [*names[:20], "model", "stage"]
-            }
-        self._count += 1
-        for name, (values, codes) in list(self._facets.items()):
-            codes.append(values.setdefault(fields.get(name), len(values)))
-            if len(values) > MAX_FACET_VALUES:
-                del self._facets[name]
+            fields |= dict.fromkeys(name for name in decode_object(line) if name not in _SPREAD)
+        own = dict(spread(row.metadata, "metadata"), model=row.model, stage=stage)
+        own.update(spread(row.data, "data"))
+        for name, value in own.items():
+            if value is None:
+                continue
+            if name not in self._facets and len(fields) <= MAX_FIELDS:
+                self._room[top := name.partition(".")[0]] -= 1
+                fields[name], self._facets[name] = None, _Facet() if self._room[top] >= 0 else None
+            if (facet := self._facets.get(name)) and not facet.add(self._count, value):
+                is_measure = facet.is_of_numbers and name.startswith("data")
+                self._facets[name] = facet if is_measure else None
+        for verdict in row.scores:
+            if (verdict.name, verdict.passed) not in self._rules and len(fields) <= MAX_FIELDS:
+                self._rules.add((verdict.name, verdict.passed))
+                is_mistake = verdict.passed is False and verdict.name in _COMPARING
+                sides = (*_SIDES, *["mistake"] * is_mistake)
+                fields |= dict.fromkeys(f"scores.{verdict.name}.{side}" for side in sides)
+        if row.review:
+            fields |= dict.fromkeys(("reviewed", "review.mark.note"))
 
-    def _note_early(self, row: Result) -> None:
+    def _note_early(self, row: Result, line: bytes) -> None:
         """The table opens on the worst rows, which could each be in another chunk."""
         self._seen[outcome := outcome_of(row)] += 1
-        if self._seen[outcome] <= EARLY_ROWS and len(self._rows[-1]) <= self._early_room:
-            self._early[self._count - 1] = self._rows[-1]
-            self._early_room -= len(self._rows[-1])
+        if self._seen[outcome] <= EARLY_ROWS and len(line) <= self._early_room:
+            self._early[self._count] = line.decode()
+            self._early_room -= len(line)
 
-    def _suggestion(self, jobs: int) -> Json | None:
-        """The column that the page is first sliced by. It is in the index, to be drawn at once."""
-        facets = sorted(
-            self._facets.items(), key=lambda f: (f[0] != "stage", f[0] == "model", len(f[1].values))
-        )
-        for name, (values, codes) in facets:
+    def _suggestion(self, facets: dict[str, _Facet], jobs: int) -> str | None:
+        """The column that the page is first sliced by."""
+        sizes = {
+            name: len(facet.values) - (len(facet.codes) == self._count and 0 not in facet.codes)
+            for name, facet in facets.items()
+            if not name.startswith("data")
+        }
+        for name in sorted(sizes, key=lambda name: (name != "stage", name == "model", sizes[name])):
             # Samples and variants repeat a job's metadata, which makes it no more of a group.
-            most = (self._count if name == "model" else jobs) / 2
-            if 1 < len(values) <= most and all(len(str(v)) <= 60 for v in values):
-                return {"name": name, "values": list(values), "codes": list(codes)}
+            if 1 < sizes[name] <= (self._count if name == "model" else jobs) / 2:
+                return name
         return None
 
     def _flush(self) -> None:
-        self._parts.add(f"rows-{len(self._starts) - 1}", self._rows)
+        self._parts.add(f"rows-{len(self._starts) - 1}", b"".join(self._lines).decode())
         self._parts.add(f"stories-{len(self._starts) - 1}", self._stories)
-        self._starts.append(self._starts[-1] + len(self._rows))
-        self._rows, self._stories, self._bytes = [], [], 0
+        self._starts.append(self._count)
+        self._lines, self._stories, self._bytes = [], [], 0
 
     def finish(self, jobs: int) -> Json:
-        if self._rows:
+        if self._lines:
             self._flush()
+        facets = {name: facet for name, facet in self._facets.items() if facet}
+        suggested = self._suggestion(facets, jobs)
         return {
-            "suggested": self._suggestion(jobs),
+            "suggested": suggested,
+            "facets": [
+                {
+                    "name": name,
+                    "values": [v for _, v in facet.values],
+                    "codes": facet.codes.tolist(),
+                }
+                for name, facet in facets.items()
+                if name.startswith("data") or name in (suggested, "stage")
+            ],
             "early": self._early,
             "starts": self._starts,
             "fields": list(self._fields)[:MAX_FIELDS],
@@ -129,24 +168,3 @@ class Jobs:
         # The row has the ending and the verdicts, as they are now.
         said = [each for event in events if event["kind"] != "end" for each in passages(event)]
         return {"passages": said, "files": files}
-
-
-def _spread(values: Json, prefix: str, fields: Json) -> None:
-    """An object's fields become columns, such as metadata.source.site."""
-    for name, value in values.items():
-        if value is None:
-            continue
-        kind = type(value)
-        if kind is str:
-            pass
-        elif kind is int:
-            value = value if -(2**53) < value < 2**53 else str(value)  # a browser would round it
-        elif kind is dict:
-            _spread(value, f"{prefix}{name}.", fields)
-            continue
-        elif kind is list:
-            is_lines = not prefix and name in _LISTS
-            if is_lines and not value:
-                continue
-            value = "\n".join(value) if is_lines else jsontext.as_text(value)
-        fields[prefix + name] = value

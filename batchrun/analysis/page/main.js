@@ -7,6 +7,8 @@ const main = /** @type {HTMLElement} */ (document.querySelector("main"));
 const drawn = { address: "", scroll: 0, row: -1 };
 let turn = 0;
 let typing = 0;
+let arrivedAt = "";
+const marksLoaded = loadMarks();
 
 /** @param {string} text */
 function say(text) {
@@ -23,8 +25,8 @@ async function drawOverview(isLatest) {
   const list = byId("overview");
   const wanted = address({});
   if (wanted !== drawn.address) {
-    const { rows, inOrder } = await slice();
-    const [figures, jobs] = await Promise.all([overview(rows), jobTable(inOrder)]);
+    const { rows, tested, inOrder } = await slice();
+    const [figures, jobs] = await Promise.all([overview(rows, tested), jobTable(inOrder)]);
     if (!isLatest()) return;
     const focused = /** @type {HTMLElement} */ (document.activeElement);
     const section = focused.closest("#overview section");
@@ -34,6 +36,8 @@ async function drawOverview(isLatest) {
     fill(byId("table-controls"), sortMenu());
     fill(byId("count"), rows.length ? several(rows.length, "row") : "No job to list.");
     fill(byId("list"), jobs);
+    fill(byId("ways-out"), waysOut(inOrder));
+    fill(byId("command"));
     drawn.address = wanted;
     // What is in use keeps the focus and its place on the screen, though the cards above it change.
     const now = section && byId(section.id);
@@ -44,7 +48,9 @@ async function drawOverview(isLatest) {
   if (list.hidden) {
     [list.hidden, byId("job").hidden, document.title] = [false, true, TITLE];
     scrollTo(0, drawn.scroll);
-    keyed(`row ${drawn.row}`, list)?.focus({ preventScroll: true });
+    const left = keyed(`row ${drawn.row}`, list);
+    left?.focus({ preventScroll: true });
+    left?.scrollIntoView({ block: "nearest" });
   }
 }
 
@@ -60,14 +66,15 @@ async function drawJob(isLatest) {
   document.title = `${visible(shorten(asked("job"), 80))} · ${TITLE}`;
   fill(job, page).querySelector("h1")?.focus({ preventScroll: true });
   if (!isSame) scrollTo(0, 0);
+  if (!isSame && !asked("review")) job.querySelector("mark")?.scrollIntoView({ block: "center" });
 }
 
 async function navigate() {
   const mine = ++turn;
-  chosen = new URLSearchParams(location.hash.slice(1));
+  chosen = new URLSearchParams((arrivedAt = location.hash.slice(1)));
   main.setAttribute("aria-busy", "true");
   const draw = chosen.has("job") ? drawJob : drawOverview;
-  const problem = await draw(() => mine === turn).then(() => "", (error) => error.message);
+  const problem = await marksLoaded.then(() => draw(() => mine === turn)).then(() => "", (error) => error.message);
   if (mine !== turn) return;
   say(problem);
   main.setAttribute("aria-busy", "false");
@@ -84,14 +91,29 @@ search.addEventListener("input", () => {
   }, 200);
 });
 
+/** Keys wait for the page, so that a quick reviewer never marks a job twice and passes over the next. */
+let pressing = Promise.resolve();
+
+/** @param {string} key */
+async function press(key) {
+  while (main.getAttribute("aria-busy") === "true" || location.hash.slice(1) !== arrivedAt) await new Promise((done) => setTimeout(done, 5));
+  const target = key === "/" && byId("job").hidden ? search : keyed(key, byId(byId("job").hidden ? "ways-out" : "job"));
+  if (!(target instanceof HTMLInputElement)) return target?.click();
+  target.focus();
+  target.select();
+}
+
 addEventListener("keydown", (event) => {
-  if (event.ctrlKey || event.metaKey || event.altKey || /** @type {Element} */ (event.target).matches("input, select")) return;
-  if (!byId("job").hidden) keyed(event.key, byId("job"))?.click();
-  else if (event.key === "/") {
+  const target = /** @type {HTMLElement} */ (event.target);
+  if (event.ctrlKey || event.metaKey || event.altKey) return;
+  if (target.matches("#job input") && ["Enter", "Escape"].includes(event.key)) byId("job").querySelector("h1")?.focus({ preventScroll: true });
+  else if (!target.matches("input, select, textarea") && /^([/a-z]|Escape)$/.test(event.key)) {
     event.preventDefault();
-    search.focus();
+    pressing = pressing.then(() => press(event.key));
   }
 });
+
+addEventListener("beforeunload", (event) => !hasStorage && marks.size > 0 && event.preventDefault());
 
 function arrive() {
   clearTimeout(typing);

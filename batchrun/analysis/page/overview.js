@@ -3,12 +3,13 @@
 /** What the rows are sliced on, each with a way out.
  * @param {number[]} rows */
 function sliceBar(rows) {
-  const terms = filters().map(([name, value]) => [`is.${name}`, `${name}: ${value}`]);
+  const change = askedChange();
+  const said = change && `${groupName(change.side)} is ${change.kind} than ${groupName(change.base)}`;
+  const terms = filters().map(([name, value]) => [`is.${name}`, (name === "change" && said) || `${name}: ${value}`]);
   if (asked("q")) terms.push(["q", `text: ${asked("q")}`]);
   const chips = terms.map(([key, text]) =>
     h("a.chip", { href: address({ [key]: null }), "aria-label": `Remove ${shorten(text, 200)}` }, shorten(text, 60), " ✕"));
-  const jump = h("button", {}, "Go to the jobs ↓");
-  jump.addEventListener("click", () => {
+  const jump = button("Go to the jobs ↓", "jump", () => {
     byId("listing").scrollIntoView();
     /** @type {HTMLElement | null} */ (document.querySelector("#jobs td a"))?.focus({ preventScroll: true });
   });
@@ -27,7 +28,7 @@ function headlines(rows, f) {
     tile(name, count(counts[outcome]), note, counts[outcome] ? tone(outcome) : "plain");
   const shaky = flaky.size && new Set(rows.map((row) => index.job[row]).filter((job) => flaky.has(job))).size;
   const copies = reused.size && rows.filter((row) => reused.has(row)).length;
-  const basis = [`${count(f.tokens)} tokens`, copies && `${count(copies)} reused`, f.cost !== null && f.unpriced && `${count(f.unpriced)} with no price`];
+  const basis = [`${count(f.tokens)} tokens`, copies && `${count(copies)} reused`, f.unpriced && (f.cost === null ? "--price gives one" : `${count(f.unpriced)} with no price`)];
   return h("section.card", { id: "headlines", "aria-label": "Figures" },
     index.runs.length > 1 && h("h2", {}, "The runs together"),
     h("dl.tiles", {},
@@ -36,7 +37,7 @@ function headlines(rows, f) {
       f.checked > 0 && bad("Did not pass", MISSED, "missed a rule"),
       counts[UNDECIDED] > 0 && bad("Undecided", UNDECIDED, "in no pass rate"),
       tile("Pass rate", percent(f.rate), f.checked ? `${count(f.passed)} of ${count(f.checked)} scored` : "nothing was scored"),
-      tile("Cost", dollars(f.cost), basis.filter(Boolean).join("; ")),
+      tile("Cost", f.cost === null && f.unpriced ? "no price" : dollars(f.cost), basis.filter(Boolean).join("; ")),
       tile("Median time", seconds(percentile(f.durations, 50)), `95% within ${seconds(percentile(f.durations, 95))}`)),
     outcomeBar(counts),
     h("p.legend", {},
@@ -46,10 +47,11 @@ function headlines(rows, f) {
       absent > 0 && h("span.soft", {}, `Of the pending, ${count(absent)} cannot be listed: they have no row yet.`)));
 }
 
-/** A rule's misses are best sliced by what was given for what.
- * @param {string} rule */
-function mistakesOf(rule) {
-  return index.fields.includes(`scores.${rule}.mistake`) ? { by: `scores.${rule}.mistake` } : {};
+/** Unless the reader has chosen, a rule's misses are sliced by what was given for what. */
+function slicedBy() {
+  const rules = filters().map(([name, value]) => (name === "cause" ? value.split(": ")[0] : name.replace(/^scores\.(.*)\.passed$/, "$1")));
+  const mistakes = rules.map((rule) => `scores.${rule}.mistake`).find((name) => index.fields.includes(name));
+  return asked("by") ?? mistakes ?? index.suggested ?? "outcome";
 }
 
 /** Groups of rows, the largest first, each over a bar of its size.
@@ -71,7 +73,7 @@ function causesCard(rows) {
   return rankingCard("causes", "What went wrong", [...causes], (cause, [row]) => {
     const [{ reason, text }, outcome] = [index.causes[cause], index.outcome[row]];
     const label = [badge(outcome, reason), " ", text || (outcome === MISSED && "did not pass")];
-    return [outcome, link({ "is.cause": causeName(cause), ...mistakesOf(reason) }, label)];
+    return [outcome, link({ "is.cause": causeName(cause) }, label)];
   });
 }
 
@@ -98,7 +100,7 @@ async function patchesCard(rows) {
 
 /** @param {number[]} rows @param {Figures} whole */
 async function slicesCard(rows, whole) {
-  const by = asked("by") ?? index.suggested?.name ?? "outcome";
+  const by = slicedBy();
   const values = await labels(by);
   const badShare = (/** @type {number[]} */ own) => own.reduce((n, row) => n + Number(index.outcome[row] <= MISSED), 0) / own.length;
   const groups = [...grouped(rows, (row) => values[row])].map(([label, own]) => /** @type {const} */ ([label, own, badShare(own)]));
@@ -123,7 +125,8 @@ function rulesCard(rows) {
   /** @type {Map<string, number>} */
   const unread = new Map();
   for (const [pattern, own] of grouped(rows, (row) => index.rules[row])) {
-    for (const [name, passed, isUnread] of index.patterns[pattern]) {
+    for (const [name, passed, isUnread, rating] of index.patterns[pattern]) {
+      if (rating !== null) continue;
       if (isUnread) unread.set(name, (unread.get(name) ?? 0) + own.length);
       const counts = rules.get(name) ?? OUTCOMES.map(() => 0);
       counts[passed === null ? UNDECIDED : passed ? PASSED : MISSED] += own.length;
@@ -132,23 +135,25 @@ function rulesCard(rows) {
   }
   const lines = [...rules].map(([name, counts]) => {
     const decided = counts[PASSED] + counts[MISSED];
-    const misses = { [`is.scores.${name}.passed`]: "false", ...mistakesOf(name) };
+    const misses = { [`is.scores.${name}.passed`]: "false" };
     return [name, outcomeBar(counts), counts[MISSED] && link(misses, count(counts[MISSED])),
       ...(unread.size ? [count(unread.get(name) ?? 0)] : []), percent(decided ? counts[PASSED] / decided : null)];
   });
   return rules.size > 0 && card("rules", "Rules", null, table(["Rule", "Answers", "#Missed", ...(unread.size ? ["#Unread"] : []), "#Passed"], lines));
 }
 
-/** @param {number[]} rows */
-async function overview(rows) {
+/** @param {number[]} rows @param {number[]} tested */
+async function overview(rows, tested) {
   const figures = figuresOf(rows);
-  const comparison = index.groups.length > 1 && (await comparisonCards(rows));
+  const comparison = index.groups.length > 1 && (await comparisonCards(tested));
   const isOneRun = index.runs.length === 1;
   return [
     !isOneRun && comparison,
     headlines(rows, figures),
     isOneRun && comparison,
     h("div.wide.grid", {}, causesCard(rows), await slicesCard(rows, figures)),
+    labelsCard(rows),
+    h("div.wide.grid", {}, fieldsCard(rows), ratingsCard(rows)),
     h("div.wide.grid", {}, warningsCard(rows), await patchesCard(rows)),
     h("div.grid", {}, rulesCard(rows),
       isOneRun && card("ended", "When jobs ended", null, histogram(rows, index.ended, false)),

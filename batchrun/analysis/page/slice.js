@@ -3,7 +3,7 @@
 const MAX_NUMBERS = 30;
 const PATCH_SIZES = ["nothing changed", "under 10 lines", "10 to 99 lines", "100 to 999 lines", "1,000 lines or more"];
 // Digests and times would match a search for almost any number.
-const NOT_SEARCHED = /^(run_id|fingerprint|request_key|score_key|started_at|trace|reused_from)$|\.mistake$/;
+const NOT_SEARCHED = /^(run_id|fingerprint|request_key|score_key|started_at|trace|reused_from|review\.mark\.at)$|\.mistake$/;
 const [flaky, reused] = [new Set(index.flaky), new Set(index.reused)];
 
 /** The columns that need no chunk.
@@ -24,9 +24,12 @@ const QUICK = new Map(Object.entries(/** @type {Record<string, (row: number) => 
     return patch && PATCH_SIZES[patch.files && Math.min(4, String(patch.lines).length)];
   },
 })));
-if (index.suggested) {
-  const { name, values, codes } = index.suggested;
-  QUICK.set(name, (row) => values[codes[row]]);
+for (const { name, values, codes } of index.facets) QUICK.set(name, (row) => values[codes[row]]);
+for (const { name, pairs, codes } of index.labels) QUICK.set(`labels of ${name}`, (row) => pairs[codes[row]] && pairName(...pairs[codes[row]]));
+
+/** @param {string} expected @param {string} got */
+function pairName(expected, got) {
+  return `expected ${expected}, got ${got}`;
 }
 
 /** @param {number} cause */
@@ -46,7 +49,7 @@ function columnNames() {
 function column(name) {
   const quick = QUICK.get(name);
   const pick = (/** @type {Fields} */ fields) => (name === "answer" ? fields.error ?? fields.output : fields[name]);
-  return once(`column ${name}`, async () => (quick ? everyRow.map(quick) : scan(["rows"], pick)));
+  return once(`column ${name}`, async () => (quick ? everyRow.map(quick) : scan(["rows"], (line, row) => pick(flat(line, row)))));
 }
 
 /** A column's values as text. Many different numbers fall into ranges.
@@ -64,36 +67,53 @@ function labels(name) {
   });
 }
 
-/** Whether each row has all the words. Quotes make a phrase.
+/** The words of the search. Quotes make a phrase. */
+function searched() {
+  return [...(asked("q") ?? "").normalize().toLowerCase().matchAll(/"([^"]+)"|\S+/g)].map((found) => found[1] ?? found[0]);
+}
+
+/** All that a search covers, with the answer first.
+ * @param {Fields} fields @param {Story} story */
+function textsOf(fields, story) {
+  const texts = [String(fields.output ?? ""), ...story.passages.flatMap(([style, title, text]) => (style === "call" ? [title, text] : [text]))];
+  for (const file of story.files) texts.push(file.name, file.text ?? "");
+  for (const name in fields) {
+    const isText = typeof fields[name] === "string" ? !NOT_SEARCHED.test(name) : /^(meta)?data\b/.test(name);
+    if (isText && name !== "output") texts.push(String(fields[name]));
+  }
+  return texts;
+}
+
+/** Whether each row has all the words.
  * @param {string} query */
 function matches(query) {
-  const words = [...query.normalize().toLowerCase().matchAll(/"([^"]+)"|\S+/g)].map((found) => found[1] ?? found[0]);
-  const hasWords = (/** @type {Fields} */ fields, /** @type {Story} */ story) => {
-    const texts = story.passages.flatMap(([style, title, text]) => (style === "call" ? [title, text] : [text]));
-    for (const file of story.files) texts.push(file.name, file.text ?? "");
-    for (const name in fields) {
-      const isText = typeof fields[name] === "string" ? !NOT_SEARCHED.test(name) : /^(meta)?data\b/.test(name);
-      if (isText) texts.push(String(fields[name]));
-    }
-    const text = texts.join("\n").normalize().toLowerCase();
+  const words = searched();
+  const hasWords = (/** @type {string} */ line, /** @type {number} */ row, /** @type {Story} */ story) => {
+    const text = [index.id[row], ...textsOf(flat(line, row), story)].join("\n").normalize().toLowerCase();
     return words.every((word) => text.includes(word));
   };
   return once(`search ${query}`, () => scan(["rows", "stories"], hasWords, () => asked("q") === query));
 }
 
+/** The rows in view, and those whose jobs are tested. Only a side's losses or wins would be no fair test. */
 function slice() {
   const [terms, query, sort] = [filters(), asked("q"), asked("sort")];
   return once(JSON.stringify([terms, query, sort]), async () => {
-    let rows = everyRow;
-    for (const [name, wanted] of terms) {
+    let tested = everyRow;
+    for (const [name, wanted] of terms.filter(([name]) => name !== "change")) {
       // A row may have several warnings, so they are no column.
       const warned = name === "warning" && new Set(index.warnings.find(({ text }) => text === wanted)?.rows);
       const values = warned ? [] : await labels(name);
-      rows = rows.filter((row) => (warned ? warned.has(row) : values[row] === wanted));
+      tested = tested.filter((row) => (warned ? warned.has(row) : values[row] === wanted));
     }
     const found = query && (await matches(query));
-    if (found) rows = rows.filter((row) => found[row]);
-    return { rows, inOrder: await ordered(rows, sort) };
+    if (found) tested = tested.filter((row) => found[row]);
+    const rows = changed(tested);
+    const inOrder = await ordered(rows, sort);
+    const wanted = query?.replace(/^"(.*)"$/, "$1").toLowerCase();
+    const isNamed = (/** @type {number} */ row) => [index.id[row], index.id[row].replace(/[@#].*/s, "")].some((id) => id.toLowerCase() === wanted);
+    const named = new Set(query && !sort ? inOrder.filter(isNamed) : []);
+    return { rows, tested, inOrder: named.size ? [...named, ...inOrder.filter((row) => !named.has(row))] : inOrder };
   });
 }
 

@@ -19,11 +19,13 @@ interface Index {
   warnings: { text: string; rows: number[] }[];
   patches: [row: number, files: number, added: number, removed: number][];
   groups: { run: number; variant: string | null }[];
-  runs: { name: string; state: string; without_row: number }[];
+  runs: { name: string; id: string; path: string; state: string; without_row: number }[];
   causes: { reason: string; text: string }[];
-  patterns: [name: string, passed: boolean | null, unread: boolean][][];
-  suggested: { name: string; values: Value[]; codes: number[] } | null;
-  early: Record<number, Fields>; // the first rows that need attention
+  patterns: [name: string, passed: boolean | null, unread: boolean, rating: number | null][][];
+  labels: { name: string; pairs: [expected: string, got: string][]; codes: number[] }[]; // -1 for none
+  suggested: string | null;
+  facets: { name: string; values: Value[]; codes: number[] }[];
+  early: Record<number, string>; // the first rows that need attention
   starts: number[]; // the first row of each chunk, and then the number of rows
   fields: string[];
   has_more_fields: boolean;
@@ -37,5 +39,6 @@ type Kept = { name: string; text?: string; note?: string; type?: string; part?: 
 type Story = { passages: Passage[]; files: Kept[] };
 type Child = Node | string | number | false | null | undefined | Child[];
 type Changes = Record<string, Value>;
+type Mark = { id: string; review_key: string; passed?: boolean; note?: string; data?: Record<string, string> };
 type Figures = ReturnType<typeof figuresOf>;
 type Side = ReturnType<typeof sidesOf>[number];

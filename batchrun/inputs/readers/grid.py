@@ -23,17 +23,13 @@ class Header(NamedTuple):
     matches: int
 
 
-def rows_are_data(settings: Settings) -> bool:
-    return bool(settings.template or settings.fill or "template" in (settings.vary or ()))
-
-
 def wanted_names(settings: Settings) -> frozenset[str]:
     names = {settings.id_field}
     if not settings.template:
         names |= {"prompt", "messages"}
-    given = [getattr(settings, name) for name in ("template", "fill", "vary", *JOB_FIELDS)]
+    given = [getattr(settings, n) for n in ("template", "answer", "fill", "vary", *JOB_FIELDS)]
     tags = [f"{{{{{getattr(settings, name) or ''}}}}}" for name in EXPRESSIONS]
-    for text in texts_in([given if rows_are_data(settings) else (), tags]):
+    for text in texts_in([given if settings.rows_are_data else (), tags]):
         for tag in _TAG.findall(text):
             names.update(name for found in _NAME.findall(tag) for name in found[1:])
     return frozenset(map(key_of, names)) - {""}
@@ -132,7 +128,7 @@ class _Columns:
         self._taken = frozenset(self._places.values())
         self.named = max(place + 1 for place, name in enumerate(self._titles) if name or not place)
         fields = {key_of(reading.settings.id_field), "messages"}
-        if not rows_are_data(reading.settings):
+        if not reading.settings.rows_are_data:
             fields |= {"prompt", *JOB_FIELDS}
         self._job_fields = [(n, key_of(n) in _LISTS) for n in self._places if key_of(n) in fields]
 
