@@ -1,3 +1,11 @@
-from batchrun.cli import main
+def main() -> None:
+    try:
+        from batchrun import cli
 
-main()
+        cli.main()
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+
+
+if __name__ == "__main__":
+    main()

@@ -29,7 +29,7 @@ class DataFrame(Protocol):
     def columns(self) -> Any: ...
 
 
-Jobs = str | os.PathLike[str] | Iterable[Mapping[str, Any]] | DataFrame
+Jobs = str | os.PathLike[str] | Iterable[Mapping[str, Any] | str] | DataFrame
 Progress = Callable[[str], object]
 
 _PROGRESS_INTERVAL_S = 5.0
@@ -104,7 +104,7 @@ class Run:
         from batchrun.settings.sources import resolve
 
         run, config = StoredRun(self.path, as_whole=True), resolve({}, dict(os.environ), None)
-        return review_run(run, Path(marks), config, confirm, Observer().warn).refused
+        return review_run(run, Path(marks), config, confirm).refused
 
 
 def load(path: str | os.PathLike[str]) -> Run:
@@ -183,7 +183,7 @@ def run(
     progress: Progress | bool | None = None,
     **settings: Any,
 ) -> Run:
-    """Run a file, a folder, a run's rows, a data frame or dicts, until that finishes or stops.
+    """Run a file, a folder, a run's rows, a frame, dicts or prompts, until that finishes or stops.
 
     *settings* are the command's flags, with underscores; `tools` may also hold functions.
     *progress* is True for a bar, or a function such as `print` that is given a line now and then.
@@ -306,6 +306,7 @@ def _write_lines(jobs: Any, file: IO[bytes], row_name: Callable[[int], str] | No
         raise UsageError("jobs takes a path, a pandas or polars frame, or dicts: [job].")
     for number, job in enumerate(jobs, 1):
         try:
+            job = {"prompt": job} if isinstance(job, str) else job
             line = line_of(job) if row_name else json.dumps(job, default=as_json).encode()
             file.write(line + b"\n")
         except (TypeError, ValueError, RecursionError) as exc:

@@ -7,6 +7,8 @@ only together with the results of its calls. Nothing is summarised, so it costs 
 import re
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from batchrun.core import jsontext
 from batchrun.core.clock import Clock
 from batchrun.core.errors import JobFailed
@@ -109,13 +111,22 @@ class Compactor:
             kept = [*steps[:-1], list(map(_cut, steps[-1]))]
         if (after := _size(_items(kept))) >= before:
             return False
-        self._history[first:] = _items(kept)
+        self._history[first:] = _noting_edits(self._history[first:], _items(kept))
         self._read, self._counted = 0, len(self._history)
         self._expected -= before - after
         self._outcome.warn(WARNING)
         event = {"cause": cause, "steps_dropped": len(steps) - len(kept), "takes_back": takes_back}
         self._record("compaction", event)
         return True
+
+
+def _noting_edits(before: list[Item], after: list[Item]) -> list[Item]:
+    pairs = enumerate(zip(before, after, strict=False))
+    edit = next((at for at, (old, new) in pairs if old != new), len(after))
+    return [
+        replace(item, follows_edit=True) if at >= edit and isinstance(item, Reply) else item
+        for at, item in enumerate(after)
+    ]
 
 
 def _within(steps: list[Step], room: int, follow_ups: tuple[str, ...]) -> list[Step]:

@@ -12,13 +12,21 @@ from batchrun.store.folder import JOBS
 from batchrun.store.reader import StoredRun
 
 _PARAMS = re.compile(rb'"\s*(params|custom_id)\s*"\s*:|"params\.', re.IGNORECASE)
+_STATUS = re.compile(r"(?:In turn \d+ of \d+: )?HTTP ([45]\d\d): (.*)", re.DOTALL)
+_CODES: dict[str | None, str] = {
+    Reason.CONTEXT_OVERFLOW: "context_length_exceeded",
+    Reason.REFUSED: "content_policy_violation",
+}
 
 
 def output_lines(run: StoredRun) -> Iterator[Json]:
     if _may_have_asked_for_more(run):
         return (_output_line(row, run, trace) for row, _, trace in run.traced_rows())
     # Opening every trace takes longer than all the rest.
-    return (_output_line(row, run, None if _ends_on_calls(row) else b"") for row in run.rows())
+    return (
+        _output_line(row, run, None if _ends_on_calls(row) or row.reason == Reason.REFUSED else b"")
+        for row in run.rows()
+    )
 
 
 def _may_have_asked_for_more(run: StoredRun) -> bool:
@@ -32,10 +40,25 @@ def _may_have_asked_for_more(run: StoredRun) -> bool:
 
 def _output_line(row: Result, run: StoredRun, trace: bytes | None) -> Json:
     line: Json = {"id": f"batch_req_{row.index}", "custom_id": row.id}
-    if row.status is not Status.OK and row.reason != Reason.TRUNCATED:
+    request_id = f"{row.run_id}-{row.index}"
+    if row.status is Status.FAILED and (found := _STATUS.match(row.error or "")):
+        kind = "invalid_request_error" if found[1] < "500" else "server_error"
+        error = {"message": found[2], "type": kind, "param": None, "code": _CODES.get(row.reason)}
+        response = {
+            "status_code": int(found[1]),
+            "request_id": request_id,
+            "body": {"error": error},
+        }
+        return line | {"response": response, "error": None}
+    if row.status is not Status.OK and row.reason not in (Reason.TRUNCATED, Reason.REFUSED):
         return line | {"response": None, "error": {"code": row.reason, "message": row.error}}
     # Most traces add nothing to their row, and looking for these keys is quicker than parsing.
-    adds = trace is None or b'"original"' in trace or b'"batch_line"' in trace
+    adds = (
+        trace is None
+        or row.reason == Reason.REFUSED
+        or b'"original"' in trace
+        or b'"batch_line"' in trace
+    )
     events = run.events(row.trace, trace) if adds or _ends_on_calls(row) else []
     replies = [e for e in events if e["kind"] == "response"] if is_whole(events, row) else []
     reply = replies[-1] if replies else {}
@@ -46,10 +69,14 @@ def _output_line(row: Result, run: StoredRun, trace: bytes | None) -> Json:
     calls = chat_calls(reply) if _ends_on_calls(row) and not is_printed else []
     original = reply.get("original", {})
     if reply.get("batch_line") == "responses":
-        body = _response(row, calls) | (original if "output" in original else {})
+        body = _response(row, calls, reply.get("finish_reason")) | (
+            original if "output" in original else {}
+        )
     else:
-        body = _completion(row, calls) | (original if "choices" in original else {})
-    response = {"status_code": 200, "request_id": f"{row.run_id}-{row.index}", "body": body}
+        body = _completion(row, calls, reply.get("finish_reason")) | (
+            original if "choices" in original else {}
+        )
+    response = {"status_code": 200, "request_id": request_id, "body": body}
     return line | {"response": response, "error": None}
 
 
@@ -70,9 +97,14 @@ def _model(row: Result) -> str | None:
     return (row.model or "").partition(":")[2] or row.model
 
 
-def _completion(row: Result, calls: list[Json]) -> Json:
+def _completion(row: Result, calls: list[Json], ending: str | None) -> Json:
     message: Json = {"role": "assistant", "content": row.output}
     finish = "stop" if row.status is Status.OK else "length"
+    if row.reason == Reason.REFUSED:
+        finish = "stop" if ending == "refusal" else "content_filter"
+        message |= (
+            {"content": None, "refusal": row.output or row.error} if ending == "refusal" else {}
+        )
     if calls:
         message["tool_calls"], finish = calls, "tool_calls"
     prompt, completion = row.input_tokens or 0, row.output_tokens or 0
@@ -90,12 +122,15 @@ def _completion(row: Result, calls: list[Json]) -> Json:
     }
 
 
-def _response(row: Result, calls: list[Json]) -> Json:
-    name, is_ok = f"{row.run_id}-{row.index}", row.status is Status.OK
+def _response(row: Result, calls: list[Json], ending: str | None) -> Json:
+    is_refusal = row.reason == Reason.REFUSED and ending == "refusal"
+    name, is_ok = f"{row.run_id}-{row.index}", row.status is Status.OK or is_refusal
+    cause = "content_filter" if row.reason == Reason.REFUSED else "max_output_tokens"
     status = "completed" if is_ok else "incomplete"
     output: list[Json] = []
     if row.output:
         text = {"type": "output_text", "text": row.output, "annotations": []}
+        text = {"type": "refusal", "refusal": row.output} if is_refusal else text
         said = {"id": f"msg_{name}", "role": "assistant", "status": status, "content": [text]}
         output.append({"type": "message", **said})
     output += [{"type": "function_call", "call_id": c["id"], **c["function"]} for c in calls]
@@ -106,7 +141,7 @@ def _response(row: Result, calls: list[Json]) -> Json:
         "created_at": _created(row),
         "model": _model(row),
         "status": status,
-        "incomplete_details": None if is_ok else {"reason": "max_output_tokens"},
+        "incomplete_details": None if is_ok else {"reason": cause},
         "output": output,
         "usage": {"input_tokens": read, "output_tokens": written, "total_tokens": read + written},
     }

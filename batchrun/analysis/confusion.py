@@ -15,6 +15,7 @@ MAX_LABELS = 200
 MAX_LABEL_CHARS = 100
 MAX_TABLES = 50
 NONE, OTHER, UNREAD = "(none)", "(other)", "(unread)"
+ANOTHER = "(another)"  # than was given, and nobody has said which
 _FEW_LABELS = 10
 _MAX_STRAYS_KNOWN = 1000
 _MAX_STRAYS_SHOWN = 5
@@ -41,6 +42,8 @@ class _Column:
             self._has_labels = False
             return
         self._labels.setdefault(label := hash(_folded(expected)), expected)
+        if got == expected:  # of a sheet's spellings, the one that answers have too
+            self._labels[label] = got
         self._has_labels = len(self._labels) <= MAX_LABELS
         given = label if is_right else hash(_folded(got))
         self._rows.append(at)
@@ -109,7 +112,7 @@ class Confusion:
 def _measures(counts: Mapping[str, Counter[str]]) -> Json:
     """Over the expected labels. An answer that is none of them lowers only the recall."""
     given, labels = sum(counts.values(), Counter[str]()), {}
-    for label in sorted(counts):
+    for label in sorted(counts.keys() - {ANOTHER}):
         right, support = counts[label][label], counts[label].total()
         labels[label] = {
             "precision": right / given[label] if right else 0.0,
@@ -118,21 +121,25 @@ def _measures(counts: Mapping[str, Counter[str]]) -> Json:
             "support": support,
         }
     return {
-        "counts": {label: dict(counts[label].most_common()) for label in labels},
+        "counts": {label: dict(counts[label].most_common()) for label in sorted(counts)},
         "labels": labels,
-        "macro_f1": sum(each["f1"] for each in labels.values()) / len(labels),
+        "macro_f1": sum(each["f1"] for each in labels.values()) / max(1, len(labels)),
         "kappa": kappa({(a, b): n for a, own in counts.items() for b, n in own.items()}),
     }
 
 
 def _corrections(row: Result, review: Review) -> Iterator[tuple[Any, ...]]:
-    """Where a person has said what the labels should be, if only by calling them right."""
+    """An answer that is called wrong and not corrected should have had some other label."""
     mark, before = review.mark, review.data if isinstance(review.data, dict) else {}
-    if isinstance(row.data, dict) and (mark.data or mark.passed) and not mark.only_changes:
+    if (
+        isinstance(row.data, dict)
+        and (mark.data or mark.passed is not None)
+        and not mark.only_changes
+    ):
         for field, value in row.data.items():
-            label = _label(value)
+            label = _label(value) if mark.data or mark.passed else ANOTHER
             got = _label(before[field]) or OTHER if field in before else UNREAD
-            yield field, label, got, _folded(label or "") == _folded(got)
+            yield field, _label(value) and label, got, _folded(label or "") == _folded(got)
 
 
 def _comparisons(verdict: Verdict) -> Iterator[tuple[Any, ...]]:

@@ -18,7 +18,7 @@ from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.messages import BYTES_PER_TOKEN, Json
 from batchrun.core.result import Result, Status
-from batchrun.store.folder import name_for, trace_path
+from batchrun.store.folder import SUPERSEDED, name_for, trace_path
 from batchrun.store.reader import StoredRun
 from batchrun.store.writer import read_running, spent_by
 
@@ -105,7 +105,7 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
     variants: dict[str, Group] = defaultdict(Group)
     passes, labels, idle, agreement = _Passes(), _Labels(), IdleTools(), Agreement()
     counts = dict.fromkeys(("steps", "tool_calls", "retries", "attempts", "unpriced"), 0)
-    counts["reviewed"] = 0
+    counts["reviewed"], has_uncounted = 0, False
     slowest: list[tuple[float, str]] = []
     dearest: list[tuple[float, int, str]] = []
     traces: list[tuple[StoredRun, str | None]] = []
@@ -130,6 +130,7 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
         if row.review:
             agreement.add(row.review.mark, row.scores)
             counts["reviewed"] += 1
+        has_uncounted = has_uncounted or (row.steps > 0 and row.output_tokens is None)
         counts["steps"] += row.steps
         counts["tool_calls"] += row.tool_calls
         counts["retries"] += row.retries
@@ -168,6 +169,7 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
         "agreement": agreement.figures(),
         **counts,
         "spent": msgspec.structs.asdict(spent_by(run)),
+        "spent_elsewhere": _spent_elsewhere(run, has_uncounted, counts["retries"] > 0),
         "errors": errors.top("error", TOP),
         "warnings": warnings.top("warning", TOP),
         "run_warnings": [warning for part in parts for warning in part.manifest.warnings],
@@ -188,6 +190,21 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
         "by": by,
         "groups": {name: groups[name].figures() | own for name, own in labels.of_groups()},
     }
+
+
+def _spent_elsewhere(run: StoredRun, has_uncounted: bool, has_retries: bool) -> list[str]:
+    """What may have used tokens that no row shows."""
+    manifests = [part.manifest for part in run.parts]
+    causes = {
+        "rows that --where leaves out": run.where,
+        "a judge": any((m.scored_with or m.settings).get("judge_model") for m in manifests),
+        "answers that were replaced": any((part.path / SUPERSEDED).exists() for part in run.parts),
+        "jobs that were cut off": run.state != "finished"
+        or any(m.times.resumed_at for m in manifests),
+        "replies that broke off": has_retries,
+        "replies that the server gave no count for, estimated by their size": has_uncounted,
+    }
+    return [cause for cause, applies in causes.items() if applies]
 
 
 def _rows_of(run: StoredRun) -> Iterator[tuple[StoredRun, Result]]:

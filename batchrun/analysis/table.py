@@ -39,7 +39,12 @@ def sample(run: StoredRun, size: int, by: str | None, seed: int) -> set[str]:
 
 def for_review(row: Result) -> Json:
     """The cells that a sample gains."""
-    return {REVIEW_NOTE: row.review and row.review.mark.note, REVIEW_KEY: row.review_key}
+    if not row.review:
+        return {REVIEW_NOTE: None, REVIEW_KEY: row.review_key}
+    return {
+        REVIEW_NOTE: row.review.mark.note,
+        REVIEW_KEY: f"{row.review_key}-{row.review.mark.stamp}",
+    }
 
 
 @contextlib.contextmanager
@@ -65,7 +70,7 @@ class Table:
         self.inputs = list(inputs)
         self._own = [
             "output",
-            *(name for name in found if name.startswith("data")),
+            *([name for name in found if name.startswith("data")] or ["data.label"] * is_sample),
             *["passed"] * has_verdicts,
             *(name for name in found if name == REVIEW_NOTE),
             *["score"] * has_scores,

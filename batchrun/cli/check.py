@@ -125,11 +125,19 @@ def _print_jobs(forecast: "Forecast") -> None:
         terminal.out(f"estimate: {_in_words(**forecast.estimate)}")
 
 
-def _in_words(input_tokens: int, min_usd: float | None, max_usd: float | None) -> str:
+def _in_words(
+    input_tokens: int,
+    cached_tokens: int,
+    min_usd: float | None,
+    max_usd: float | None,
+    cache_saved_usd: float | None,
+) -> str:
     from batchrun.llm.tokens import ASSUMED_TOKENS
 
     cost = "no price is known (--price gives one)"
     if min_usd is not None:
         cost = f"from {dollars(min_usd)} to {dollars(max_usd)}, if every job met its limits"
         cost += f" (a reply with no --max-tokens counts as {ASSUMED_TOKENS:,})"
-    return f"about {input_tokens:,} tokens in the first requests; {cost}"
+    cached = f", {cached_tokens:,} of them from a prompt cache" * bool(cached_tokens)
+    cached += f", which saves {dollars(cache_saved_usd)}" * ((cache_saved_usd or 0) > 0)
+    return f"about {input_tokens:,} tokens in the first requests{cached}; {cost}"

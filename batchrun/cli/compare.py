@@ -85,9 +85,8 @@ def _judge(comparison: Json, criterion: str, given: Json) -> int:
         terminal.say(f"The judge did not finish: {cause} Repeating this asks only for the rest.")
     if not invocation.config.settings.quiet:
         cost = f" and {dollars(usd)}" if (usd := ending.tally.cost_usd) else ""
-        terminal.say(
-            f"The judge took {ending.tally.tokens:,} tokens{cost}. Its reasons: {ending.path}"
-        )
+        taken = f"{ending.tally.tokens:,} tokens{cost}"
+        terminal.say(f"The judge has taken {taken} in all. Its reasons: {ending.path}")
     return code
 
 

@@ -35,7 +35,7 @@ def command(
 
     config = sources.resolve({"sheet": sheet, "encoding": encoding}, dict(os.environ), None)
     stored = open_run(run, as_whole=True)
-    done = review_run(stored, file, config, confirm, lambda text: terminal.say(f"warning: {text}"))
+    done = review_run(stored, file, config, confirm)
     for problem in done.refused[:_MAX_LISTED]:
         terminal.say(f"not applied: {problem}")
     facts = [f"{several(done.applied, 'mark')} applied"]

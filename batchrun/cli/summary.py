@@ -92,14 +92,21 @@ def _headlines(s: Json) -> Iterator[tuple[str, str]]:
             else ""
         )
         yield "cost", dollars(s["cost_usd"]) + unpriced
+    if saved := s["cache_saved_usd"]:
+        yield (
+            "cache",
+            f"saved {dollars(saved)}"
+            if saved > 0
+            else f"cost {dollars(-saved)} more than it saved",
+        )
     if idle := s["idle_tools"]:
         share = f", {percent(idle['share_of_input'])} of the input" * bool(idle["share_of_input"])
         yield "", f"no tool was called: --tools none would save about {idle['tokens']:,}{share}"
     if (more := s["spent"]["tokens"] - (s["input_tokens"] or 0) - (s["output_tokens"] or 0)) > 0:
         money = f" and {dollars(s['spent']['usd'])}" * bool(s["spent"]["usd"])
         in_all = f"{s['spent']['tokens']:,} tokens{money} in all"
-        whose = "a judge's" if s["state"] in ("finished", "stopped") else "unfinished jobs'"
-        yield "spent", f"{in_all}; {more:,} are in no row, such as {whose}"
+        whose = " or ".join(s["spent_elsewhere"]) or "jobs that were cut off"
+        yield "spent", f"{in_all}; {more:,} are in no row, and went to {whose}"
     if s["reused"]:
         yield "reused", savings(s["reused"], s["saved_tokens"], s["saved_usd"])
     yield "latency", ", ".join(f"{name} {seconds(value)}" for name, value in s["latency_s"].items())
@@ -191,6 +198,9 @@ def _rules(s: Json) -> str:
                 "passed": f"{rule['passed']:,} of {rule['checked']:,}" if rule["checked"] else None,
                 "rate": percent(rule["pass_rate"]),
                 "score": fraction(rule["mean_score"]),
+                "of 5": None
+                if rule["checked"] or rule["mean_score"] is None
+                else f"{1 + 4 * rule['mean_score']:.2f}",
                 "undecided": rule["undecided"] or None,
                 "unread": rule["unread"] or None,
             }
@@ -228,7 +238,7 @@ def _title(table: Json) -> str:
 
 
 def _overall(table: Json) -> Json:
-    rows = sum(each["support"] for each in table["labels"].values())
+    rows = sum(sum(given.values()) for given in table["counts"].values())
     right = sum(given.get(label, 0) for label, given in table["counts"].items())
     quality = {"macro F1": fraction(table["macro_f1"]), "kappa": fraction(table["kappa"])}
     return {"rows": count(rows), "right": percent(right / rows), **quality}

@@ -44,6 +44,15 @@ class BatchLine(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     betas: str = ""  # an agent's anthropic-beta header
 
 
+class SharedStart(NamedTuple):
+    """Where the long text ends that a job begins with, as others of its run do."""
+
+    key: int
+    message: int  # in the job's messages, or -1 for `system`
+    chars: int  # of that one
+    total_chars: int
+
+
 class Query(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """What is asked, and of which model."""
 
@@ -67,7 +76,8 @@ class Query(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     num_ctx: int | None = None
     params: dict[str, Any] = {}
     batch_line: BatchLine | None = None
-    shares_system: bool = False  # a long system prompt, with other jobs of the run
+    shared_start: SharedStart | None = None
+    will_call: bool = False  # a tool, as far as can be told
 
     @property
     def has_stand_in(self) -> bool:

@@ -36,6 +36,8 @@ class Usage(msgspec.Struct, gc=False):
     cache_write_tokens: int | None = None
     cost_usd: float | None = None
     reasoning_tokens: int | None = None  # part of `output_tokens`
+    hour_write_tokens: int | None = None  # part of `cache_write_tokens`
+    cache_saved_usd: float | None = None  # below zero if writing cost more than reading saved
     service_tier: str | None = None
 
     @property
@@ -79,6 +81,7 @@ class Reply(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     warnings: Sequence[str] = ()
     original: bytes | None = None  # as JSON: further choices, logprobs and the like
     frames: Sequence[bytes] = ()  # as they came, for an outside agent of the same protocol
+    follows_edit: bool = False  # the history before it is no longer what it was written for
 
 
 def has_pictures(item: Json | Reply) -> TypeGuard[Json]:

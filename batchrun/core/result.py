@@ -102,6 +102,11 @@ class Mark(msgspec.Struct, omit_defaults=True, gc=False):
     note: str | None = None
     only_changes: bool = False  # from a sheet whose other rows may never have been read
 
+    @property
+    def stamp(self) -> str:
+        """By which a sheet shows that it was made after this."""
+        return f"{zlib.crc32(self.at.encode()):08x}"
+
 
 class Review(msgspec.Struct, gc=False):
     """What a row had before its mark took their place."""
@@ -152,6 +157,7 @@ class Result(msgspec.Struct, kw_only=True, gc=False):
     parents: list[str] = []  # the ids of the rows that its job came from
     repo: str | None = None  # that its patch is for, unless that was in an image
     base_commit: str | None = None
+    cache_saved_usd: float | None = None
     expected: dict[str, str] | None = None  # by each rule, if there was no answer to give it
     review: Review | None = None
 
@@ -182,6 +188,7 @@ class Tally(msgspec.Struct):
     output_tokens: int | None = None
     cached_tokens: int | None = None
     cost_usd: float | None = None
+    cache_saved_usd: float | None = None
     reasons: dict[str, int] = {}
 
     @property
@@ -231,6 +238,8 @@ class Tally(msgspec.Struct):
             self.output_tokens = (self.output_tokens or 0) + row.output_tokens
         if row.cached_tokens is not None:
             self.cached_tokens = (self.cached_tokens or 0) + row.cached_tokens
+        if row.cache_saved_usd is not None:
+            self.cache_saved_usd = (self.cache_saved_usd or 0.0) + row.cache_saved_usd
         if row.cost_usd is not None:
             self.cost_usd = (self.cost_usd or 0.0) + row.cost_usd
 

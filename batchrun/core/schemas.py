@@ -62,9 +62,11 @@ def without_references(schema: dict[str, Any], is_exact: bool = False) -> dict[s
                     raise TypeError("each $ref must name an entry of $defs, and not lead to itself")
                 target = {k: v for k, v in (target or {}).items() if k in ("type", "description")}
             return inline(target | node, (*within, reference))
-        if node.get("type") == "array" and not node.get(
-            "items"
-        ):  # OpenAI and Gemini insist on them
+        if isinstance(node.get("items"), list):  # a tuple, as draft 7 writes one
+            node["prefixItems"], node["items"] = node["items"], None
+            node.pop("additionalItems", None)
+        # OpenAI and Gemini insist on an array's items.
+        if (node.get("type") == "array" or "prefixItems" in node) and not node.get("items"):
             node["items"] = {"anyOf": node["prefixItems"]} if node.get("prefixItems") else {}
         return {key: inline(value, within, key == "properties") for key, value in node.items()}
 

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from batchrun import keys
-from batchrun.core import jsontext, modelname, tool
+from batchrun.core import modelname, tool
 from batchrun.core.errors import UsageError
 from batchrun.core.job import BUILTIN_TOOLS, FILE_TOOLS, RULE_FIELDS, Job, Limits, parts_of
 from batchrun.core.messages import Json
@@ -225,6 +225,10 @@ class JobBuilder:
         has_default_tools = self._settings.tools is None and "tools" not in own
         if self._templates and has_default_tools and not any(map(values.get, _WITH_FILES)):
             values["tools"] = self._own_tools  # the file tools would only cost tokens
+        if values["tools"]:  # which a line has by default, and then seldom uses
+            values["will_call"] = (
+                bool(self._own_tools) or not has_default_tools or any(map(values.get, _WITH_FILES))
+            )
         _check_turns(values, limits, is_batch_line=batch_line is not None)
         if "agent_command" in values and agent not in _STAND_INS:
             _fit_to_agent(values, messages, is_batch_line=batch_line is not None)
@@ -254,6 +258,8 @@ class JobBuilder:
     def check_rules_were_filled(self) -> None:
         if self._templates:
             self._templates.check_rules_were_filled()
+            for warning in self._templates.warnings:
+                self._warn_once(warning)
 
     def data_in(self, row: Json) -> Json:
         """The metadata of a row that makes no job. Only of plain data is it known which that is."""
@@ -292,7 +298,7 @@ class JobBuilder:
             job = Job(**named, limits=self.limits, metadata=self.data_in(row))  # type: ignore[arg-type]
         job = replace(job, query=replace(job.query, model=kept.model or ""))
         said = [kept.request_key or kept.fingerprint, kept.output, kept.steps, kept.output_tokens]
-        said += [jsontext.as_text(kept.data)] if kept.review else []
+        said += [kept.review.mark.at] if kept.review else []
         return replace(job, request_key=keys.of_value(said), score_key=keys.score_key(job))
 
     def _pin_image(self, written: str) -> str:

@@ -27,8 +27,8 @@ _TOO_LONG = "its text is over 32 MiB"
 
 
 def as_text(value: Any) -> str:
-    if value is None:
-        raise jinja2.UndefinedError("a field that it prints is null")
+    if value is None:  # as an empty cell of a sheet
+        return ""
     return jsontext.as_text(value) if isinstance(value, dict | list | bool) else str(value)
 
 
@@ -169,6 +169,14 @@ class Template:
             as_text(row[part.name]) if isinstance(part, nodes.Name) else part.data  # type: ignore[attr-defined]
             for part in self._parts
         )
+
+    def nulls(self, row: Json) -> list[str]:
+        """The fields that it prints, and that are null in *row*."""
+        return [name for name, part in self._printed.items() if _looked_up(part, row) is None]
+
+    @functools.cached_property
+    def _printed(self) -> dict[str, nodes.Node]:
+        return {name: part for part in self._parts if (name := _name_of(part))}
 
     def has_only_blanks(self, row: Json) -> bool:
         """Whether it prints values from *row*, and each is blank or null."""
@@ -350,6 +358,15 @@ def naming(source: str, where: str) -> Callable[[Json], str]:
             raise UsageError(f"{where} failed: {jsontext.shorten(str(exc))}. Correct it.") from exc
 
     return name
+
+
+def _name_of(node: nodes.Node) -> str:
+    match node:
+        case nodes.Name():
+            return node.name
+        case nodes.Getattr(attr=key) | nodes.Getitem(arg=nodes.Const(value=key)):
+            return (outer := _name_of(node.node)) and f"{outer}.{key}".removeprefix("row.")
+    return ""
 
 
 def _looked_up(node: nodes.Node, row: Json) -> Any:

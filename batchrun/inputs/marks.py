@@ -51,7 +51,7 @@ class Line:
         written = {name.lower(): value for name, value in cells.items()}.get(id_field.lower())
         named = self._cells.get("id", written)
         self.id = "" if named is None else _text(named)
-        self.key: str = self._cells.get(REVIEW_KEY) or ""
+        self.key, _, self._mark_seen = _text(self._cells.get(REVIEW_KEY)).partition("-")
         self.is_read_whole = bool(self.key) or not is_export  # or else only its changes count
 
     @property
@@ -73,20 +73,20 @@ class Line:
         }
         by_rules = review.passed if review else row.passed
         earlier = review.mark if review else Mark("", only_changes=True)
-        if confirms:
-            if data and passed == by_rules and "status" in cells:
-                passed = None  # which was left as it stood, beside a correction
-            if "status" not in cells and not (data or passed is not None):  # a note alone
-                return (
-                    None
-                    if note in (None, earlier.note)
-                    else replace(earlier, at=timestamp(), note=note)
-                )
-            # Labels that were read and left are confirmed.
-            left = {n: was[n] for n in self._data if n in was} if "status" in cells else {}
-            mark = Mark(
-                timestamp(), passed, left | data if data or passed is not False else {}, note
-            )
+        is_export = "status" in cells
+        if confirms and is_export:
+            is_untouched = not data and passed == by_rules
+            if is_untouched and not _is_same(cells.get("output", row.output), row.output):
+                raise ValueError("its output was edited. Write the right label in a data.* cell")
+            if is_untouched and review and self._mark_seen != earlier.stamp:
+                passed, data = earlier.passed, earlier.data  # a copy from before that mark
+            elif data and passed in (by_rules, None):
+                passed = False
+            elif passed is None and row.status is Status.OK:
+                passed = True
+            mark = Mark(timestamp(), passed, data, note or earlier.note)
+        elif confirms and (data or passed is not None):
+            mark = Mark(timestamp(), passed, data, note)
         else:
             # A cell that has what the row had may be older than another person's mark.
             data = {
@@ -95,15 +95,12 @@ class Line:
             passed = None if passed in (by_rules, row.passed) else passed
             if passed is not None and "score" in cells and not _is_same(cells["score"], row.score):
                 raise ValueError("the run has been scored again since. Export it anew")
-            if not (data or passed is not None or note not in (None, earlier.note)):
-                return None
-            passed, note = earlier.passed if passed is None else passed, note or earlier.note
-            mark = Mark(timestamp(), passed, earlier.data | data, note, earlier.only_changes)
-        said_before = review and (review.mark.passed, review.mark.data, review.mark.note)
-        is_new = (mark.passed, mark.data, mark.note) != said_before
-        return (
-            mark if is_new or (review and review.mark.only_changes != mark.only_changes) else None
-        )
+            if passed is None:
+                passed = False if data and row.passed else earlier.passed
+            mark = Mark(
+                timestamp(), passed, earlier.data | data, note or earlier.note, earlier.only_changes
+            )
+        return None if replace(mark, at=earlier.at) == earlier else mark
 
     def _check_answer(self, row: Result) -> None:
         if row.status is Status.PENDING:
@@ -172,14 +169,14 @@ def _is_same(cell: Any, value: Any) -> bool:
 def _typed(cell: Any, was: Any, name: str, schema: Any) -> Any:
     """A corrected cell, as the kind of value that it replaces."""
     schema, text = schema if isinstance(schema, dict) else {}, _text(cell)
-    if not text:
-        return None
     if labels := schema.get("enum"):
         for label in labels:
             if _text(label).casefold() == text.casefold():
                 return label
         known = jsontext.shorten(", ".join(map(_text, labels)), 200)
         raise ValueError(f"data.{name} must be one of {known}, not {jsontext.shorten(text, 40)!r}")
+    if not text:
+        return None
     if isinstance(was, bool) or schema.get("type") == "boolean":
         return _boolean(cell, f"data.{name}")
     if isinstance(was, str) or (was is None and schema.get("type") in (None, "string")):

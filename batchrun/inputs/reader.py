@@ -19,12 +19,12 @@ from batchrun import keys
 from batchrun.core import jsontext
 from batchrun.core.errors import JobFileError, NotGranted, UsageError
 from batchrun.core.job import ORIGIN, Job, Origin
-from batchrun.core.messages import text_of
 from batchrun.inputs import lines
 from batchrun.inputs.builder import JobBuilder
 from batchrun.inputs.readers import formats
 from batchrun.inputs.readers.rows import Reading, Row, Unreadable
 from batchrun.inputs.scratch import scratch_database
+from batchrun.inputs.shared_starts import SharedStarts
 from batchrun.settings.declarations import EXPRESSIONS, Settings
 from batchrun.store.manifest import Flow
 from batchrun.store.reader import StoredRun, decode_object
@@ -91,7 +91,7 @@ class JobFile:
         self._offsets = array("q", [0])
         self._spool = tempfile.TemporaryFile(dir=tmpdir)  # noqa: SIM115
         self._builder = builder
-        self._systems = SharedSystems()
+        self._starts = SharedStarts(self._spooled)
         self._tmpdir = tmpdir
         self._row_name = row_name
         self._settings = settings
@@ -121,13 +121,17 @@ class JobFile:
         start, end = self._offsets[index : index + 2]
         return self._decode(os.pread(self._spool.fileno(), end - start, start))
 
+    def _spooled(self, index: int) -> Job:
+        self._spool.flush()
+        return self.at(index)
+
     def input_files(self, names: Iterable[str]) -> Iterator[tuple[str, Path]]:
         return self.inputs.files(names)
 
     def _decode(self, line: bytes) -> Job:
         job = _decode_job(line)
-        if self._systems.shared and job.query.messages and self._systems.has(job):
-            job = replace(job, query=replace(job.query, shares_system=True))
+        if self._starts.lengths and (shared := self._starts.of(job.query)):
+            job = replace(job, query=replace(job.query, shared_start=shared))
         if job.problem and not job.has_id and job.source_id in self._nameless:
             name = f"bad-line-{self._nameless[job.source_id]}"
             job = replace(job, id=job.id.replace(job.source_id, name, 1), source_id=name)
@@ -157,7 +161,8 @@ class JobFile:
         may_be_empty = self._settings.allow_empty or is_copy or self.format == "run"
         if not (self.count or may_be_empty or (self.flow and self.flow.rows_in)):
             what = ": there are no files" if self.format == "folder" else ":1: there are no jobs"
-            raise JobFileError(f"{self.name}{what}. Add one, or pass --allow-empty.")
+            how = "allow_empty=True" if self.name == "jobs" else "--allow-empty"
+            raise JobFileError(f"{self.name}{what}. Add one, or pass {how}.")
         for builder in self._builder.variants:
             builder.check_rules_were_filled()
         if unmatched := self._selection.unmatched:
@@ -225,7 +230,7 @@ class JobFile:
         if self.format == "run":
             return [] if is_any_good else problems[:3]
         # How the table was understood may be the cause.
-        return problems and [*self.warnings, *problems]
+        return problems and [*problems, *(f"note: {each}" for each in self.warnings)]
 
     def _called(self, number: int) -> str:
         if self._row_name:
@@ -322,7 +327,7 @@ class JobFile:
             if job.keeps:
                 self.keeping.append(job.index)
             else:
-                self._systems.add(job)
+                self._starts.add(job)
                 self.models.update(filter(None, [job.query.model]))
             self.models.update(filter(None, [job.rules.judge_model]))
             self.runs_commands = self.runs_commands or job.runs_commands
@@ -337,29 +342,3 @@ def _counted(items: Iterator[T], flow: Flow) -> Iterator[T]:
     for item in items:
         flow.rows_in += 1
         yield item
-
-
-_LEAST_CHARS = 2000  # below what any vendor caches
-_MAX_PROMPTS = 100_000
-
-
-class SharedSystems:
-    def __init__(self) -> None:
-        self._once: set[int] = set()
-        self.shared: set[int] = set()
-
-    def add(self, job: Job) -> None:
-        if (key := _system_key(job)) in self._once:
-            self.shared.add(key)
-        elif key and len(self._once) < _MAX_PROMPTS:
-            self._once.add(key)
-
-    def has(self, job: Job) -> bool:
-        return _system_key(job) in self.shared
-
-
-def _system_key(job: Job) -> int:
-    text, first = job.query.system or "", job.query.messages[0]
-    if first["role"] in ("system", "developer"):
-        text += text_of(first["content"])
-    return hash((job.query.model, text)) if len(text) >= _LEAST_CHARS else 0

@@ -41,6 +41,8 @@ class Templates:
         """*fillers* is a cache, for settings that have templates in common."""
         fillers = {} if fillers is None else fillers
         self._fillers: list[tuple[str, str, str, Filler]] = []
+        self.warnings: dict[str, None] = {}
+        self._asking: list[tuple[str, Template]] = []
         self._was_filled: dict[tuple[str, int], bool] = {}  # by each rule's name and place
         for where, target, source in _sources(settings):
             name, _, key = target.partition(".")
@@ -55,6 +57,8 @@ class Templates:
                 except RecursionError as exc:
                     raise UsageError(f"{where} is nested too deeply. Simplify it.") from exc
             self._fillers.append((where, name, key, fillers[cached]))
+            if name not in _MAY_BE_BLANK and isinstance(source, str) and _is_text(name, key):
+                self._asking.append((where, Template(source)))
 
     def render(self, row: Json) -> Json:
         """The job fields for *row*, as a line would give them. Raises ValueError."""
@@ -81,9 +85,18 @@ class Templates:
                 fields[name] = (() if name in RULE_FIELDS else "") if is_blank else value
                 continue
             if is_blank and name != "system" and _is_text(name, key):
-                raise ValueError(f"{where} gives no text for this row. Fill in its fields.")
+                nulls = [
+                    n for place, each in self._asking if place == where for n in each.nulls(row)
+                ]
+                why = f", in which {nulls[0]} is null" if nulls else ""
+                raise ValueError(f"{where} gives no text for this row{why}. Fill in its fields.")
             if not is_blank or (name in ("system", "tools", "check_from") and value is not None):
                 fields[name] = value
+        for where, template in self._asking:
+            for name in template.nulls(row):
+                self.warnings[f"{where} prints {name}, which is null in some rows, as nothing."] = (
+                    None
+                )
         return fields
 
     def _note_blanks(self, where: str, filled: Any) -> None:

@@ -60,6 +60,8 @@ class HttpConnection:
         response = await self._transport.request(
             "POST", path, body, betas=line.betas if line else ""
         )
+        if reader.on_headers:
+            reader.on_headers(response.headers)
         if response.status != 200:
             reader.salvage_usage(said := await _read_json(response, _MAX_ERROR_BYTES))
             raise failures.classify(response.status, said, response.headers, self._endpoint, body)
@@ -74,7 +76,7 @@ class HttpConnection:
                         raise
                 return await receiving.reply()
         except ServerSaidError as exc:
-            raise failures.classify(200, exc.body, {}, self._endpoint, body) from exc
+            raise failures.classify(200, exc.body, response.headers, self._endpoint, body) from exc
 
     async def list_models(self) -> list[str] | None:
         path, _, query = path_for(self._endpoint).partition("?")

@@ -15,6 +15,10 @@ from batchrun.llm.profiles import PROFILES, Profile
 from batchrun.settings.servers import PROTOCOLS, VARIABLE, public_url
 from batchrun.settings.sources import Config
 
+PROXY_ADVICE = (
+    "Check HTTPS_PROXY, HTTP_PROXY or ALL_PROXY, which may be http://USER:PASSWORD@HOST:PORT."
+)
+
 
 class Endpoint(msgspec.Struct, frozen=True):
     family: str  # of protocols: openai, anthropic, ollama or local
@@ -33,6 +37,10 @@ class Endpoint(msgspec.Struct, frozen=True):
         return public_url(self.url)
 
     @property
+    def has_key(self) -> bool:
+        return bool(self.key or "authorization" in dict(self.headers))
+
+    @property
     def is_loopback(self) -> bool:
         try:
             return ipaddress.ip_address(self.host).is_loopback
@@ -41,6 +49,8 @@ class Endpoint(msgspec.Struct, frozen=True):
 
     def how_to_reach(self, failure: object) -> str:
         cause = str(failure).lower()
+        if "proxy" in cause and "certificate" not in cause:
+            return PROXY_ADVICE
         if "certificate" in cause:
             return "If you trust who signed it, name their certificate in SSL_CERT_FILE."
         if "ssl" in cause or "tls" in cause:
@@ -93,6 +103,9 @@ def locate(name: str, config: Config, is_main: bool) -> list[Endpoint]:
         key_variable, named_by = row["api_key_env"], f"{where}.api_key_env"
     key = _key(key_variable, named_by, environ)
     headers = _filled(row.get("headers", {}), f"{where}.headers", environ)
+    token = "" if key else _key(named.token_variable, None, environ)
+    usual = {name: _key(variable, None, environ) for name, variable in named.header_variables}
+    usual |= {"authorization": token and f"Bearer {token}"}
     if is_main and settings.header:
         headers |= _filled(settings.header, config.where("header"), environ)
 
@@ -103,10 +116,11 @@ def locate(name: str, config: Config, is_main: bool) -> list[Endpoint]:
         known = profiles.at_host(parts.hostname)
         is_vendor = name in PROFILES and name not in profiles.PROTOCOL_NAMES
         profile = named if is_vendor else known or Profile()
-        if known is named and not (key or headers or parts.username):
+        if known is named and not (key or token or headers or parts.username):
             raise UsageError(
                 f"{parts.hostname} needs a key. Set {key_variable}, or use --env-file."
             )
+        own = {k: v for k, v in usual.items() if v and known in (None, named)}
         # Azure's older routes, which do not end in /v1, have only chat completions.
         is_modern = profile.protocol == "responses" and parts.path.endswith("/v1")
         found.append(
@@ -115,10 +129,12 @@ def locate(name: str, config: Config, is_main: bool) -> list[Endpoint]:
                 parts.geturl(),
                 parts.hostname,
                 key,
-                key_variable or f"api_key_env for the endpoint {name}",
+                (token and named.token_variable)
+                or key_variable
+                or f"api_key_env for the endpoint {name}",
                 profile=profile,
                 speaks=forced or ("responses" if is_modern else "chat"),
-                headers=tuple(headers.items()),
+                headers=tuple((own | headers).items()),
                 url_source=source,
             )
         )

@@ -16,7 +16,7 @@ from batchrun.llm.breaker import Tries
 from batchrun.llm.gate import Ticket
 from batchrun.llm.protocols.registry import PROTOCOLS, build_body
 from batchrun.llm.request import Connection, Request
-from batchrun.llm.tokens import ASSUMED_TOKENS, guess_tokens
+from batchrun.llm.tokens import guess_tokens
 
 
 class Exchange:
@@ -32,8 +32,8 @@ class Exchange:
         self.wire = PROTOCOLS[self.protocol]
         self.body = build_body(self.protocol, request)
         self.data = jsontext.encode(self.body)
-        cap = request.query.max_tokens or ASSUMED_TOKENS
-        self.ticket = Ticket(tries, guess_tokens(request.query, len(self.data)), cap)
+        guess = guess_tokens(request.query, len(self.data))
+        self.ticket = Ticket(tries, request.model, guess, request.query.max_tokens)
         self.tokens = 0  # used since it last passed the gate
         # Whether the caller has another form of the request, to try after this refusal.
         self.has_fallback: Callable[[Refused], bool] = lambda refusal: False

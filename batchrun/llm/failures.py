@@ -22,7 +22,7 @@ from batchrun.core.errors import (
     Unavailable,
 )
 from batchrun.core.result import Reason, StopReason
-from batchrun.llm.endpoints import Endpoint
+from batchrun.llm.endpoints import PROXY_ADVICE, Endpoint
 
 _MAX_CHARS = 20_000
 _QUOTING = frozenset(
@@ -120,7 +120,9 @@ _NO_TOOLS = (
 )
 _NO_VISION = r"image input is not supported|data required for image input|not a multimodal model"
 NEEDS_VISION = "Use a model with vision, or send no pictures."
-_MODERATED = r"moderation|flagged|content[_ ]filter|_policy\b|responsibleaipolicy|exists risk"
+_MODERATED = (
+    r"moderation|flagged|content[_ ]filter|_policy(\b|_violation)|responsibleaipolicy|exists risk"
+)
 _BAD_KEY = r"api_key_invalid|invalid_api_key|incorrect api key|api key (not valid|expired)"
 _NO_MODEL = (
     r"model_not_found|model_decommissioned|deploymentnotfound|not a valid model|invalid model"
@@ -136,10 +138,11 @@ _STATUS_BY_TYPE = {
     "authentication_error": 401,
     "permission_error": 403,
     "not_found_error": 404,
-    "rate_limit|resource_exhausted": 429,
+    "rate_limit|resource_exhausted|too_many_requests": 429,
     "overloaded_error": 529,
     "request_too_large": 413,
-    r"invalid_(request|prompt|argument)|image_\w+|\w+_image\w*|_policy\b|content_filter": 400,
+    r"invalid_(request|prompt|argument)|image_\w+|\w+_image\w*": 400,
+    r"_policy(\b|_violation)|content_filter": 400,
 }
 # The setting behind a field that a server names.
 _ADVICE = {
@@ -204,7 +207,9 @@ def classify(
         return BadRequest(said, error, stop) if is_for_the_cap else stop
     if status in (400, 403) and error.says(_MODERATED):
         return JobFailed(Reason.REFUSED, f"{said} Reword the job.")
-    if status in (401, 407) or error.says(_BAD_KEY):
+    if status == 407:
+        return RunStopped(StopReason.AUTH, f"A proxy wants a login. {said} {PROXY_ADVICE}")
+    if status == 401 or error.says(_BAD_KEY):
         return _bad_key(said, endpoint)
     if 300 <= status < 400 or status in (405, 501):
         moved = f" It points to {place}." if (place := headers.get("location")) else ""
@@ -223,7 +228,7 @@ def in_its_words(status: int, error: ErrorBody, endpoint: Endpoint) -> str:
 
 
 def _bad_key(said: str, endpoint: Endpoint) -> RunStopped:
-    fix = f"{'Check' if endpoint.key else 'Set'} {endpoint.key_variable}."
+    fix = f"{'Check' if endpoint.has_key else 'Set'} {endpoint.key_variable}."
     return RunStopped(StopReason.AUTH, f"{endpoint.address} refused the key. {said} {fix}")
 
 

@@ -15,14 +15,14 @@ from batchrun.core.messages import Json, Recorder, Reply
 from batchrun.llm import tokens
 from batchrun.llm.failures import THINKING, BadRequest, ErrorBody, Overflow
 from batchrun.llm.protocols.registry import build_body, line_warnings
-from batchrun.llm.request import Request, Terms, effort
+from batchrun.llm.request import CACHE_MARKS, Request, Terms, effort
 from batchrun.llm.schema_forms import schema_form
 
 # Fields that nobody asked for, each with the words by which a server may name it.
 _SPARE = {
     "chat_template_kwargs": "chat_template_kwargs|enable_thinking",
     "stream_options": "stream_options|include_usage",
-    "cache_control": "cache_control|prompt caching",
+    CACHE_MARKS: r"cache_control|prompt caching|prompt_cache_\w+",
     "include": r"include|encrypted.content",
     "store": "store",
 }
@@ -38,7 +38,7 @@ def other_terms(request: Request, body: Json, said: ErrorBody) -> Iterator[Terms
         if cap in body and terms.cap_field is None and said.rejects(cap):
             yield replace(terms, cap_field=other)
     for name, words in (_SPARE | {name: name for name in request.profile.may_lack}).items():
-        if name in body and said.rejects(words):
+        if (name in body or name == CACHE_MARKS) and said.rejects(words):
             yield replace(terms, without=terms.without | {name})
     is_its_own = said.says(r"invalid (json.)?schema|in context=")  # other schemas may pass
     if "response_format" in body and not is_its_own and said.rejects("response.format|json_schema"):

@@ -1,25 +1,30 @@
 """One server's gate, which every request to it passes. `Pace` says when; this waits."""
 
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 
 import anyio
 
 from batchrun.core.errors import Dropped, RateLimited, RunStopped, Unavailable
 from batchrun.llm.breaker import Breaker, Failure, Tries
 from batchrun.llm.pace import Pace
+from batchrun.llm.quotas import Cost, Quota, announced
+from batchrun.llm.tokens import ASSUMED_TOKENS
 
 _NOTABLE_PAUSE_S = 5.0
+_SHORT_REPLY = 256
 
 
 class Ticket:
     """One request, over all its tries."""
 
-    def __init__(self, tries: Tries, guess: int, max_tokens: int) -> None:
-        self.tries = tries
+    def __init__(self, tries: Tries, model: str, guess: int, cap: int | None) -> None:
+        self.tries, self.model = tries, model
         self.guess = guess  # of its input tokens
-        self.max_tokens = max_tokens
+        self.cap, self.max_tokens = cap, cap or ASSUMED_TOKENS
         self.reserved = 0.0
+        self.sent_then = Cost()
 
 
 class Gate:
@@ -33,15 +38,16 @@ class Gate:
         self._pace, self._longest_pause_s, self._say = pace, longest_pause_s, say
         self._queue = anyio.Lock(fast_acquire=True)
         self._waiting = 0
+        self._quotas: dict[str, Quota] = defaultdict(Quota)  # vendors' limits are by model
         self._changed: anyio.Event | None = None
 
     async def enter(self, ticket: Ticket) -> None:
         """Wait for the try's turn. `leave` must follow."""
-        if self._waiting or self._pace.ready_at > time.monotonic():
+        if self._waiting or self._ready_at(ticket) > time.monotonic():
             self._waiting += 1
             try:
                 async with self._queue:
-                    while (wait_s := self._pace.ready_at - time.monotonic()) > 0:
+                    while (wait_s := self._ready_at(ticket) - time.monotonic()) > 0:
                         self._changed = anyio.Event()
                         with anyio.move_on_after(wait_s):
                             await self._changed.wait()
@@ -50,7 +56,24 @@ class Gate:
         if self.shut_by:
             raise RunStopped(self.shut_by.reason, str(self.shut_by))
         ticket.reserved = self._pace.sent(time.monotonic(), ticket.guess, ticket.max_tokens)
+        quota = self._quotas[ticket.model]
+        ticket.sent_then = quota.sent = quota.sent.plus(self._cost(ticket))
         self.breaker.sent(ticket.tries)
+
+    def _ready_at(self, ticket: Ticket) -> float:
+        if not (quota := self._quotas[ticket.model]).is_known:
+            return self._pace.ready_at
+        return max(self._pace.ready_at, quota.ready_at(self._cost(ticket)))
+
+    def _cost(self, ticket: Ticket) -> Cost:
+        """OpenAI counts the whole of a cap."""
+        return Cost(1, ticket.guess, ticket.cap or max(0, self._pace.rates.surplus(_SHORT_REPLY)))
+
+    def hear(self, ticket: Ticket, headers: Mapping[str, str]) -> None:
+        limits = announced(headers, time.time())
+        self._quotas[ticket.model].hear(limits, time.monotonic(), ticket.sent_then)
+        if self._changed:
+            self._changed.set()
 
     def leave(self, ticket: Ticket, tokens: int) -> None:
         self._pace.ended(ticket.reserved, ticket.guess, tokens)

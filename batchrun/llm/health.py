@@ -41,7 +41,9 @@ class HealthChecks:
             conversation = replace(conversation, tools=tools)
         return replace(
             like,
-            query=replace(like.query, messages=history, attached=(), batch_line=None),
+            query=replace(
+                like.query, messages=history, attached=(), batch_line=None, shared_start=None
+            ),
             conversation=conversation,
             endpoint=replace(like.endpoint, speaks=like.endpoint.protocol(like.query)),
         )
@@ -59,7 +61,7 @@ class HealthChecks:
 
 def _settings_of(query: Query) -> bytes:
     said = replace(query, messages=[], attach=(), attached=(), follow_ups=(), batch_line=None)
-    return jsontext.encode(replace(said, seed=None, shares_system=False))
+    return jsontext.encode(replace(said, seed=None, shared_start=None, will_call=False))
 
 
 def _has_called(request: Request) -> bool:

@@ -21,7 +21,7 @@ from batchrun.llm.profiles import PROFILES
 from batchrun.llm.protocols.registry import under_its_line
 from batchrun.llm.replicas import Routed
 from batchrun.llm.request import Request
-from batchrun.llm.sending import Direct, Paced, Retried, Timed, Traced, Tracer
+from batchrun.llm.sending import Direct, Paced, Retried, Timed, Traced, Tracer, Warmed
 from batchrun.llm.servers import Servers
 from batchrun.llm.vision import UNSURE
 
@@ -40,6 +40,10 @@ class JobModel:
         self._budget, self._record, self._price = budget, record, servers.prices[job.query.model]
         self._tracer = Tracer(record)
         sender = self._one_try(Traced(Direct(), self._tracer), record)
+        if shared := job.query.shared_start:  # which the others then find in the cache
+            sender = Warmed(sender, server.warmup, shared.key)
+        if server.endpoint.profile.announces_limits:
+            sender = Warmed(sender, server.warmup, job.query.model)
         self._retried = Retried(sender, server.gate, budget.stop, record, job.index)
 
     @property
@@ -105,10 +109,10 @@ class JobModel:
     def _one_try(self, sender: Sender, record: Recorder) -> Sender:
         server = self._server
         sender = Timed(Metered(sender, self._budget, self._price, self.usage))
-        if len(server.replicas.all) > 1:
+        if has_replicas := len(server.replicas.all) > 1:  # each with limits of its own
             sender = Routed(sender, server.replicas, record)
         # The gate comes first, since which replica has room is known only after the wait.
-        return Paced(sender, server.gate, self._budget, self._price)
+        return Paced(sender, server.gate, self._budget, self._price, not has_replicas)
 
     async def _deliver(self, exchange: Exchange) -> Reply:
         return await self._retried.send(exchange, partial(self._check_health, exchange))

@@ -8,7 +8,7 @@ from batchrun.core.messages import BYTES_PER_TOKEN, Reply, Usage
 from batchrun.core.result import Spent, StopReason
 from batchrun.core.stopping import Stop
 from batchrun.llm.exchange import Exchange, Sender
-from batchrun.llm.prices import Price
+from batchrun.llm.prices import Price, saved_by_cache
 from batchrun.llm.tokens import ASSUMED_TOKENS
 
 
@@ -91,6 +91,8 @@ class Metered(msgspec.Struct, frozen=True):
             cost = self.price(counted)
             if usage.input_tokens is not None or usage.output_tokens is not None:
                 usage.cost_usd = cost if counted is usage else self.price(usage)
+        if self.price and (usage.cached_tokens or usage.cache_write_tokens):
+            usage.cache_saved_usd = saved_by_cache(self.price, usage)
         self.usage.add(usage)
         if reply:
             self.budget.longest_reply = max(self.budget.longest_reply, counted.output_tokens or 0)

@@ -52,9 +52,11 @@ class Rates:
     def ready_at(self) -> float:
         return max(self._next_request, self._next_tokens)
 
+    def surplus(self, cap: int) -> float:
+        return min(cap, _FIRST_REPLY_TOKENS) if self._surplus is None else self._surplus
+
     def reserve(self, now: float, guess: int, cap: int) -> float:
-        surplus = min(cap, _FIRST_REPLY_TOKENS) if self._surplus is None else self._surplus
-        tokens = max(1.0, guess + surplus)
+        tokens = max(1.0, guess + self.surplus(cap))
         self._next_request = now + self._request_s
         self._next_tokens = now + tokens * self._token_s
         return tokens
@@ -73,24 +75,24 @@ class Pace:
         self.in_flight = 0
         self.paused_until = 0.0
         self._window = Window(widest)
-        self._rates = Rates(rpm, tpm)
+        self.rates = Rates(rpm, tpm)
         self._pauses = 0
 
     @property
     def ready_at(self) -> float:
         if self.in_flight >= self._window.size:
             return math.inf
-        return max(self.paused_until, self._rates.ready_at)
+        return max(self.paused_until, self.rates.ready_at)
 
     def sent(self, now: float, guess: int, cap: int) -> float:
         """Returns the tokens that are reserved for the request."""
         self.in_flight += 1
         self._window.peak = max(self._window.peak, self.in_flight)
-        return self._rates.reserve(now, guess, cap)
+        return self.rates.reserve(now, guess, cap)
 
     def ended(self, reserved: float, guess: int, used: int) -> None:
         self.in_flight -= 1
-        self._rates.settle(reserved, guess, used)
+        self.rates.settle(reserved, guess, used)
 
     def answered(self, now: float) -> None:
         self._pauses = 0

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from batchrun.core import modelname
 from batchrun.core.messages import Usage
 from batchrun.llm.endpoints import Endpoint
@@ -26,10 +28,17 @@ def find_price(
     return _listed_price(modelname.split(model)[1], endpoint) or given
 
 
+def saved_by_cache(price: Price, usage: Usage) -> float:
+    uncached = replace(usage, cached_tokens=None, cache_write_tokens=None, hour_write_tokens=None)
+    return price(uncached) - price(usage)
+
+
 def _at_rates(rates: tuple[float, ...], usage: Usage) -> float:
     per_input, per_output, per_cached = (*rates, rates[0])[:3]
     cached = min(usage.cached_tokens or 0, usage.input_tokens or 0)
-    fresh = (usage.input_tokens or 0) - cached
+    fresh: float = (usage.input_tokens or 0) - cached
+    if len(rates) > 2:  # the vendors that count writes charge a quarter more, or twice for an hour
+        fresh += (usage.cache_write_tokens or 0) / 4 + (usage.hour_write_tokens or 0) * 3 / 4
     return (fresh * per_input + cached * per_cached + (usage.output_tokens or 0) * per_output) / 1e6
 
 
@@ -57,6 +66,7 @@ def _from_data(name: str, source: dict[str, str], usage: Usage) -> float:
         output_tokens=usage.output_tokens or 0,
         cache_read_tokens=read,
         cache_write_tokens=written,
+        cache_write_1h_tokens=min(usage.hour_write_tokens or 0, written),
     )
     # Anthropic calls its dearer tier a speed.
     tier = dict.fromkeys(("service_tier", "speed"), usage.service_tier or "default")

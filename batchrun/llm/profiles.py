@@ -4,11 +4,15 @@ A row's name goes before the colon in a model's name. None may be the name of an
 as mistral, since a line's "mistral:7b" means that model.
 """
 
+import functools
+import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Literal
 
 import msgspec
+
+from batchrun.core.messages import Json
 
 
 class Profile(msgspec.Struct, frozen=True, kw_only=True):
@@ -18,6 +22,9 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     base_url: str = ""
     url_variable: str = ""
     key_variable: str = ""
+    token_variable: str = ""  # of a bearer token, which stands in for a key that is not set
+    header_variables: tuple[tuple[str, str], ...] = ()
+    announces_limits: bool = False  # so one request goes first, to learn them
     hosts: tuple[str, ...] = ()  # patterns; they need a key, and get this row under any name
     default_path: str = ""  # for an address that has none
     concurrency: int = 32
@@ -33,11 +40,37 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     may_lack: tuple[Literal["temperature", "seed"], ...] = ()
 
 
+class Caching(msgspec.Struct, frozen=True, kw_only=True):
+    """How a vendor that charges for writing to its prompt cache is told what to write."""
+
+    models: str  # a pattern, since a gateway passes these fields on
+    mark: Json  # on the part with which a shared start ends
+    if_sent_again: Json = {}  # in a request that the next will begin with
+    if_not: Json = {}
+
+
+_EPHEMERAL = {"cache_control": {"type": "ephemeral"}}
+CLAUDE = Caching(models=r"(.*/)?claude-", mark=_EPHEMERAL, if_sent_again=_EPHEMERAL)
+CACHING = (
+    CLAUDE,
+    Caching(
+        models=r"(.*/)?gpt-(5\.([6-9]|\d\d)|[6-9])",
+        mark={"prompt_cache_breakpoint": {"mode": "explicit"}},
+        if_not={"prompt_cache_options": {"mode": "explicit"}},
+    ),
+)
+
+
 _OPENAI = Profile(
     protocol="responses",
     base_url="https://api.openai.com/v1",
     url_variable="OPENAI_BASE_URL",
     key_variable="OPENAI_API_KEY",
+    header_variables=(
+        ("openai-organization", "OPENAI_ORG_ID"),
+        ("openai-project", "OPENAI_PROJECT_ID"),
+    ),
+    announces_limits=True,
     hosts=("api.openai.com", "*.api.openai.com"),
     cap_field="max_completion_tokens",  # reasoning models refuse the old name
     think_by="effort",
@@ -61,6 +94,8 @@ PROFILES: Mapping[str, Profile] = {
         base_url="https://api.anthropic.com",
         url_variable="ANTHROPIC_BASE_URL",
         key_variable="ANTHROPIC_API_KEY",
+        token_variable="ANTHROPIC_AUTH_TOKEN",
+        announces_limits=True,
         hosts=("api.anthropic.com",),
         schema_with_tools=True,
         may_lack=("temperature",),
@@ -70,6 +105,7 @@ PROFILES: Mapping[str, Profile] = {
         base_url="",
         url_variable="AZURE_OPENAI_ENDPOINT",
         key_variable="AZURE_OPENAI_API_KEY",
+        header_variables=(),
         hosts=(
             "*.openai.azure.com",
             "*.openai.azure.us",
@@ -106,6 +142,7 @@ PROFILES: Mapping[str, Profile] = {
     "groq": Profile(
         base_url="https://api.groq.com/openai/v1",
         key_variable="GROQ_API_KEY",
+        announces_limits=True,
         hosts=("api.groq.com",),
         cap_field="max_completion_tokens",
         think_by="effort",
@@ -118,3 +155,8 @@ PROTOCOL_NAMES = ("openai", "anthropic")
 def at_host(host: str) -> Profile | None:
     rows = (row for row in PROFILES.values() if any(fnmatchcase(host, h) for h in row.hosts))
     return next(rows, None)
+
+
+@functools.lru_cache(64)
+def caching_of(model: str) -> Caching | None:
+    return next((row for row in CACHING if re.match(row.models, model)), None)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -63,8 +64,9 @@ _decode = msgspec.json.Decoder().decode
 class ServerSaidError(Exception):
     """A frame that holds an error. The sender classifies it like an error status."""
 
-    def __init__(self, body: Any) -> None:
+    def __init__(self, body: Any, may_be_explained: bool = False) -> None:
         self.body = body
+        self.may_be_explained = may_be_explained  # by a frame that follows
 
 
 class Reader(ABC):
@@ -79,6 +81,7 @@ class Reader(ABC):
         self.is_closed = False  # nothing more may come
         self.error: ServerSaidError | None = None  # raised by `reply`, as the usage may follow it
         self.context_tokens = request.query.num_ctx
+        self.on_headers: Callable[[Mapping[str, str]], None] | None = None
         self.written = 0  # characters that the model wrote
         self.held = 0  # roughly, bytes
         self._values = 0
@@ -151,7 +154,7 @@ class Reader(ABC):
         if self._relays:
             self._frames.append(bytes(data))
             self.held += len(data)
-        if not self.error:
+        if not self.error or self.error.may_be_explained:
             self._frame = data
             try:
                 if (

@@ -1,22 +1,24 @@
 """What a request holds, the way that it takes, and helpers for writing its body."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import msgspec
 
 from batchrun.core.attachments import prompt_at, with_parts
 from batchrun.core.errors import JobFailed
-from batchrun.core.job import Query
+from batchrun.core.job import Query, SharedStart
 from batchrun.core.messages import Conversation, Json, Reply, ToolCall
 from batchrun.core.pictures import as_parts
 from batchrun.core.result import Reason
 from batchrun.llm.calls import make_call
 from batchrun.llm.endpoints import Endpoint
-from batchrun.llm.profiles import Profile
+from batchrun.llm.profiles import CLAUDE, Caching, Profile, caching_of
 
 if TYPE_CHECKING:
     from batchrun.llm.reading import Reader
+
+CACHE_MARKS = "cache_control"  # in `Terms.without`, for any vendor's
 
 
 class Terms(msgspec.Struct, frozen=True, gc=False):
@@ -58,22 +60,42 @@ class Request(msgspec.Struct, frozen=True, gc=False):
         # A request line's temperature and seed are its own, even in translation.
         refused = self.terms.without - ({"seed", "temperature"} if self.query.batch_line else set())
         ours = {k: v for k, v in body.items() if v is not None and k not in refused}
+        if (caching := self.caching) and not self.query.batch_line:
+            ours |= caching.if_sent_again if self._is_sent_again else caching.if_not
         return merged(ours, self.query.params)
 
-    def turns(self) -> Iterator[Json | Reply]:
+    @property
+    def caching(self) -> Caching | None:
+        if CACHE_MARKS in self.terms.without or self.endpoint.family in ("ollama", "local"):
+            return None
+        return CLAUDE if self.endpoint.family == "anthropic" else caching_of(self.model)
+
+    @property
+    def _is_sent_again(self) -> bool:
+        """Writing to the cache costs extra, so a job that may end at once goes without."""
+        query = self.query
+        is_later_step = len(self.conversation.history) > len(query.messages)
+        return bool(query.follow_ups or query.will_call or (is_later_step and query.tools))
+
+    def turns(self) -> list[Json | Reply]:
         """The history behind one system message, since many chat templates allow no more."""
         items = self._with_attachments()
         if self.conversation.has_pictures:
             apart = self.endpoint.protocol(self.query) == "chat"  # whose results hold only text
             items = as_parts(items, self.has_whole_pictures, apart)
         history = iter(items)
+        first: list[Json | Reply] = []
         if system := self.conversation.system:
             match self.conversation.history[0]:
                 case {"role": "system", "content": str(given)}:
                     system = f"{given}\n\n{system}"
                     next(history)
-            yield {"role": "system", "content": system}
-        yield from history
+            first.append({"role": "system", "content": system})
+        turns = [*first, *history]
+        if (shared := self.query.shared_start) and (caching := self.caching):
+            at = max(0, shared.message + len(turns) - len(items))
+            turns[at] = _marked(turns[at], shared, self.query, caching.mark)
+        return turns
 
     def _with_attachments(self) -> Sequence[Json | Reply]:
         if not (attached := self.query.attached):
@@ -83,6 +105,16 @@ class Request(msgspec.Struct, frozen=True, gc=False):
         history, at = list(self.conversation.history), prompt_at(self.query.messages)
         history[at] = with_parts(self.query.messages[at], parts)
         return history
+
+
+def _marked(turn: Json | Reply, shared: SharedStart, query: Query, mark: Json) -> Json | Reply:
+    own = query.messages[shared.message]["content"] if shared.message >= 0 else query.system
+    if isinstance(turn, Reply) or not (own and isinstance(text := turn["content"], str)):
+        return turn
+    # What batchrun adds to a whole message, such as the schema, is shared too.
+    end = len(text) if shared.chars == len(own) else max(0, text.find(own)) + shared.chars
+    rest = [{"type": "text", "text": text[end:]}] if end < len(text) else []
+    return turn | {"content": [{"type": "text", "text": text[:end], **mark}, *rest]}
 
 
 class WireProtocol(NamedTuple):

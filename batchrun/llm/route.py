@@ -1,6 +1,8 @@
 """How an endpoint is reached: its URLs, its headers, any proxy, and whom TLS trusts."""
 
 import base64
+import contextlib
+import ipaddress
 import ssl
 from collections.abc import Mapping
 from urllib.parse import unquote, urlsplit
@@ -63,14 +65,22 @@ def proxy_for(endpoint: Endpoint, environ: Mapping[str, str]) -> str | None:
     def read(name: str) -> str:
         return environ.get(f"{name}_proxy") or environ.get(f"{name.upper()}_PROXY", "")
 
-    scheme, _, rest = endpoint.address.partition("://")
-    if not (proxy := read(scheme) or read("all")) or endpoint.is_loopback:
+    url = urlsplit(endpoint.url)
+    if not (proxy := read(url.scheme) or read("all")) or endpoint.is_loopback:
         return None
-    from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
-
-    if proxy_bypass_environment(rest.partition("/")[0], {"no": read("no")}):
+    if any(
+        _covers(entry, endpoint.host, url.port) for entry in read("no").replace(",", " ").split()
+    ):
         return None
     return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _covers(entry: str, host: str, port: int | None) -> bool:
+    """Whether an entry of NO_PROXY does: a network, or a name and all that end in it."""
+    entry = entry.lower().removesuffix(f":{port}").strip("[]")
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False)
+    return entry == "*" or f".{host.rstrip('.')}".endswith(f".{entry.lstrip('*').strip('.')}")
 
 
 def _trust(environ: Mapping[str, str]) -> ssl.SSLContext:

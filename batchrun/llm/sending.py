@@ -1,6 +1,7 @@
 """The senders that a request passes in turn: retried, paced, timed, traced and sent."""
 
 import time
+from functools import partial
 
 import anyio
 import msgspec
@@ -23,6 +24,8 @@ from batchrun.llm.exchange import Exchange, Sender
 from batchrun.llm.gate import Gate
 from batchrun.llm.metering import Budget
 from batchrun.llm.prices import Price
+
+_LONGEST_WARMUP_S = 30.0
 
 
 class Tracer:
@@ -105,17 +108,53 @@ class Paced(msgspec.Struct, frozen=True):
     gate: Gate
     budget: Budget
     price: Price | None
+    hears_limits: bool
 
     async def send(self, exchange: Exchange) -> Reply:
         ticket = exchange.ticket
         await self.gate.enter(ticket)
         exchange.tokens = 0
+        if self.hears_limits:
+            exchange.reader.on_headers = partial(self.gate.hear, ticket)
         try:
             await self.budget.reserve(ticket, ticket.guess, ticket.max_tokens, self.price)
             return await self.inner.send(exchange)
         finally:
             self.budget.release(ticket)
             self.gate.leave(ticket, exchange.tokens)
+
+
+class Warmup:
+    """Lets the first request of a kind go alone, until its reply begins."""
+
+    def __init__(self) -> None:
+        self._firsts: dict[object, tuple[Exchange, anyio.Event] | None] = {}
+
+    async def send(self, kind: object, exchange: Exchange, inner: Sender) -> Reply:
+        if kind not in self._firsts:
+            self._firsts[kind] = exchange, (has_ended := anyio.Event())
+            try:
+                return await inner.send(exchange)
+            finally:
+                self._firsts[kind] = None
+                has_ended.set()
+        if waiting := self._firsts[kind]:
+            first, has_ended = waiting
+            with anyio.move_on_after(_LONGEST_WARMUP_S):
+                while not (has_ended.is_set() or first.reader.written):
+                    with anyio.move_on_after(0.05):
+                        await has_ended.wait()
+            self._firsts[kind] = None
+        return await inner.send(exchange)
+
+
+class Warmed(msgspec.Struct, frozen=True):
+    inner: Sender
+    warmup: Warmup
+    kind: object
+
+    async def send(self, exchange: Exchange) -> Reply:
+        return await self.warmup.send(self.kind, exchange, self.inner)
 
 
 class Retried:

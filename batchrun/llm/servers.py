@@ -19,6 +19,7 @@ from batchrun.llm.profiles import PROFILES
 from batchrun.llm.replicas import Replica, Replicas
 from batchrun.llm.request import Connection
 from batchrun.llm.route import Route
+from batchrun.llm.sending import Warmup
 from batchrun.llm.vision import Vision
 from batchrun.settings.sources import Config
 
@@ -49,6 +50,7 @@ class Server:
         self.known_fallbacks = KnownFallbacks()
         self.vision = Vision()
         self.health = HealthChecks()
+        self.warmup = Warmup()
 
 
 class Servers:

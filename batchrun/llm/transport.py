@@ -9,7 +9,8 @@ import functools
 import os
 import socket
 import ssl
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 import aiohttp
@@ -24,7 +25,7 @@ from batchrun.llm.route import SOCKS, Route
 
 _BETA = "anthropic-beta"
 PIECE_BYTES = 2**18
-_CONNECT_TIMEOUT_S = 5.0
+_CONNECT_TIMEOUT_S, _VIA_PROXY_S = 5.0, 30.0
 _IDLE_S = 4.0  # many servers close a connection after 5
 _MAX_HEADER_BYTES = 2**16
 _SILENT = "The server was silent for longer than --stall-timeout."
@@ -34,6 +35,12 @@ _NETWORK_ERRORS: tuple[type[Exception], ...] = (
     UnicodeError,
 )
 _parsed = functools.lru_cache(64)(httpx.URL)
+_opened = ContextVar[list[object]]("the sockets that the present request has opened")
+
+
+def _socket(address: Any) -> socket.socket:
+    _opened.get([]).append(address)
+    return socket.socket(*address[:3])
 
 
 class Response:
@@ -78,10 +85,10 @@ class Transport:
     def __init__(self, route: Route, stall_timeout_s: float) -> None:
         self._route, self._stall_timeout_s = route, stall_timeout_s
         self._headers = httpx.Headers(route.headers)
-        self._timeouts = {"timeout": {"connect": _CONNECT_TIMEOUT_S, "read": stall_timeout_s}}
+        self._connect_s = _VIA_PROXY_S if route.proxy else _CONNECT_TIMEOUT_S
+        self._timeouts = {"timeout": {"connect": self._connect_s, "read": stall_timeout_s}}
         self._socks_errors: tuple[type[Exception], ...] = ()
         self._kept = self._open(keeps_connections=True)
-        self._fresh: AiohttpTransport | None = None
 
     async def request(
         self, method: str, path: str, body: bytes = b"", query: str = "", betas: str = ""
@@ -91,22 +98,35 @@ class Transport:
         if betas:
             given = [*headers.get_list(_BETA), betas]
             (headers := headers.copy()).update(more := {_BETA: ",".join(given)})
-        if len(body) > PIECE_BYTES:
-            pieces = (body[at : at + PIECE_BYTES] for at in range(0, len(body), PIECE_BYTES))
-            return await self._stream(self._kept, path, more, len(body), pieces)
-        url = self._url(path, query)
-        request = httpx.Request(
-            method, url, headers=headers, content=body, extensions=self._timeouts
-        )
-        return await self._send(self._kept, request)
+
+        def send(via: AiohttpTransport) -> Awaitable[Response]:
+            if len(body) > PIECE_BYTES:
+                pieces = (body[at : at + PIECE_BYTES] for at in range(0, len(body), PIECE_BYTES))
+                return self._stream(via, path, more, len(body), pieces)
+            url, timeouts = self._url(path, query), self._timeouts
+            return self._send(
+                via, httpx.Request(method, url, headers=headers, content=body, extensions=timeouts)
+            )
+
+        _opened.set(opened := list[object]())
+        try:
+            return await send(self._kept)
+        except Dropped:
+            if opened:
+                raise
+        # A server may close a connection that was kept, just as it is used again.
+        return await send(self._fresh)
+
+    @functools.cached_property
+    def _fresh(self) -> AiohttpTransport:
+        return self._open(keeps_connections=False)
 
     async def upload(self, path: str, kind: str, size: int, pieces: Iterable[bytes]) -> Response:
         """On a new connection, since a kept one may be closing, and this cannot be repeated."""
-        self._fresh = self._fresh or self._open(keeps_connections=False)
         return await self._stream(self._fresh, path, {"content-type": kind}, size, pieces)
 
     async def aclose(self) -> None:
-        for transport in filter(None, (self._kept, self._fresh)):
+        for transport in filter(None, (self._kept, vars(self).get("_fresh"))):
             await transport.aclose()
 
     async def _stream(
@@ -157,7 +177,7 @@ class Transport:
             case aiohttp.SocketTimeoutError():
                 return Cut(_SILENT)
             case aiohttp.ConnectionTimeoutError():
-                said = f"no answer within {_CONNECT_TIMEOUT_S:g} s"
+                said = f"no answer within {self._connect_s:g} s"
             case aiohttp.ClientHttpProxyError():
                 said = f"the proxy answered HTTP {cause.status}"
             case aiohttp.ClientConnectorCertificateError():
@@ -174,14 +194,19 @@ class Transport:
             case _:
                 return Dropped(f"{endpoint.address} gave no reply: the connection closed.")
         said = endpoint.redact(said or "the connection closed during TLS")
-        return Unreachable(f"Cannot connect to {endpoint.address}: {said}.")
+        via = f" through the proxy {proxy.hostname}" if (proxy := self._route.proxy) else ""
+        return Unreachable(f"Cannot connect to {endpoint.address}{via}: {said}.")
 
     def _url(self, path: str, query: str = "") -> httpx.URL:
         return _parsed(self._route.url_of(path, query))
 
     def _open(self, keeps_connections: bool) -> AiohttpTransport:
         route, proxy = self._route, self._route.proxy
-        options: dict[str, Any] = {"limit": 0, "ssl": route.trust or True}
+        options: dict[str, Any] = {
+            "limit": 0,
+            "ssl": route.trust or True,
+            "socket_factory": _socket,
+        }
         options |= {"keepalive_timeout": _IDLE_S} if keeps_connections else {"force_close": True}
         if proxy and proxy.scheme in SOCKS:
             import aiohttp_socks as socks

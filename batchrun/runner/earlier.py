@@ -33,7 +33,13 @@ class Earlier:
         for event in events:
             if event["kind"] == "response":
                 self.usage.add(msgspec.convert(event["usage"], Usage))
-        for name in ("input_tokens", "output_tokens", "cached_tokens", "cost_usd"):
+        for name in (
+            "input_tokens",
+            "output_tokens",
+            "cached_tokens",
+            "cost_usd",
+            "cache_saved_usd",
+        ):
             known = {getattr(self.usage, name), getattr(answer, name)} - {None}
             setattr(self.usage, name, max(known, default=None))
 

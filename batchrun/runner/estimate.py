@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 
 from batchrun.agent import answers
@@ -13,6 +13,7 @@ from batchrun.core.errors import JobFailed, UsageError
 from batchrun.core.job import CAP_FIELDS, Job
 from batchrun.core.messages import BYTES_PER_TOKEN, Conversation, Json, Usage, text_of
 from batchrun.llm.batches.costs import BATCH_SHARE
+from batchrun.llm.prices import Price, saved_by_cache
 from batchrun.llm.protocols.registry import build_body, under_its_line
 from batchrun.llm.request import Request
 from batchrun.llm.tokens import ASSUMED_TOKENS, guess_tokens
@@ -57,7 +58,9 @@ def estimate(
     """*answered* are only scored. A judge's earlier verdicts on them may stand, or may not."""
     least: _Requests = defaultdict(float)
     most: _Requests = defaultdict(float)
-    input_tokens = 0
+    input_tokens = cached_tokens = 0
+    saved: _Requests = defaultdict(float)  # with the tokens that are read and written instead
+    warm: set[int] = set()
     share = BATCH_SHARE if settings.batch else 1  # a judge is asked live
     for job in jobs:
         try:
@@ -67,6 +70,14 @@ def estimate(
         if body:
             read, cap = guess_tokens(job.query, len(jsontext.encode(body))), _cap(job, body)
             input_tokens += read
+            if shared := job.query.shared_start:
+                tokens, is_read = (
+                    min(read, shared.total_chars // BYTES_PER_TOKEN),
+                    shared.key in warm,
+                )
+                saved[job.query.model, tokens * is_read, tokens * (not is_read)] += share
+                cached_tokens += tokens * is_read
+                warm.add(shared.key)
             for size in accumulate(map(_tokens, answers.follow_ups(job.query)), initial=read):
                 least[job.query.model, size, 1] += share
             for size in _largest_requests(job, read, cap, settings):
@@ -78,8 +89,22 @@ def estimate(
         if job.rules.judge_model:
             read = _judge_reads(job, job.query.max_tokens or ASSUMED_TOKENS)
             most[job.rules.judge_model, read, ASSUMED_TOKENS] += 1
-    prices = {"min_usd": _cost(least, prepared), "max_usd": _cost(most, prepared)}
-    return {"input_tokens": input_tokens, **prices}
+    lowest, saving = _cost(least, prepared, _price_of), _cost(saved, prepared, _saving_of)
+    return {
+        "input_tokens": input_tokens,
+        "cached_tokens": cached_tokens,
+        "min_usd": lowest and round(lowest - (saving or 0), 10),
+        "max_usd": _cost(most, prepared, _price_of),
+        "cache_saved_usd": None if lowest is None else saving,
+    }
+
+
+def _price_of(price: Price, read: int, written: int) -> float:
+    return price(Usage(read, written))
+
+
+def _saving_of(price: Price, read: int, written: int) -> float:
+    return saved_by_cache(price, Usage(read + written, 0, read, written))
 
 
 def _judge_reads(job: Job, per_answer: int) -> int:
@@ -118,10 +143,12 @@ def _largest_requests(job: Job, read: int, cap: int, settings: Settings) -> Iter
             return
 
 
-def _cost(requests: _Requests, prepared: Prepared) -> float | None:
+def _cost(
+    requests: _Requests, prepared: Prepared, of: Callable[[Price, int, int], float]
+) -> float | None:
     total = 0.0
     for (model, read, written), count in requests.items():
         if (price := prepared.servers.prices[model]) is None:
             return None
-        total += count * price(Usage(read, written))
+        total += count * of(price, read, written)
     return round(total, 10)

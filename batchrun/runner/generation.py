@@ -206,6 +206,7 @@ class _Attempts:
                 )
             answer.input_tokens, answer.output_tokens = usage.input_tokens, usage.output_tokens
             answer.cached_tokens = usage.cached_tokens
+            answer.cache_saved_usd = usage.cache_saved_usd and round(usage.cache_saved_usd, 10)
             answer.cost_usd = None if usage.cost_usd is None else round(usage.cost_usd, 10)
             provenance = self._run.provenance
             answer.address, answer.endpoint = model.address, provenance.endpoint_of(job)

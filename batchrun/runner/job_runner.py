@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import traceback
+from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
@@ -45,6 +46,7 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
     folder: RunFolder
     writer: Writer
     stop: Stop
+    put_mark_on: Callable[[Record], None]
 
     async def run(self, job: Job, record: Record) -> None:
         """Complete the job's *record*. What it has come to is saved, also if this is cancelled."""
@@ -91,7 +93,8 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
                 artifacts = [path.removeprefix(there.artifact("")) for path in row.artifacts]
         return Answer(
             output=row.output,
-            data=row.data,
+            data=row.review.data if row.review else row.data,
+            mark=row.review.mark if row.review else None,
             steps=row.steps,
             tool_calls=row.tool_calls,
             input_tokens=row.saved_input_tokens or row.input_tokens,
@@ -124,6 +127,7 @@ class JobRunner(msgspec.Struct, frozen=True, kw_only=True):
             await anyio.to_thread.run_sync(self.folder.forget_kept, files.name, ["workspaces"])
 
     def _save(self, record: Record, trace: Recorder) -> None:
+        self.put_mark_on(record)
         cause = None if record.is_finished else self.stop.cause or interruption("the caller")
         row = record.row("", *(pending_because(cause) if cause else ()))
         if not row.reused_from:  # whose trace has ended, and is shared with another run

@@ -91,6 +91,8 @@ def make_plan(
             changed = edits.changed_fields(plan.edits, earlier, _without_secrets(settings))
         plan.set_apart()
         reuse = Reuse(config, plan, prepared.host.workspaces)
+        if earlier:
+            reuse.marks.gather(ledger, earlier, config, is_own=True)
         if not settings.rerun:
             reuse.find(folder.path, warn)
     if earlier and settings.only and not plan.counts():

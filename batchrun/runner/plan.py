@@ -64,6 +64,7 @@ class Plan:
         self.again = Counter[RunReason]()  # finished jobs that run again
         self.edits: list[tuple[Job, str]] = []  # the first of them, with the old trace
         self.gone = self.restored = self.going_on = self.begun_and_edited = self.outdated = 0
+        self.marked_again = 0
         self.moved: dict[str, str] = {}  # the old address of each model that has a new one
 
     def counts(self) -> Counter[RunReason]:
@@ -160,6 +161,7 @@ class Plan:
         if why in ASKING:
             if why is not RunReason.PENDING:
                 self.again[why] += 1
+                self.marked_again += bool(answer.mark)
             if why is RunReason.EDITED:
                 self._note_edit(job, record)
             if goes_on(job, record, answer, why, run, self.settings):

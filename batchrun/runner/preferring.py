@@ -18,8 +18,10 @@ from batchrun.runner.session import run_jobs
 from batchrun.scoring.judge import between_two
 from batchrun.settings.declarations import PREFER_SETTINGS, Settings
 from batchrun.store.folder import MANIFEST, PREFERENCES
+from batchrun.store.manifest import read_manifest
 from batchrun.store.reader import StoredRun
 
+_BUDGETS = ("budget_usd", "budget_tokens")
 _Pair = tuple[str, list[list[Json]], str, str]
 
 
@@ -31,25 +33,34 @@ async def judge_pairs(
     main = given.model or runs[-1].manifest.settings.get("model")
     if not (judge := judge_of(config, main)):
         raise UsageError("--prefer needs a judge. Name one with --judge-model.")
-    name = f"{PREFERENCES}/{keys.of_value([judge, criterion])[-12:]}"
-    *others, out = [*(run.path / name for run in runs[:-1]), runs[-1].path / name]
+    question = keys.of_value([judge, criterion, [run.manifest.run_id for run in runs]])
+    out = runs[-1].path / PREFERENCES / question[-12:]
+    earlier = read_manifest(out).settings if (out / MANIFEST).exists() else {}
+    kept = {
+        name: earlier.get(name) for name in _BUDGETS if name not in (*config.given, *given.forget)
+    }
     is_of_another = given.model and modelname.endpoint_of(given.model) != modelname.endpoint_of(
         judge
     )
+    taken: Json = {name: getattr(given, name) for name in PREFER_SETTINGS} | kept
     settings = replace(
-        Settings(**{name: getattr(given, name) for name in PREFER_SETTINGS}),
+        Settings(**taken),
         model=given.model if is_of_another or given.price else judge,
         out=str(out),
-        reuse=tuple(str(path) for path in others if (path / MANIFEST).exists()),
+        reuse=tuple(
+            {str(p) for run in runs if any((p := run.path / PREFERENCES).glob(f"*/{MANIFEST}"))}
+        ),
         shared=bool(runs[-1].manifest.settings.get("shared")),
         retry_failed=True,
         resume=True,
         allow_empty=True,
     )
     with tempfile.TemporaryFile(dir=config.tmpdir) as file:
+        has_task = set[bool]()
 
         def write() -> None:
             for pair_id, conversations, ours, theirs in pairs:
+                has_task.add(any(turn["content"] for each in conversations for turn in each))
                 for order, answers in enumerate([(ours, theirs), (theirs, ours)], 1):
                     job = {
                         "id": f"{pair_id}/{order}",
@@ -62,6 +73,8 @@ async def judge_pairs(
             file.seek(0)
 
         await run_abandonable(write)
+        if False in has_task:
+            invocation.observer.warn("Some answers have no question, so the judge sees only them.")
         source = Source("jobs", "preferences", lambda: file)
         config = replace(config, settings=settings, remembered=None)
         return await run_jobs(replace(invocation, source=source, config=config))

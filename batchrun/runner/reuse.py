@@ -1,6 +1,5 @@
 """--reuse: the lookup in other runs' ledgers, and bringing over what it finds."""
 
-import contextlib
 import os
 from array import array
 from collections.abc import Callable, Iterator
@@ -10,10 +9,11 @@ from pathlib import Path
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.job import Job
-from batchrun.core.result import Mark, timestamp
+from batchrun.core.result import timestamp
 from batchrun.environment.progress import hand_over
 from batchrun.runner import ledgers
 from batchrun.runner.earlier import Earlier, why_none_goes_on
+from batchrun.runner.marks import Marks
 from batchrun.runner.plan import (
     ASKING,
     Plan,
@@ -46,7 +46,7 @@ class Reuse:
         self.to_score = bytearray(plan.jobs.count)  # which answers come without their verdicts
         self.going_on: dict[str, int] = {}  # the turns that come unfinished, with their steps
         self._taken = 0
-        self._marks: dict[int, Mark] = {}  # by the answer's uid
+        self.marks = Marks()
 
     def find(self, own: Path, warn: Callable[[str], None]) -> None:
         """Mark in the plan the jobs that need not be asked. The newest run wins. This blocks."""
@@ -77,19 +77,8 @@ class Reuse:
                         self._take_from(number, uri, is_whole)
             except (UsageError, OSError) as exc:
                 warn(f"--reuse passes over {run.path}: {getattr(exc, 'strerror', None) or exc}")
-        for run in self._runs if self._taken else ():
-            if run.manifest.times.reviewed_at:
-                self._gather_marks(run)
-
-    def _gather_marks(self, run: StoredRun) -> None:
-        """People may review a night after later ones have reused its answers."""
-        with (
-            contextlib.suppress(UsageError, OSError),
-            ledgers.readable(run, self._config, None) as uri,
-            self._ledger.attached(uri),
-        ):
-            for uid, mark in self._ledger.marks("other"):
-                self._marks[uid] = _later(mark, self._marks.get(uid))
+        for run in self._runs:
+            self.marks.gather(self._ledger, run, self._config)
 
     def _take_from(self, number: int, uri: str, is_whole: bool) -> None:
         plan, run, served = self._plan, self._runs[number], array("I")
@@ -183,8 +172,7 @@ class Reuse:
             if answer.is_whole:
                 answer.reused_from, answer.run_id = run.manifest.run_id, None
                 answer.started_at = timestamp()
-                if mark := self._marks.get(uid):
-                    answer.mark = _later(mark, answer.mark)
+                self.marks.put_on(record)
             else:
                 record.uid, record.answer = None, answer.reopened()
             try:
@@ -203,10 +191,6 @@ class Reuse:
                     folder.clear(record.place)
                     plan.why[record.index] = RunReason.NEW
         return [record for records in by_run.values() for record in records]
-
-
-def _later(mark: Mark, other: Mark | None) -> Mark:
-    return other if other and other.at > mark.at else mark
 
 
 def _has_other_turns(run: StoredRun) -> bool:

@@ -2,10 +2,11 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
@@ -30,9 +31,7 @@ class Reviewed(msgspec.Struct):
     refused: list[str] = []
 
 
-def review_run(
-    whole: StoredRun, file: Path, config: Config, confirm: bool | None, warn: Callable[[str], None]
-) -> Reviewed:
+def review_run(whole: StoredRun, file: Path, config: Config, confirm: bool | None) -> Reviewed:
     """*confirm* says whether rows with no change count as read. By default a sample's do."""
     done, last = Reviewed(), StoredRun(whole.path)
     with contextlib.ExitStack() as stack:
@@ -43,7 +42,10 @@ def review_run(
             source = stack.enter_context(file.open("rb"))
         except OSError as exc:
             raise UsageError(f"Cannot read {file}: {exc.strerror}. Check the path.") from exc
-        reading = Reading(config.settings, config.tmpdir, warn)
+        named = {
+            name: f"{{{{ row['{name}'] }}}}" for name in ("passed", "output", "note", rows.id_field)
+        }
+        reading = Reading(replace(config.settings, fill=named), config.tmpdir, lambda _: None)
         for line in read_lines(source, str(file), reading, theirs, rows.id_field):
             if not (line.has_marks and (line.id or line.key)):
                 done.refused.append(f"{file}:{line.number}: it needs an id, and passed or data.")

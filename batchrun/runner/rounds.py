@@ -32,6 +32,7 @@ from batchrun.store.writer import RunWriter
 FIRST_POLL_S = 0.25
 _LONGEST_POLL_S = 60.0
 _LOOKING_POLL_S = 2.0
+_LONGEST_LOOK_S = 15.0  # for a batch in doubt, by a run that is not to wait
 _POLL_GROWTH = 1.3
 
 
@@ -139,6 +140,7 @@ class Rounds:
     async def _wait_for_an_end(self, wanted: bytearray) -> bytearray | None:
         """The jobs of the next batches to end, or None if there is nothing to wait for."""
         queue, client, wait_s = self.queue, self._client, FIRST_POLL_S
+        began = anyio.current_time()
         while queue.batches:
             ready = None
             for batch in list(queue.batches):
@@ -151,7 +153,8 @@ class Rounds:
                 return ready
             self._tell_counts()
             is_looking = any(not b.id and b.suspects is None for b in queue.batches)
-            if not is_looking and (client.trouble or not self._settings.wait):
+            may_leave = not is_looking or anyio.current_time() > began + _LONGEST_LOOK_S
+            if may_leave and (client.trouble or not self._settings.wait):
                 break
             await anyio.sleep(min(wait_s, _LOOKING_POLL_S) if is_looking else wait_s)
             wait_s = min(wait_s * _POLL_GROWTH, _LONGEST_POLL_S)

@@ -126,6 +126,7 @@ class _Session:
             folder=self._folder,
             writer=self._writer,
             stop=stop,
+            put_mark_on=self._reuse.marks.put_on,
         )
 
     async def run(self) -> Ending:
@@ -229,6 +230,10 @@ class _Session:
         if self._rounds:
             cause = self._rounds.with_what_is_open(cause)
         left = manifest.jobs - self._all.jobs
+        if self._earlier_stop == StopReason.BATCH_OPEN and not (
+            self._rounds and self._rounds.queue.batches
+        ):
+            self._earlier_stop = None
         unselected = RunStopped(
             StopReason(self._earlier_stop or StopReason.INTERRUPTED),
             f"{left:,} job(s) that were not selected are still pending.",

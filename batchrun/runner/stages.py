@@ -54,6 +54,8 @@ class Stages:
         settings = stage.over(shared, is_first)
         only = self._selected_in(stage.name)
         settings = replace(settings, only=only, rerun=shared.rerun and bool(only))
+        if shared.only and not any(map(self._selected_in, [*self._configs, stage.name])):
+            settings = replace(settings, limit=0)  # it comes before the jobs that are selected
         before = self._configs.get(str(stage.source))
         repeated = before and as_before(settings, asdict(before.settings))
         settings = repeated or settings

@@ -144,6 +144,8 @@ def _table(path: Path) -> dict[str, Any]:
         return tomllib.loads(read_text(path, "the config file"))
     except tomllib.TOMLDecodeError as exc:
         raise UsageError(f"{path} is not valid TOML: {exc}. Correct that line.") from exc
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply. Flatten it.") from None
 
 
 def _from_table(table: Mapping[str, Any], path: Path, found: bool) -> dict[str, Any]:

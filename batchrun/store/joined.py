@@ -19,17 +19,22 @@ from batchrun.store.reader import StoredRun, decode_object, decode_row, read_lin
 
 @contextlib.contextmanager
 def joined(run: StoredRun, names_earlier_answers: bool = False) -> Iterator["Joined"]:
-    """With *names_earlier_answers*, what a line has from an earlier run is as `earlier.output`."""
+    """With *names_earlier_answers*, what a line has from an earlier run is as `earlier.output`,
+    and what it has from a stage as `STAGE.output`.
+    """
     said = set(OF_A_RUN) - {"id"} if names_earlier_answers and run.manifest.earlier else set()
     with run.open_results() as results, run.open(JOBS) as jobs:
-        yield Joined(run.manifest.settings, results, jobs, said)
+        stages = set(run.manifest.earlier) - {""} if said else set()
+        yield Joined(run.manifest.settings, results, jobs, said, stages)
 
 
 class Joined:
     """Each pass gives the same rows, even of a run that is still growing."""
 
-    def __init__(self, settings: Json, results: BinaryIO, jobs: BinaryIO, said: set[str]) -> None:
-        self._said = said
+    def __init__(
+        self, settings: Json, results: BinaryIO, jobs: BinaryIO, said: set[str], stages: set[str]
+    ) -> None:
+        self._said, self._stages = said, stages
         self.id_field = str(settings.get("id_field", "id"))
         variants = math.prod(map(len, (settings.get("vary") or {}).values()))
         self.jobs_a_line = int(settings.get("samples", 1)) * variants
@@ -54,9 +59,23 @@ class Joined:
         for row in self.results():
             origin = (line := self._line_of(row)).pop(ORIGIN, None)
             if self._said:
-                line = {f"earlier.{k}" if k in self._said else k: v for k, v in line.items()}
+                line = dict(self._named(line))
             is_made = isinstance(origin, dict) and origin.get("id") == row.source_id
             yield line, row, origin if is_made else {"position": row.index // self.jobs_a_line}
+
+    def _named(self, line: Json) -> Iterator[tuple[str, Any]]:
+        for name, value in line.items():
+            if name in self._stages and isinstance(value, dict):
+                data = value["data"] if isinstance(value.get("data"), dict) else {}
+                yield f"{name}.output", value.get("output")
+                yield from ((f"{name}.data.{key}", item) for key, item in data.items())
+                yield from (
+                    [(f"{name}.passed", value["passed"])] if value.get("passed") is not None else ()
+                )
+            elif name not in self._said:
+                yield name, value
+            elif self._stages.isdisjoint(line):
+                yield f"earlier.{name}", value
 
     def results(self) -> Iterator[Result]:
         return (row_at(self._results, offset) for offset in self._offsets if offset >= 0)

@@ -22,7 +22,7 @@ import msgspec
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.job import Job
-from batchrun.core.result import Mark, Reason
+from batchrun.core.result import Reason
 from batchrun.store.folder import LEDGER, RunFolder, sync_folder
 from batchrun.store.records import Answer, Record, Score
 
@@ -168,11 +168,11 @@ class Ledger:
         where = f"state = {CURRENT} AND position >= ? ORDER BY position LIMIT ?"
         return self.records(where, start, most)
 
-    def marks(self, schema: str) -> Iterator[tuple[int, Mark]]:
-        """Each with its answer's uid."""
-        for uid, body in self.rows(f"SELECT uid, body FROM {schema}.answers WHERE {IS_MARKED}"):
-            if mark := decode_answer(body).mark:
-                yield uid, mark
+    def marked(self, schema: str) -> Iterator[Record]:
+        """The records whose answers have a mark, without their scores."""
+        tables = f"{schema}.answers JOIN {schema}.jobs USING (answer)"
+        columns = RECORD.replace("scores.body", "NULL")
+        return map(record_of, self.rows(f"SELECT {columns} FROM {tables} WHERE {IS_MARKED}"))
 
     def add_jobs(self, records: Iterable[tuple[Record, str | None, int]]) -> None:
         """Each comes with its own score key and its state."""

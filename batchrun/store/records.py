@@ -39,6 +39,7 @@ class Answer(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     output_tokens: int | None = None
     cached_tokens: int | None = None
     cost_usd: float | None = None
+    cache_saved_usd: float | None = None
     started_at: str | None = None
     duration_s: float | None = None
     artifacts: list[str] = []  # below the job's own folder
@@ -174,6 +175,7 @@ class Record(msgspec.Struct, gc=False):
             row.input_tokens, row.output_tokens, row.cost_usd = usage
             row.attempts, row.retries = answer.attempts, answer.retries
             row.cached_tokens, row.duration_s = answer.cached_tokens, answer.duration_s
+            row.cache_saved_usd = answer.cache_saved_usd
         if not self.is_finished:
             # A limit stays in the row, so that it is never taken for a whole answer.
             row.status, row.reason, row.error = Status.PENDING, row.reason or reason, error

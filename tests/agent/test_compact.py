@@ -156,3 +156,22 @@ def test_the_trace_keeps_every_result_and_an_export_no_reply_that_was_taken_back
     cli("export", "out", "--format", "messages", "--to", "examples.jsonl")
     example = Path("examples.jsonl").read_text()
     assert "So the" not in example and all(page in example for page in files.values())
+
+
+def test_signed_thinking_is_left_out_from_an_edit_on(one, server):
+    def script(request):
+        if sum(len(result) for result in request.results) > 2500:
+            return Raw(400, {"error": {"message": "prompt is too long"}})
+        for at, message in enumerate(request.messages):
+            for block in message["content"] if message["role"] == "assistant" else ():
+                if block["type"] == "thinking" and block["thinking"] != str(
+                    hash(str(request.messages[:at]))
+                ):
+                    return Raw(400, {"error": {"message": "bound to a different conversation"}})
+        calls = [("read_file", {"path": "a"})] * (len(server.requests) < 8)
+        return Say("done", calls, thinking=str(hash(str(request.messages))))
+
+    server.script = script
+    row = one(model="anthropic:m", compact=True, files={"a": "word " * 200})
+    assert (row["status"], len(row["warnings"])) == ("ok", 1)
+    assert any(b'"signature"' in request.data for request in server.requests[5:])

@@ -488,3 +488,30 @@ def test_an_http_server_serves_calls_before_and_after_an_outage(one, server, rem
 def test_a_refused_token_is_reported_with_its_status(run, remote):
     with pytest.raises(ValueError, match=r"far did not start.*HTTP 401"):
         run(["a"], **remote.settings("wrong"))
+
+
+def test_an_old_server_with_a_tuple_nulls_and_a_summary(one, server):
+    summary = {
+        "content": [{"type": "text", "text": "Two."}],
+        "structuredContent": {"result": [7, 8]},
+    }
+    items = summary | {"content": [{"type": "text", "text": text} for text in "78"]}
+    calls = [
+        ("lab__a_b", {"maybe": None, "text": None}),
+        ("lab__give", summary),
+        ("lab__give", items),
+    ]
+    server.script = steps(Say(calls=calls), Say("done"))
+    assert (one(lab("old"))["status"], starts()) == ("ok", 2)
+    assert server.requests[1].results == ['{"maybe": null}', 'Two.\n{"result":[7,8]}', "7\n8"]
+    (tool,) = (
+        each["function"]
+        for each in server.requests[0].body["tools"]
+        if each["function"]["name"] == "lab__a_b"
+    )
+    kinds = [{"type": "number"}, {"type": "string"}]
+    assert tool["parameters"]["properties"]["pair"] == {
+        "type": "array",
+        "items": {"anyOf": kinds},
+        "prefixItems": kinds,
+    }

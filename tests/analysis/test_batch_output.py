@@ -109,3 +109,30 @@ def test_a_responses_line_keeps_its_shape_over_another_protocol(run, server):
     said, call = TypeAdapter(list[ResponseOutputItem]).validate_python(body["output"])
     assert (said.content[0].text, json.loads(call.arguments)) == ("Looking.", {"city": "Oslo"})
     assert (body["status"], body["usage"]["total_tokens"]) == ("completed", 15)
+
+
+def test_errors_and_refusals_are_written_as_openai_writes_them(run, server):
+    def ended(finish, **message):
+        return Raw(body={"choices": [{"message": message, "finish_reason": finish}]})
+
+    replies = {
+        "bad": Raw(400, {"error": {"message": "Unknown field"}}),
+        "refusal": ended("stop", refusal="I will not."),
+        "filtered": ended("content_filter", content="So f"),
+    }
+    server.script = lambda request: replies[request.prompt]
+    cli("export", run(list(replies)).path, "--format", "openai-batch", "--to", "lines.jsonl")
+    lines = read_lines("lines.jsonl")
+    assert [(line["response"]["status_code"], line["error"]) for line in lines] == [
+        (400, None),
+        (200, None),
+        (200, None),
+    ]
+    bad, refusal, filtered = (line["response"]["body"] for line in lines)
+    assert bad["error"]["message"].startswith("Unknown field")
+    assert refusal["choices"][0]["message"] == {
+        "role": "assistant",
+        "content": None,
+        "refusal": "I will not.",
+    }
+    assert filtered["choices"][0]["finish_reason"] == "content_filter"

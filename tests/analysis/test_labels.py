@@ -146,6 +146,7 @@ def test_a_sample_is_seeded_and_even(tickets):
 
 def test_a_sample_as_excel_saves_it_measures_the_rule_against_people(tickets):
     cli("export", "out", "--table", "--sample", 30, "--where", "passed != none", "--to", "s.csv")
+    shutil.copy("s.csv", "untouched.csv")
     sheet = [row for row in read_csv("s.csv") if row["batchrun.status"] == "ok"][:20][::-1]
     for row in sheet:
         row["Ticket"], row["data.size"] = (
@@ -168,11 +169,15 @@ def test_a_sample_as_excel_saves_it_measures_the_rule_against_people(tickets):
     assert (second["data"]["team"], second["review"]["data"]["team"]) == (other_than(was), was)
     summary = cli_json("summary", "out")
     agreement = summary["agreement"]["expect_data"]
-    assert agreement.items() >= {"marked": 19, "agreed": 18, "false_passes": 1}.items()
-    assert agreement["interval"] == pytest.approx([0.7536, 0.9906], abs=1e-4)
-    assert "18 of 19  94.7%  75.4% to 99.1%" in cli("summary", "out").stdout
+    assert agreement.items() >= {"marked": 20, "agreed": 18, "false_passes": 2}.items()
+    assert agreement["interval"] == pytest.approx([0.6990, 0.9721], abs=1e-4)
+    assert "18 of 20  90.0%  69.9% to 97.2%" in cli("summary", "out").stdout
     people = next(t for t in summary["confusion"] if (t["rule"], t["field"]) == ("review", "team"))
     assert people["counts"][other_than(was)][was] == 1
+    assert sum(people["counts"]["(another)"].values()) == column(sheet, "passed").count("FALSCH")
+
+    cli("review", "out", "untouched.csv")
+    assert by_id()[second["id"]]["data"] == second["data"]
 
 
 def edit_workbook(path, changes):
@@ -266,7 +271,22 @@ def test_marks_last_while_the_answer_does(server, run):
     (monday.path / "ledger.sqlite").unlink()
     assert marked(monday.resume().path) == [True, True] and len(server.requests) == 2
     assert rows_of(monday.path)[0]["review"].items() >= {"passed": True, "data": None}.items()
+    assert marked(monday.resume(rerun=True, only="b").path) == [True, True]
+    kept = batchrun.run(monday, out="kept", where="false", keep_unmatched=True)
+    assert marked(kept.path) == [True, True] and rows_of("kept")[0]["review"]["data"] is None
+    server.script = lambda request: Say("another answer")
     assert marked(monday.resume(rerun=True, only="b").path) == [True, False]
+
+
+def test_a_plain_answer_is_corrected_in_a_column_of_its_own(run):
+    cli("export", folder := run(["a", "b"]).path, "--table", "--sample", 2, "--to", "s.csv")
+    first, second = read_csv("s.csv")
+    write_csv("s.csv", [first | {"output": "x"}, second | {"data.label": "x"}])
+    assert "s.csv:2: a: its output was edited" in cli("review", folder, "s.csv", expect=1).stderr
+    assert [(row["data"], row["passed"]) for row in rows_of(folder)] == [
+        (None, None),
+        ({"label": "x"}, False),
+    ]
 
 
 def test_a_person_decides_what_a_rule_could_not(run):
@@ -293,6 +313,15 @@ def test_a_correction_flows_to_the_next_stage(server):
     cli("review", "out", write_jobs([{"id": "one: a", "data": {"team": "sales"}}], "marks.jsonl"))
     cli("resume", "out")
     assert server.prompts == ["a", "billing", "sales"]
+    cli("export", "out", "--table", "--to", "back.csv")
+    assert list(read_csv("back.csv")[0].items())[2:4] == [
+        ("one.output", '{"team": "billing"}'),
+        ("one.data.team", "sales"),
+    ]
+
+    write_jobs("ab")
+    cli("resume", "out/two", "--rerun", "--only", "a")
+    assert server.prompts[3:] == ["sales"]
 
 
 def test_a_review_on_the_page_by_keyboard(tickets, server, reader):

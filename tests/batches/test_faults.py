@@ -1,9 +1,11 @@
 """A vendor that loses replies, refuses, or sends something else."""
 
+import time
 from pathlib import Path
 
 import pytest
 
+from batchrun.llm.batches.client import SETTLE_S
 from tests.support.batch_server import Batch, error
 from tests.support.helpers import column, manifest_of, numbered, rows_of
 from tests.support.server import RESET, Raw
@@ -232,3 +234,50 @@ def test_a_full_queue_makes_batches_smaller(server, batch, room, reason):
 
     assert column(batch(numbered(8), retries=0).results(), "reason") == [reason] * 8
     assert server.sizes == [8, 4, 2, *([2, 2, 2] if room else [1])]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        error(400, "Cannot find file file-1, or project p does not have access to it."),
+        error(400, "The file file-1 is in status pending."),
+        error(404, "No such File object: file-1"),
+    ],
+)
+def test_a_file_that_is_not_there_yet_is_waited_for(server, batch, fault):
+    server.before = once("create", fault)
+
+    assert all_ok(batch(["a"], retries=0))
+    assert [route for route, _ in server.calls].count("upload") == 1
+
+
+@pytest.mark.parametrize("status", [400, 429])
+def test_a_queue_that_is_full_at_once_makes_batches_smaller_too(server, batch, status):
+    server.before = once("create", error(status, "Too many.", code="token_limit_exceeded"))
+
+    assert all_ok(batch(numbered(8), retries=0))
+    assert (server.sizes, server.files) == ([4, 4], {})
+
+
+def test_a_batch_in_doubt_is_not_sent_again_for_minutes(server, vendor, batch, monkeypatch):
+    monkeypatch.setattr("batchrun.llm.batches.client.SETTLE_S", SETTLE_S)
+    monkeypatch.setattr("batchrun.runner.rounds._LONGEST_LOOK_S", 0)
+    hidden = {}
+    server.after = lambda route, reply: (
+        hidden.update([server.batches.popitem()]) or RESET if route == "create" else reply
+    )
+    batch(["a"], wait=False)
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 240)
+    assert column(batch(["a"], wait=False).results(), "reason") == ["batch_open"]
+
+    server.batches.update(hidden)
+    assert all_ok(batch(["a"], wait=True)) and server.paid == ["a"]
+
+
+def test_cancelling_for_some_jobs_leaves_none_waiting_for_the_batch(server, vendor, batch):
+    server.is_holding = True
+    batch(numbered(3), wait=False)
+
+    assert (
+        column(batch(numbered(3), cancel=True, limit=1).results(), "reason") == ["interrupted"] * 3
+    )

@@ -24,6 +24,7 @@ from tests.support.wire import Say, call
 
 SCHEMA = {"type": "object", "required": ["n"]}
 VARYING = ("run_id", "started_at", "duration_s", "cost_usd", "at", "wait_s", "turn", "used_s")
+VARYING += ("cache_saved_usd",)
 
 
 def steady(record):
@@ -65,10 +66,11 @@ def test_rows_and_traces_are_those_of_a_live_run_at_half_the_price(server, run, 
     assert server.sizes == [7, 2, 1]
     for ours, theirs in zip(batched.results(), live.results(), strict=True):
         assert steady(ours) == steady(theirs)
-        assert 2 * (ours["cost_usd"] or 0) == pytest.approx(theirs["cost_usd"] or 0)
+        for money in ("cost_usd", "cache_saved_usd"):
+            assert 2 * (ours[money] or 0) == pytest.approx(theirs[money] or 0)
         traces = [list(map(steady, each.trace(ours["id"]))) for each in (batched, live)]
         for event in (event for trace in traces for event in trace if "usage" in event):
-            del event["usage"]["cost_usd"]
+            event["usage"] = steady(event["usage"])
         assert traces[0] == traces[1]
     spent, live_spent = (manifest_of(each.path)["spent"] for each in (batched, live))
     assert spent == {"tokens": live_spent["tokens"], "usd": pytest.approx(live_spent["usd"] / 2)}

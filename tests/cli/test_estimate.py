@@ -44,7 +44,7 @@ def test_it_allows_for_samples_variants_and_reuse(server):
     assert found["estimate"] == pytest.approx({name: n / 10 for name, n in plain.items()})
     live, later = (estimate(*PRICE, "--tools", "none", how) for how in ("--no-stream", "--batch"))
     assert later["max_usd"] == pytest.approx(live["max_usd"] / 2, rel=0.01)
-    assert estimate() == plain | {"min_usd": None, "max_usd": None}
+    assert estimate() == plain | dict.fromkeys(["min_usd", "max_usd", "cache_saved_usd"])
     assert "no price is known" in cli("check", "jobs.jsonl").stdout
 
 
@@ -65,5 +65,6 @@ def test_a_judge_of_old_answers_is_counted(run, server, way):
     run(["a", "b"], out="out", expect_rubric="Kind.", judge_model="m")
     flags = *way, "--judge-model", "m", "--price", "0,1000000", "--expect-rubric"
     assert estimate(*flags, "Kind.")["max_usd"] == 0
-    assert estimate(*flags, "Brief.") == {"input_tokens": 0, "min_usd": 0, "max_usd": 2 * 32_768}
+    nothing = dict.fromkeys(["input_tokens", "cached_tokens", "cache_saved_usd", "min_usd"], 0)
+    assert estimate(*flags, "Brief.") == nothing | {"max_usd": 2 * 32_768}
     assert "to $65,536" in cli("check", "jobs.jsonl", *flags, "Brief.").stdout

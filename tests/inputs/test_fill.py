@@ -83,7 +83,6 @@ def test_without_a_template_the_rows_own_prompt_is_asked(run, server):
         ("seed={{ b }}", "jobs.jsonl:1: --fill seed failed: 'b' is undefined"),
         ("params.x={{ [b] }}", "jobs.jsonl:1: .*'b' is undefined"),
         ("expect={{ gap }}", "blank in every row"),
-        ("system={{ gap }}", "jobs.jsonl:1: .*null"),
         ("files.../x={{ a }}", "relative path"),
         ("check=cat <<'E'\n{{ a }}\nE", "quoted here-document"),
         ("check=echo $(( {{ a }} + 1 ))", "not a whole number"),

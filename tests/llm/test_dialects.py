@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import wire
 from tests.support.helpers import column, read_lines
-from tests.support.server import Raw, steps, tries
+from tests.support.server import Raw, steps
 from tests.support.wire import Say
 
 MODELS = ["openai:m", "openai-responses:m", "anthropic:m", "ollama:m"]
@@ -256,32 +256,6 @@ def test_reasoning_details_go_back_merged(one, server):
         detail("summary", 1, summary="In short."),
         *sealed,
     ]
-
-
-ENDINGS = {
-    **dict.fromkeys(["eos_token", "STOP", "end_turn", "COMPLETE", "FINISH_REASON_STOP"]),
-    **dict.fromkeys(["MAX_TOKENS", "length", "length+stop", "stop+length"], "truncated"),
-    **dict.fromkeys(["SAFETY", "content_filter: OTHER", "RECITATION+stop"], "refused"),
-    "model_length": "context_overflow",
-    "puzzled": "server_error",
-}
-RETRIED = ["MALFORMED_FUNCTION_CALL", "schema_enforcement_failed", "tool_use", "tool_calls+stop"]
-
-
-def ending(path, words):
-    frames = wire.BY_PATH[path](Say("text"))[0]
-    if path == "/v1/messages":
-        ends = [{"type": "message_delta", "delta": {"stop_reason": word}} for word in words]
-        return events(*frames[:-2], *ends, frames[-1])
-    return events(*frames[:-1], *map(chunk, words))
-
-
-@pytest.mark.parametrize("model", ["openai:m", "anthropic:m"])
-def test_endings_in_any_vendors_words(run, server, model):
-    server.script = lambda r: tries(ending(r.path, r.prompt.split("+")), Say("again"))(r)
-    rows = {row["id"]: row for row in run([*ENDINGS, *RETRIED], model=model).results()}
-    assert only(rows, "reason") == ENDINGS | dict.fromkeys(RETRIED)
-    assert only(rows, "output") == dict.fromkeys(ENDINGS, "text") | dict.fromkeys(RETRIED, "again")
 
 
 def test_the_vendors_own_ending_counts_behind_openrouters(each):

@@ -97,7 +97,8 @@ def test_https_goes_through_the_proxy_and_needs_a_trusted_certificate(tunnel, mo
     assert "proxy-authorization" not in tunnel.requests[0].headers
 
     monkeypatch.setenv("HTTPS_PROXY", os.environ["HTTPS_PROXY"].replace("me:", "other:"))
-    assert "proxy answered HTTP 407" in cli(*arguments, "--outage-timeout", 0.3, expect=3).stderr
+    said = cli(*arguments, "--outage-timeout", 0.3, expect=3).stderr
+    assert "proxy answered HTTP 407. Check HTTPS_PROXY" in said
 
 
 def test_tls_on_the_callers_own_loop_carries_large_requests_and_survives_a_reset(run, monkeypatch):
@@ -125,6 +126,11 @@ def test_a_certificate_for_another_name_is_refused(one, monkeypatch):
         ("a.test", "", "http://proxy:1"),
         ("a.test", "b.test, .test", None),
         ("a.test", "*", None),
+        ("a.corp", "*.corp", None),
+        ("acorp", "corp", "http://proxy:1"),
+        ("a.test", "b.test a.test:8", None),
+        ("10.1.2.3", "10.0.0.0/8", None),
+        ("11.1.2.3", "10.0.0.0/8", "http://proxy:1"),
         ("localhost", "", None),
         ("127.0.0.2", "", None),
     ],
@@ -295,3 +301,50 @@ def test_without_tls_a_proxy_is_asked_for_the_whole_address(one, monkeypatch):
     assert lines[0] == "POST http://xn--bcher-kva.test:81/%C3%A9/v1/chat/completions?a=b HTTP/1.1"
     headers = {"host: xn--bcher-kva.test:81", "proxy-authorization: basic bwu6cebzcw=="}
     assert headers < set(map(str.lower, lines))
+
+
+def test_a_proxy_may_be_slower_to_connect_than_a_server(one, monkeypatch):
+    monkeypatch.setattr("batchrun.llm.transport._CONNECT_TIMEOUT_S", 0.05)
+    hidden = Server(tls=certified("model.test"))
+
+    class Slow(socketserver.BaseRequestHandler):
+        def handle(self):
+            self.request.recv(4096)
+            time.sleep(0.3)
+            self.request.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            relay(self.request, hidden.port)
+
+    with proxy_of(Slow) as port:
+        monkeypatch.setenv("HTTPS_PROXY", f"127.0.0.1:{port}")
+        monkeypatch.setenv("SSL_CERT_FILE", "ca.pem")
+        row = one({"base_url": "https://model.test/v1", "outage_timeout": 1})
+    hidden.stop()
+    assert (row["status"], row["retries"]) == ("ok", 0)
+
+
+def test_a_kept_connection_that_the_server_drops_costs_no_retry(run, server):
+    used = threading.local()  # each connection has its thread
+
+    def script(request):
+        was_used, used.before = hasattr(used, "before"), True
+        return RESET if was_used else Say("fine")
+
+    server.script = script
+    summary = run(numbered(30), concurrency=4, retries=0).summary
+    assert (summary["ok"], summary["retries"]) == (30, 0) and len(server.requests) > 30
+
+
+def test_the_vendors_other_variables_are_used_as_their_sdks_do(one, server, monkeypatch):
+    for name in ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "ANTHROPIC_AUTH_TOKEN"):
+        monkeypatch.setenv(name, name.lower())
+    for model in ("openai:m", "anthropic:m", "ollama:m"):
+        one(model=model)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "key")
+    one(model="anthropic:m")
+    names = ("openai-organization", "openai-project", "authorization", "x-api-key")
+    assert [list(filter(None, map(r.headers.get, names))) for r in server.requests] == [
+        ["openai_org_id", "openai_project_id"],
+        ["Bearer anthropic_auth_token"],
+        [],
+        ["key"],
+    ]

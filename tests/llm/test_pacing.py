@@ -1,11 +1,14 @@
 """Only lower bounds on time are asserted, since a slow machine cannot break those."""
 
 import threading
+import time
 
 import pytest
 
+from tests.support import wire
 from tests.support.helpers import cli, column, numbered, rows_of, wait_until, write_jobs
 from tests.support.server import RESET, Raw, Server, steps
+from tests.support.vendor import Limit
 from tests.support.wire import Say
 
 
@@ -112,3 +115,26 @@ def test_a_large_cap_does_not_hold_the_other_jobs_back_under_tpm(run, server):
     everyone = threading.Barrier(3, timeout=20)
     server.script = lambda request: Say(f"arrived {everyone.wait()}")
     assert run(numbered(3), tpm=2_000_000, max_tokens=1_000_000, retries=0).summary["ok"] == 3
+
+
+@pytest.mark.parametrize("is_steady", [True, False])
+@pytest.mark.parametrize(("name", "size", "cost"), [("requests", 20, 1), ("tokens", 2400, 120)])
+def test_a_limit_that_is_announced_is_not_met(run, server, name, size, cost, is_steady):
+    limit, whole = Limit(size, 0.5, is_steady), wire.chat(Say("fine", tokens=(100, 20)))[1]
+
+    def script(request):
+        with server.mutex:
+            is_allowed, *state = limit.take(cost, time.monotonic())
+        return Raw(
+            200 if is_allowed else 429, whole if is_allowed else {}, limit.headers(name, *state)
+        )
+
+    server.script = script
+    assert run(numbered(100), concurrency=8, tools="none").summary["ok"] == 100
+    assert limit.refused <= 1
+
+
+def test_one_request_learns_a_vendors_limits_before_the_rest_go(run, server):
+    server.script = steps(Say("fine", delay=0.2))
+    run(numbered(3), model="groq:m", base_url=server.url)
+    assert server.requests[1].at - server.requests[0].at >= 0.19

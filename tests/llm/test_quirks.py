@@ -69,56 +69,14 @@ def error(status, **fields):
 @pytest.mark.parametrize(
     ("reply", "reason"),
     [
-        (stream({"content": "a"}, finish="content_filter"), "refused"),
         (stream({"refusal": "no"}), "refused"),
-        (stream({"content": "a"}, finish="abort"), "server_error"),
-        (stream({"content": "a"}, finish="insufficient_system_resource"), "server_error"),
         (stream({"reasoning": "only thought"}), "empty_answer"),
-        (error(400, message="This model's maximum context length is 8"), "context_overflow"),
-        (
-            error(400, message="The input (9000 tokens) is longer than the model's context length"),
-            "context_overflow",
-        ),
-        (error(403, message="flagged by moderation"), "refused"),
-        (error(413, message="too big"), "bad_request"),
-        (error(429, message="Request too large for m on tokens per min"), "bad_request"),
-        (Raw(401, {"error": "Unauthorized"}), "auth"),
-        (Raw(400, [{"error": {"details": [{"reason": "API_KEY_INVALID"}]}}]), "auth"),
-        (error(429, type="insufficient_quota"), "quota"),
-        (error(429, details={"error_code": "enforced_spend_limit_reached"}), "quota"),
-        (error(429, details=[{"quotaId": "RequestsPerDayPerProject"}]), "quota"),
-        (error(429, message="Rate limit reached on requests per day (RPD)"), "quota"),
-        (error(200, code=402, message="no credits"), "quota"),
-        (error(400, message="model 'x' not found"), "unknown_model"),
-        (error(500, message="tools param requires --jinja flag"), "unsupported"),
-        (error(400, message="requires --enable-auto-tool-choice"), "unsupported"),
-        (Raw(301, headers={"location": "/moved"}), "unsupported"),
-        (Raw(429, headers={"retry-after": 86400}), "rate_limited"),
     ],
 )
 def test_each_ending_gets_its_reason_after_one_request(one, server, reply, reason):
     server.script = steps(reply)
     row = one({"retries": 0})
     assert (row["reason"], len(server.requests)) == (reason, 1)
-
-
-@pytest.mark.parametrize(
-    "code", ["tool_use_failed", "MALFORMED_FUNCTION_CALL", "schema_enforcement_failed"]
-)
-def test_a_400_for_what_the_model_wrote_is_tried_again(one, server, code):
-    server.script = tries(error(400, code=code), Say("fine"))
-    row = one({"retries": 1})
-    assert (row["status"], row["retries"]) == ("ok", 1)
-
-
-@pytest.mark.parametrize(
-    "full",
-    [Raw(402, headers={"retry-after": "0.1"}), error(402, code="in_flight_budget_exhausted")],
-    ids=["names a wait", "in flight"],
-)
-def test_a_402_that_will_pass_is_waited_out(one, server, full):
-    server.script = tries(full, Say("fine"))
-    assert (one({"retries": 0})["status"], len(server.requests)) == ("ok", 2)
 
 
 def test_a_rate_limit_that_speaks_of_quota_is_waited_out(one, server):

@@ -101,6 +101,8 @@ def test_a_judge_that_is_stopped_or_fails_leaves_pairs_out_until_it_is_asked_aga
     command = ("compare", "old", "new", "--prefer", "Better.", *JUDGE, "-c", 1)
     stopped = cli_json(*command, "--budget-tokens", 40, expect=3)["groups"][1]
     assert (stopped["paired"], stopped["unjudged"]) == (3, 3)
+    cli(*command, expect=3)
+    command += ("--forget", "budget_tokens")
     server.script = lambda r: Raw(400) if "this that" in r.prompt else chooser(r)
     assert "1 left out, as the judge gave no choice" in cli(*command, expect=1).stdout
     server.script = chooser

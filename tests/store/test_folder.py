@@ -27,7 +27,7 @@ tool_calls attempts retries input_tokens output_tokens cached_tokens cost_usd st
 trace artifacts warnings fingerprint metadata
 score scores variant request_key score_key
 reused_from saved_input_tokens saved_output_tokens saved_usd address parents repo base_commit
-expected review"""
+cache_saved_usd expected review"""
 
 
 def test_a_run_leaves_rows_in_order_traces_and_a_manifest(server):

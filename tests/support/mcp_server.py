@@ -1,7 +1,8 @@
 """An MCP server over stdio that misbehaves on request. It needs no SDK, so it starts at once.
 
 Its arguments are words: `serial` takes one call at a time, `stubborn` outlives its input,
-`mute` never answers, and `more` has one more tool. Each start adds a line to $STARTS.
+`mute` never answers, `old` dies at `server/discover`, and `more` has one more tool.
+Each start adds a line to $STARTS.
 """
 
 import json
@@ -21,6 +22,13 @@ TREE = {
     "$defs": {"Node": {"type": "object", "properties": {"next": {"$ref": "#/$defs/Node"}}}},
     "anyOf": [{"required": ["root"]}],
 }
+PAIR = {
+    "type": "array",
+    "items": [{"type": "number"}, {"type": "string"}],
+    "additionalItems": False,
+}
+GIFT = {"pair": PAIR, "maybe": {"type": ["string", "null"]}, "text": {"type": "string"}}
+SCHEMAS = {"tree": TREE, "a_b": {"type": "object", "properties": GIFT}}
 NAMES = [
     "give",
     "draw",
@@ -46,6 +54,8 @@ def call(name, arguments):
     match name:
         case "give":
             return arguments
+        case "a_b" if arguments:
+            return text(json.dumps(arguments))
         case "draw":
             return {"content": [{"type": "image", "mimeType": "image/png", "data": PIXEL}]}
         case "pid":
@@ -76,7 +86,7 @@ def result_of(method, params):
     if method == "tools/list":
         names, first = NAMES + ["extra"] * ("more" in sys.argv), int(params.get("cursor") or 0)
         tools = [
-            {"name": name, "inputSchema": TREE if name == "tree" else {"type": "object"}}
+            {"name": name, "inputSchema": SCHEMAS.get(name, {"type": "object"})}
             for name in names[first : first + 4]
         ]
         return {"tools": tools} | ({"nextCursor": str(first + 4)} if names[first + 4 :] else {})
@@ -105,6 +115,8 @@ def main():
             time.sleep(100)
             os._exit(0)
     for line in sys.stdin:
+        if "old" in sys.argv and "server/discover" in line:
+            os._exit(1)
         if "id" in (request := json.loads(line)) and "mute" not in sys.argv:
             if "serial" in sys.argv:
                 answer(request)

@@ -37,8 +37,13 @@ class Connection:
     """Has a task of its own, since the SDK's client must be left by the task that entered it."""
 
     def __init__(
-        self, entry: McpEntry, start: Callable[[], AbstractAsyncContextManager[Pipes]]
+        self,
+        entry: McpEntry,
+        start: Callable[[], AbstractAsyncContextManager[Pipes]],
+        is_legacy: bool,
     ) -> None:
+        """*is_legacy* says to begin with the handshake that came before `server/discover`."""
+        self.is_legacy = is_legacy or entry.type == "sse"
         self._entry, self._diagnostics = entry, Diagnostics()
         self.tools: list[Json] = []
         self.version = ""
@@ -53,6 +58,10 @@ class Connection:
     @property
     def is_over(self) -> bool:
         return self._is_closed or self.task.done() or self._diagnostics.has_hung_up.is_set()
+
+    @property
+    def has_died(self) -> bool:
+        return self._diagnostics.ending.startswith("it exited")
 
     def close(self) -> None:
         """Begin to end it. `task` is done once it has ended."""
@@ -107,7 +116,7 @@ class Connection:
         client = Client(
             over_pipes(start(), diagnostics) if entry.command else over_http(entry, diagnostics),
             client_info=Implementation(name="batchrun", version=__version__),
-            mode="legacy" if entry.type == "sse" else "auto",
+            mode="legacy" if self.is_legacy else "auto",
             validate_tool_results=False,
             cache=None,
         )

@@ -29,6 +29,7 @@ class McpServer:
     ) -> None:
         self.entry, self._start = entry, start
         self._current: Connection | None = None
+        self._is_legacy = False
 
     @classmethod
     def unconfined(cls, entry: McpEntry, environ: Mapping[str, str] = os.environ) -> "McpServer":
@@ -46,8 +47,15 @@ class McpServer:
         if (old := self._current) and old.is_over:
             await asyncio.wait([old.task])  # it may hold a port or a lock
         if (connection := self._current) is None or (connection is old and old.is_over):
-            connection = self._current = Connection(self.entry, self._start)
-        await connection.ready()
+            connection = self._current = Connection(self.entry, self._start, self._is_legacy)
+        try:
+            await connection.ready()
+        except ToolUnavailable:
+            if connection.is_legacy or not (self.entry.command and connection.has_died):
+                raise
+            # Those on the Python SDK up to 1.9.0 die at a request that they do not know.
+            self._is_legacy = True
+            return await self.connect()
         return connection
 
     async def call(self, tool: str, arguments: Json, timeout_s: float, clock: Clock) -> Json:

@@ -42,8 +42,21 @@ class McpTool(Tool):
 
     def check(self, arguments: Json) -> Json:
         """The server checks them. Models write null for an argument that they mean to leave out."""
-        required = self.spec["parameters"]["required"]
-        return {k: v for k, v in arguments.items() if v is not None or k in required}
+        required, known = (self.spec["parameters"][key] for key in ("required", "properties"))
+        return {
+            name: value
+            for name, value in arguments.items()
+            if value is not None or name in required or _takes_null(known.get(name))
+        }
+
+
+def _takes_null(schema: Any) -> bool:
+    if not isinstance(schema, dict):
+        return False
+    kinds = schema.get("type")
+    choices = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
+    is_named = "null" in (kinds if isinstance(kinds, list) else [kinds]) or schema.get("nullable")
+    return bool(is_named or None in schema.get("enum", ()) or any(map(_takes_null, choices)))
 
 
 class McpCalls:
@@ -201,10 +214,13 @@ def read_result(result: Json) -> tuple[str, tuple[Picture, ...]]:
 
 def _is_told(data: Any, texts: list[str]) -> bool:
     """Most servers send structured content as text too, which the model need not read twice."""
-    if texts and isinstance(data, dict) and list(data) == ["result"]:  # a wrapped plain value
-        return True
-    for text in texts:
-        with contextlib.suppress(ValueError, RecursionError):
-            if json.loads(text) == data:
-                return True
-    return isinstance(data, dict) and list(data.values()) == texts
+    said = list(map(_parsed, texts))
+    # The SDK wraps a plain value, and gives a list as a text for each item.
+    inner = next(iter(data.values())) if isinstance(data, dict) and len(data) == 1 else data
+    return data in said or (bool(texts) and inner in (*said, *texts, said, texts))
+
+
+def _parsed(text: str) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return text

@@ -73,7 +73,7 @@ function verdictCard(row, fields) {
     said(String(fields.reason ?? "Error"), fields.error ?? (fields.reason && "The run stopped before this job ended."), tone(index.outcome[row])),
     Object.keys(fields).filter((name) => name.startsWith("expected.")).map((name) => said(`Expected by ${name.slice(9)}`, fields[name])),
     fields.reviewed && said("Reviewed", [{ true: "Marked right.", false: "Marked wrong." }[String(fields["review.mark.passed"])],
-      Object.keys(fields).filter((name) => name.startsWith("data") && fields[name] !== fields[`review.${name}`]).map((name) => `${name} was ${fields[`review.${name}`] ?? NONE}.`),
+      Object.keys(fields).filter((name) => name.startsWith("data") && fields[name] !== fields[`review.${name}`]).map((name) => `${name} was ${fields[`review.${name}`] ?? NONE}, and is now ${fields[name]}.`),
       fields["review.mark.note"]].flat().filter(Boolean).join(" ") || "Found right.", "ok"),
     rules, !rules.length && index.outcome[row] === OK && h("p.soft", {}, "It ended with an answer, which no rule has checked."),
     said("Warnings", fields.warnings, "did-not-pass"),

@@ -1,6 +1,7 @@
 // Can these labels be trusted? The measures agree with confusion.py, and the tests hold them to that.
 
 const MAX_MATRIX_COLUMNS = 12;
+const ANOTHER = "(another)";
 
 /** @template K @param {Iterable<[K, number]>} amounts */
 function summed(amounts) {
@@ -29,7 +30,7 @@ function measuresOf(cells) {
   const sum = (/** @type {(label: typeof each[number]) => number} */ of) => each.reduce((total, label) => total + of(label), 0);
   const [total, right, byChance] = [sum((l) => l.support), sum((l) => l.right), sum((l) => l.support * l.n)];
   const kappa = byChance < total ** 2 ? (total * right - byChance) / (total ** 2 - byChance) : null;
-  return { each, total, right, kappa, macro: sum((l) => l.f1) / each.length, columns: [...new Set([...each.map((l) => l.label), ...given.keys()])] };
+  return { each, total, right, kappa, macro: sum((l) => l.f1) / Math.max(1, each.filter((l) => l.label !== ANOTHER).length), columns: [...new Set([...each.map((l) => l.label).filter((label) => label !== ANOTHER), ...given.keys()])] };
 }
 
 /** One table in full, for one variant and run, and the figures of the others.
@@ -53,7 +54,7 @@ function labelsCard(rows) {
     const answers = isMatrix
       ? shown.columns.map((column) => own.filter(([, got]) => got === column).map(([, got, n]) => rowsOf(label, got, count(n))))
       : [own.filter(([, got]) => got !== label).slice(0, 3).map(([, got, n]) => [rowsOf(label, got, `${count(n)} ${shorten(got, 30)}`), " "])];
-    return [shorten(label, 60), fixed(precision, 3), fixed(recall, 3), fixed(f1, 3), count(support), ...answers];
+    return [shorten(label, 60), ...[precision, recall, f1].map((value) => (label === ANOTHER ? "-" : fixed(value, 3))), count(support), ...answers];
   });
   const overall = tables.slice(0, 50).map(({ title, total, right, macro, kappa }) =>
     [title === shown.title ? h("b", {}, title) : link({ labels: title, "page.labels": null }, title), count(total), percent(right / total), fixed(macro, 3), kappa === null ? "-" : fixed(kappa, 3)]);

@@ -86,7 +86,10 @@ async function reviewCard(row, fields, story) {
     const known = (index.facets.find((facet) => facet.name === `data.${name}`)?.values ?? []).filter((each) => each !== null);
     const input = /** @type {HTMLInputElement} */ (h("input", { name, list: `known-${at}`, "data-key": at === 0 && "c" }));
     input.value = value;
-    return { name, input, list: h("datalist", { id: `known-${at}` }, known.slice(0, 100).map((each) => h("option", { value: String(each) }))) };
+    const hint = h("small");
+    const isNew = () => known.length > 1 && known.length <= 30 && typeof known[0] === "string" && !known.includes(input.value.trim());
+    input.addEventListener("input", () => fill(hint, isNew() && "No answer has this label."));
+    return { name, input, hint, list: h("datalist", { id: `known-${at}` }, known.slice(0, 100).map((each) => h("option", { value: String(each) }))) };
   });
   /** An earlier review's corrections stand, unless they are typed over. */
   const corrections = () => {
@@ -104,7 +107,7 @@ async function reviewCard(row, fields, story) {
   note.value = current().note ?? review?.mark.note ?? "";
   note.addEventListener("input", () => change({ note: note.value || undefined }));
   const judge = (/** @type {boolean} */ passed) => () => {
-    change({ passed, data: corrections().data, note: note.value || undefined });
+    change({ passed: passed && !corrections().isAny, data: corrections().data, note: note.value || undefined });
     keyed("j", byId("job"))?.click();
   };
   const clear = () => {
@@ -115,6 +118,6 @@ async function reviewCard(row, fields, story) {
   show();
   return card("review", "Review", state,
     h("dl.abreast", {}, prompt && fact("Asked", block(prompt)), fact("Answer", block(fields.output ?? fields.error))),
-    h("div.controls", {}, button("Right (r)", "r", judge(true)), button("Wrong (w)", "w", judge(false)), button("Unmark (u)", "u", clear)),
-    h("div.controls", {}, inputs.map(({ name, input, list }, at) => h("label", {}, `data.${name}${at ? "" : " (c)"} `, input, list)), h("label", {}, "Note (n) ", note)));
+    h("div.controls", {}, inputs.map(({ name, input, hint, list }, at) => h("label", {}, `data.${name}${at ? "" : " (c)"} `, input, list, hint)), h("label", {}, "Note (n) ", note)),
+    h("div.controls", {}, button("Right, and next (r)", "r", judge(true)), button("Wrong, and next (w)", "w", judge(false)), button("Unmark (u)", "u", clear)));
 }

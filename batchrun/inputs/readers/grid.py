@@ -11,6 +11,7 @@ from batchrun.inputs.readers.rows import Reading, Row, Unreadable, line_of
 from batchrun.settings.declarations import EXPRESSIONS, JOB_FIELDS, OPTIONS, Settings
 
 SAMPLE_ROWS = 50
+_USUAL = frozenset(("id", "prompt", "messages", "row"))
 Cells = Sequence[Any]
 
 _TAG = re.compile(r"\{[{%](.*?)[}%]\}", re.DOTALL)
@@ -81,9 +82,14 @@ def rows(grid: Grid, reading: Reading, delimiter: str | None = None) -> Iterator
     wanted = wanted_names(reading.settings)
     if named := reading.settings.columns:
         sample.insert(0, (0, named))
-    at = 0 if named else find_header([cells for _, cells in sample], wanted).at
+    at, matches = (0, 1) if named else find_header([cells for _, cells in sample], wanted)
     (number, titles), body = sample[at], sample[at + 1 :]
-    if at:
+    if not matches and (wanted - _USUAL or not reading.settings.rows_are_data):
+        reading.warn(
+            f"Row {number} is taken as the header, though it has no name that the run uses. "
+            "If the table has no header, name its columns with --columns A,B,C."
+        )
+    elif at:
         reading.warn(f"Row {number} is taken as the header, and what is above it is left out.")
     columns = _Columns(titles, number, [cells for _, cells in body], reading)
     has_been_short = False

@@ -13,13 +13,14 @@ from batchrun.inputs.readers.rows import Row, Unreadable
 
 MAX_RATIO = 200
 ANY_RATIO_BYTES = 256 * 2**20
+_LINE_BYTES = 100  # what a line counts for, since even an empty one takes time
 
 
 def check_size(unpacked: int, packed: int) -> None:
     if unpacked > max(ANY_RATIO_BYTES, packed * MAX_RATIO):
         raise Unreadable(
-            f"the file unpacks to over {ANY_RATIO_BYTES >> 20} MiB and over {MAX_RATIO} times its "
-            "size. If that is right, give it as uncompressed JSONL or CSV."
+            f"the file unpacks to over {ANY_RATIO_BYTES >> 20} MiB or millions of lines or cells, "
+            f"and over {MAX_RATIO} times its size. If that is right, give it as plain JSONL or CSV."
         )
 
 
@@ -54,8 +55,10 @@ def gunzipped(file: IO[bytes], tmpdir: str) -> Iterator[IO[bytes]]:
     """Unpacks it once just to measure it, which is quick beside reading its rows."""
     with seekable(file, tmpdir) as packed, gzip.GzipFile(fileobj=packed, mode="rb") as unpacked:
         try:
-            while unpacked.read(2**20):
-                check_size(unpacked.tell(), packed.tell())
+            lines = 0
+            while block := unpacked.read(2**20):
+                lines += max(block.count(b"\n"), block.count(b"\r"))
+                check_size(unpacked.tell() + lines * _LINE_BYTES, packed.tell())
         except (EOFError, gzip.BadGzipFile, zlib.error) as exc:
             raise Unreadable(f"the gzip is damaged or cut short ({exc}). Copy it again.") from exc
         unpacked.seek(0)

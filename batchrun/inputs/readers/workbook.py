@@ -21,6 +21,9 @@ with needing("xlsx"):
     from openpyxl.styles.numbers import is_datetime
 
 _MAX_ROWS = 2**20
+_MOST_IN_A_ROW = 2**20  # of elements. What follows the last row counts too.
+_ELEMENT_BYTES = 100  # what each counts for
+_GAP_BYTES = 50
 _CONTROL = re.compile("_x(00[01][0-9A-Fa-f]|005F)_")  # how the format writes what XML cannot hold
 
 
@@ -31,12 +34,29 @@ def rows(file: IO[bytes], reading: Reading) -> Iterator[Row]:
     with _naming_damage():
         with zipfile.ZipFile(file) as archive:
             packing.check_size(sum(part.file_size for part in archive.infolist()), size)
+            _check_elements(archive, size)
             if "[Content_Types].xml" not in archive.namelist():
                 raise Unreadable("this zip archive is no Excel workbook. Save it as .xlsx or .csv.")
         sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-    sheet = _choose(sheets, reading)
-    cells = grid.filled(_values(sheet, _Formulas(file, sheet.title)))
+    sheet = _choose(sheets, size, reading)
+    cells = grid.filled(_values(sheet, size, _Formulas(file, sheet.title)))
     yield from packing.bounded(grid.rows(cells, reading), size)
+
+
+def _check_elements(archive: zipfile.ZipFile, size: int) -> None:
+    """openpyxl makes an object of each, and holds a whole row."""
+    elements = 0
+    for part in archive.infolist():
+        if not part.filename.endswith(".xml"):
+            continue
+        in_row = 0
+        with archive.open(part) as file:
+            while block := file.read(2**20):
+                elements += (count := block.count(b"<"))
+                packing.check_size(elements * _ELEMENT_BYTES, size)
+                in_row = 0 if b"row" in block else in_row + count
+                if in_row > _MOST_IN_A_ROW and "worksheets/" in part.filename:
+                    raise ValueError("a row has more cells than a sheet can")
 
 
 @contextlib.contextmanager
@@ -50,7 +70,7 @@ def _naming_damage() -> Iterator[None]:
         raise Unreadable(f"the workbook is damaged ({cause}). Save it again as .xlsx.") from exc
 
 
-def _choose(sheets: list[Any], reading: Reading) -> Any:
+def _choose(sheets: list[Any], size: int, reading: Reading) -> Any:
     def listed(some: list[Any]) -> str:
         return jsontext.shorten(", ".join(repr(sheet.title) for sheet in some))
 
@@ -61,7 +81,7 @@ def _choose(sheets: list[Any], reading: Reading) -> Any:
         raise Unreadable(f"no sheet is named {name!r}. Give --sheet one of {listed(sheets)}.")
     wanted, matches = grid.wanted_names(reading.settings), {}
     for sheet in sheets:
-        first = itertools.islice(grid.filled(_values(sheet)), grid.SAMPLE_ROWS)
+        first = itertools.islice(grid.filled(_values(sheet, size)), grid.SAMPLE_ROWS)
         if sheet.sheet_state == "visible" and (sample := [cells for _, cells in first]):
             matches[sheet] = grid.find_header(sample, wanted).matches
     best = [sheet for sheet in matches if matches[sheet] == max(matches.values())] or sheets
@@ -98,9 +118,11 @@ class _Formulas:
             )
 
 
-def _values(sheet: Any, formulas: _Formulas | None = None) -> Iterator[list[Any]]:
+def _values(sheet: Any, size: int, formulas: _Formulas | None = None) -> Iterator[list[Any]]:
+    cells = 0  # with the gaps before a cell that is far to the right
     with _naming_damage():
         for number, row in _cells(sheet):
+            packing.check_size((cells := cells + len(row)) * _GAP_BYTES, size)
             if number > _MAX_ROWS:
                 raise ValueError("it has more rows than a sheet can")
             for cell in row if formulas else ():

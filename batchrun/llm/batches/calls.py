@@ -35,13 +35,20 @@ from batchrun.settings.sources import Config
 T = TypeVar("T")
 
 _LONGEST_BACKOFF_S = 30.0
+QUEUE_IS_FULL = "token_limit_exceeded|enqueued token limit"
+_FILE_IS_NOT_READY = (
+    r"(cannot find|no such) file"
+    r"|\bfile\b.{0,100}(not (yet |be )?(found|ready|processed|complete)|pending)"
+)
 
 
 class Declined(BatchrunError):
     """The server understood the call, and did not carry it out."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, said: ErrorBody) -> None:
         super().__init__(message)
+        self.is_queue_full = said.says(QUEUE_IS_FULL)
+        self.lacks_file = said.says(_FILE_IS_NOT_READY)
         self.is_missing = status in (404, 405, 410, 501)
 
 
@@ -125,7 +132,12 @@ class Calls:
 
     async def _make(self, path: str, upload: Upload) -> str:
         described = upload.content_type, upload.size_bytes, _in_pieces(upload)
-        return (await self._json(partial(self._transport.upload, path, *described), Item)).id
+        try:
+            return (await self._json(partial(self._transport.upload, path, *described), Item)).id
+        except Declined as exc:
+            if exc.lacks_file:  # for some seconds after its upload
+                raise RateLimited(str(exc)) from exc
+            raise
 
     async def _json(self, request: Callable[[], Awaitable[Response]], shape: type[T]) -> T:
         async with self._reply(request) as response:
@@ -146,12 +158,12 @@ class Calls:
         except TransientModelError:
             said = body.decode(errors="replace")
         error = failures.classify(status, said, response.headers, self.endpoint)
-        if not isinstance(error, JobFailed):
+        words = failures.in_its_words(status, body_said := ErrorBody(said), self.endpoint)
+        if not (isinstance(error, JobFailed) or body_said.says(QUEUE_IS_FULL)):
             return error
-        words = failures.in_its_words(status, ErrorBody(said), self.endpoint)
-        return (
-            Declined(status, words) if status < 500 or status == 501 else TransientModelError(words)
-        )
+        if status >= 500 and status != 501:
+            return TransientModelError(words)
+        return Declined(status, words, body_said)
 
 
 def _in_pieces(upload: Upload) -> Iterator[bytes]:

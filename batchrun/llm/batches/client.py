@@ -23,7 +23,7 @@ from batchrun.core.result import StopReason
 from batchrun.core.stopping import Stop
 from batchrun.llm.batches.anthropic import Anthropic
 from batchrun.llm.batches.calls import Calls, Declined
-from batchrun.llm.batches.collecting import MOST_OPEN, Collector
+from batchrun.llm.batches.collecting import MOST_OPEN, Collector, shorten_queue
 from batchrun.llm.batches.costs import Allowance, batch_price
 from batchrun.llm.batches.openai import OpenAI
 from batchrun.llm.batches.queue import Queue
@@ -36,8 +36,8 @@ from batchrun.llm.servers import Servers
 from batchrun.settings.sources import Config
 from batchrun.store.folder import LEDGER
 
-SETTLE_S = 10.0
-_SETTLE_BYTES_PER_S = 2e6  # a large submission takes the vendor longer to list
+SETTLE_S = 300.0  # little beside a batch's hours, or its price
+_UPLOAD_SETTLE_S = 10.0  # a file that is missed costs nothing
 _INTERRUPTED_GRACE_S = 1.0
 _ENVELOPE_BYTES = 200
 VENDORS: dict[str, type[OpenAI | Anthropic]] = {"openai": OpenAI, "anthropic": Anthropic}
@@ -139,7 +139,10 @@ class BatchClient:
             if self._losses > self._config.settings.retries:
                 self.trouble = calls.give_up(exc)
         except (Declined, RunStopped) as exc:  # so nothing was made
-            batch.sent_at, self.trouble = None, _refusal(exc, batch)
+            is_full, batch.sent_at = isinstance(exc, Declined) and exc.is_queue_full, None
+            self.trouble = (
+                shorten_queue(queue, batch, str(exc)) if is_full else _refusal(exc, batch)
+            )
         queue.save(batch)
         queue.unspool(batch)
 
@@ -169,7 +172,9 @@ class BatchClient:
         if batch.sent_at is None:
             return True
         vendor = self._route(batch).vendor
-        settle_s = SETTLE_S + batch.size_bytes / _SETTLE_BYTES_PER_S
+        settle_s = min(SETTLE_S, self._config.settings.outage_timeout)
+        if batch.handle is None:
+            settle_s = min(settle_s, _UPLOAD_SETTLE_S)
         if batch.suspects is None:
             # By the absolute value, a clock that was set back cannot make this wait for long.
             is_settled = abs(time.time() - batch.sent_at) >= settle_s

@@ -11,6 +11,7 @@ from batchrun.core.job import Query
 from batchrun.core.messages import BYTES_PER_TOKEN, Conversation, Usage
 from batchrun.core.result import Spent, StopReason
 from batchrun.llm import failures
+from batchrun.llm.batches.calls import QUEUE_IS_FULL
 from batchrun.llm.batches.queue import Queue
 from batchrun.llm.batches.vendor import NOT_RUN, Batch, BatchReply, State, Vendor
 from batchrun.llm.endpoints import Endpoint
@@ -102,8 +103,9 @@ class Collector:
             error_body = ErrorBody(body)
             said = failures.in_its_words(400, error_body, self._endpoint).partition(": ")[2]
             rejected = f"The batch {jsontext.shorten(batch.id or '', 80)} was rejected: {said}"
-            if error_body.says("token_limit_exceeded|enqueued token limit"):
-                return self._shorten_queue(rejected)
+            if error_body.says(QUEUE_IS_FULL):
+                self.trouble = shorten_queue(queue, batch, rejected)
+                return
             match self._classify(400, body), error:
                 case (RunStopped() as cause, _) | (Refused(if_shared=RunStopped() as cause), _):
                     self.trouble = cause
@@ -114,20 +116,20 @@ class Collector:
                     self.trouble = RunStopped(StopReason.UNSUPPORTED, f"{rejected} {fix}")
         if self.trouble:
             queue.unanswer(batch)
-        return None
-
-    def _shorten_queue(self, rejected: str) -> None:
-        """An account may have only so many tokens waiting, and is not told how many."""
-        batch, queue = self._batch, self._queue
-        others = sum(b.requests for b in queue.batches if b is not batch and b.leftovers is None)
-        queue.note(MOST_OPEN, max(1, others + batch.requests // 2))
-        if batch.requests == 1 and not others:
-            queue.note(MOST_OPEN, 0)  # the queue is full of someone else's work
-            fix = "Wait for the account's other batches to end."
-            self.trouble = RunStopped(StopReason.RATE_LIMITED, f"{rejected} {fix}")
 
     def _classify(self, status: int, body: object) -> Exception:
         return failures.classify(status, body, {}, self._endpoint)
+
+
+def shorten_queue(queue: Queue, batch: Batch, rejected: str) -> RunStopped | None:
+    """An account may have only so many tokens waiting, and is not told how many."""
+    others = sum(b.requests for b in queue.batches if b is not batch and b.leftovers is None)
+    if batch.requests > 1 or others:
+        queue.note(MOST_OPEN, max(1, others + batch.requests // 2))
+        return None
+    queue.note(MOST_OPEN, 0)  # the queue is full of someone else's work
+    fix = "Wait for the account's other batches to end."
+    return RunStopped(StopReason.RATE_LIMITED, f"{rejected} {fix}")
 
 
 def _holds_error(answer: BatchReply) -> bool:

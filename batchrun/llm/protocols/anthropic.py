@@ -38,25 +38,15 @@ def build(request: Request) -> Json:
     body = {
         "model": request.model,
         "max_tokens": cap_of(request),
-        "system": _system(request, system),
+        "system": system or None,
         "messages": messages,
         "tools": tools or None,
-        # Each step or turn sends the one before again. A cache write costs extra, so a
-        # job of one reply goes without.
-        "cache_control": {"type": "ephemeral"} if tools or query.follow_ups else None,
         "output_config": output or None,
         "temperature": query.temperature,
         "stream": request.stream,
         "thinking": thinking,
     }
     return request.finish(body)
-
-
-def _system(request: Request, text: str) -> str | list[Json] | None:
-    """The mark at the top caches a job's whole request, which no other job begins with."""
-    if text and request.query.shares_system and "cache_control" not in request.terms.without:
-        return [{"type": "text", "text": text, "cache_control": {"type": "ephemeral"}}]
-    return text or None
 
 
 def _thinking(request: Request) -> Json | None:
@@ -82,8 +72,8 @@ def _thinking(request: Request) -> Json | None:
     return {"type": "enabled", "budget_tokens": max(_LEAST_BUDGET, budget)}
 
 
-def _conversation(request: Request) -> tuple[str, list[Json]]:
-    system: list[str] = []
+def _conversation(request: Request) -> tuple[str | list[Json], list[Json]]:
+    system: list[Json] = []
     messages: list[Json] = []
     results: list[Json] = []  # of the turn before, which must share one message
     for item in request.turns():
@@ -96,9 +86,11 @@ def _conversation(request: Request) -> tuple[str, list[Json]]:
             continue
         results = []
         if isinstance(item, Reply):
-            messages += item.echo
+            messages += map(_without_thinking, item.echo) if item.follows_edit else item.echo
         elif item["role"] in ("system", "developer"):
-            system.append(text_of(item["content"]))
+            content = item["content"]
+            is_marked = isinstance(content, list) and any("cache_control" in p for p in content)
+            system += content if is_marked else [{"type": "text", "text": text_of(content)}]
         elif calls := given_calls(item):
             text = text_of(item.get("content"))
             said: list[Json] = [{"type": "text", "text": text}] if text else []
@@ -109,7 +101,13 @@ def _conversation(request: Request) -> tuple[str, list[Json]]:
             messages.append({"role": "assistant", "content": said})
         else:
             messages.append({"role": item["role"], "content": _content(item["content"])})
-    return "\n\n".join(system), messages
+    has_marks = any("cache_control" in part for part in system)
+    return system if has_marks else "\n\n".join(part["text"] for part in system), messages
+
+
+def _without_thinking(turn: Json) -> Json:
+    """Its signature covers all that came before it."""
+    return turn | {"content": [each for each in turn["content"] if "thinking" not in each["type"]]}
 
 
 def _content(content: str | list[Json]) -> str | list[Json]:
@@ -228,7 +226,8 @@ class AnthropicReader(Reader):
             counts.get("cache_creation_input_tokens"),
             cost_in(usage),
             count((usage.get("output_tokens_details") or {}).get("thinking_tokens")),
-            str(tier)[:30] if tier else None,
+            count((usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens")),
+            service_tier=str(tier)[:30] if tier else None,
         )
         self.usage.update(said)
 

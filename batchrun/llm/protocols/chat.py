@@ -60,7 +60,7 @@ def _thinking(think: bool | str, think_by: str) -> Json:
 
 def _messages(item: Json | Reply, profile: Profile) -> list[Json]:
     if isinstance(item, Reply):
-        return list(item.echo)
+        return list(map(_unsigned, item.echo) if item.follows_edit else item.echo)
     if isinstance(item.get("content"), list):
         item = item | {"content": list(map(as_chat, item["content"]))}
     if item["role"] == "tool":
@@ -70,6 +70,14 @@ def _messages(item: Json | Reply, profile: Profile) -> list[Json]:
     if item["role"] == "assistant" and profile.echoes_reasoning:
         return [{"reasoning_content": ""} | item]
     return [item]
+
+
+def _unsigned(turn: Json) -> Json:
+    """Claude's signature covers all that came before it, also through a gateway."""
+    details = turn.get("reasoning_details", ())
+    if any(str(each.get("format")).startswith("anthropic") for each in details):
+        return {name: value for name, value in turn.items() if not name.startswith("reasoning")}
+    return turn
 
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text", "thinking")

@@ -69,7 +69,8 @@ def _part(part: Json) -> Json:
         return part
     match part := as_chat(part):
         case {"type": "text"}:
-            return {"type": "input_text", "text": part["text"]}
+            mark = {k: v for k, v in part.items() if k == "prompt_cache_breakpoint"}
+            return {"type": "input_text", "text": part["text"], **mark}
         case {"type": "image_url", "image_url": image}:
             detail = image.get("detail", "auto")
             return {"type": "input_image", "image_url": image["url"], "detail": detail}
@@ -138,7 +139,8 @@ class ResponsesReader(Reader):
         if tier := response.get("service_tier"):
             self.usage.service_tier = str(tier)[:30]
         if status == "failed" or response.get("error"):
-            raise ServerSaidError(response.get("error") or "the response failed")
+            said = response.get("error")
+            raise ServerSaidError(said or "the response failed", may_be_explained=not said)
         self.held += len(self._frame)
         self._response = response
         self._items = max(self._items, response.get("output") or [], key=len)
