@@ -92,17 +92,22 @@ class _Bucket:
         self._refill = self._longest_s = 0.0
 
     def hear(self, said: Announced, now: float, sent_then: float) -> None:
-        if sent_then < self.sent_then:  # a later request's headers have come first
+        if sent_then < self.sent_then:
+            # A later request has overtaken this one. Its count is news, unless of a past window.
+            if 2 * (said.reset_s or 0) > self.full_at - now:
+                self.remaining = min(self.remaining, said.remaining)
             return
         self.limit = said.limit or max(self.limit, said.remaining)
         used = max(0.0, self.limit - said.remaining)
         reset_s = said.reset_s
         if reset_s is None:
             reset_s = _USUAL_WINDOW_S * used / (self.limit or 1)
-        # A bucket that refills steadily shows its rate best when it is emptiest. One that is
-        # filled all at once has its longest wait when next to nothing is used, so its rate is low.
+        # A bucket that refills steadily shows its rate best when it is emptiest. If far more is
+        # used and the wait is no longer, it is filled all at once instead.
         if reset_s > self._longest_s:
             self._longest_s, self._refill = reset_s, used / reset_s
+        elif used > 2 * self._refill * self._longest_s:
+            self._refill = 0.0
         self.remaining, self.heard_at, self.sent_then = said.remaining, now, sent_then
         self.full_at = now + min(reset_s, _LONGEST_WAIT_S)
 

@@ -15,6 +15,7 @@ from tests.benchmarks import (
     repos,
     reusing,
     tables,
+    vendors,
 )
 from tests.benchmarks.harness import HERE
 
@@ -28,6 +29,7 @@ ALONE["repository"] = repos.repository
 ALONE |= {"kills": killing.kills, "going_on": killing.going_on}
 ALONE |= {case.__name__: case for case in (pipelines.pipeline, pipelines.pipeline_growth)}
 ALONE |= {"image": images.image, "tasks": images.tasks}
+ALONE |= {"limits": vendors.limits, "caching": vendors.caching}
 
 parser = argparse.ArgumentParser(description="Time batchrun, alone and beside its peers.")
 parser.add_argument("names", nargs="*", help=f"of: {', '.join([*race.RACES, *ALONE])}")

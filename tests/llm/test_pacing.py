@@ -123,7 +123,7 @@ def test_a_limit_that_is_announced_is_not_met(run, server, name, size, cost, is_
     limit, whole = Limit(size, 0.5, is_steady), wire.chat(Say("fine", tokens=(100, 20)))[1]
 
     def script(request):
-        with server.mutex:
+        with limit.lock:
             is_allowed, *state = limit.take(cost, time.monotonic())
         return Raw(
             200 if is_allowed else 429, whole if is_allowed else {}, limit.headers(name, *state)

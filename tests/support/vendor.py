@@ -43,6 +43,7 @@ class Limit:
     def __init__(self, size, period_s, is_steady):
         self.size, self.period_s, self.is_steady = size, period_s, is_steady
         self.refused, self._level, self._at = 0, size, None
+        self.lock = threading.Lock()
 
     def take(self, cost, now):
         """Whether that was allowed, what remains, and the seconds until it is full."""
