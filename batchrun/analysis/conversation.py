@@ -98,7 +98,9 @@ def _ending(status: str, reason: str | None, passed: bool | None, error: str | N
 def story(events: Iterable[Json], row: Result | None) -> Iterator[Passage]:
     """A trace's passages. The row has the last word, since it may have been scored again."""
     ending: Iterable[Passage] = ()
+    printed = ""
     for event in events:
+        printed = event["output"] if event["kind"] == "check" else printed
         if event["kind"] == "end" and row is not None:
             ending = passages(event)
         elif event["kind"] in ("job", "resume"):
@@ -108,11 +110,12 @@ def story(events: Iterable[Json], row: Result | None) -> Iterator[Passage]:
         else:
             yield from passages(event)
     if row is not None:
-        yield from verdicts(row)
+        yield from verdicts(row, printed)
         yield _ending(row.status, row.reason, row.passed, row.error)
 
 
-def verdicts(row: Result) -> Iterator[Passage]:
+def verdicts(row: Result, printed: str = "") -> Iterator[Passage]:
+    """A check's note is left out if it only repeats what was *printed*."""
     for verdict in row.scores:
         undecided = "not scored yet" if row.status is Status.PENDING else "could not decide"
         is_rating = verdict.passed is None and verdict.score is not None
@@ -122,7 +125,8 @@ def verdicts(row: Result) -> Iterator[Passage]:
             title += f", score {verdict.score:.3g}"
         sides = (("expected", verdict.expected), ("got", verdict.got))
         lines = [f"{name}: {text}" for name, text in sides if text is not None and not is_fine]
-        text = "\n".join(filter(None, (*lines, verdict.note)))
+        is_repeat = verdict.name == "check" and (verdict.note or "") in printed
+        text = "\n".join(filter(None, (*lines, None if is_repeat else verdict.note)))
         yield Passage("note" if is_fine else "problem", title, text)
     for name, text in (row.expected or {}).items():
         yield Passage("note", f"{name}: had no answer to judge", f"expected: {text}")

@@ -55,6 +55,8 @@ class _Field:
         if type(value) in (int, float) and abs(value) < 1e300:
             self.numbers += 1
             self.total += value
+        if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            self.counts = None
         if self.counts is not None:
             labels = set(map(_label, value)) if isinstance(value, list) else [_label(value)]
             self.counts.update(labels)

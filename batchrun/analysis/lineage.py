@@ -23,6 +23,10 @@ def funnel(run: StoredRun) -> list[Json]:
     return [_figures(name, begun.get(name)) for name in run.manifest.stages]
 
 
+def has_losses(stage: Json) -> bool:
+    return any(stage[name] for name in ("not_ok", "filtered", "duplicates"))
+
+
 def _figures(name: str, run: StoredRun | None) -> Json:
     if run is None:
         blank = dict.fromkeys(("jobs", "ok", "failed", "pending", "passed", "checked", "tokens"), 0)

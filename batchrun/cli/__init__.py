@@ -10,30 +10,12 @@ from typing import Annotated
 import typer
 
 from batchrun.cli import terminal
-from batchrun.cli.help import Command
+from batchrun.cli.help import EXAMPLES, Command, Commands
 from batchrun.cli.terminal import Exit, exit_for
 from batchrun.core.errors import BatchrunError, shortage
 from batchrun.version import __version__
 
-COMMANDS = (
-    "run",
-    "resume",
-    "check",
-    "score",
-    "summary",
-    "show",
-    "report",
-    "diff",
-    "compare",
-    "export",
-    "review",
-    "apply",
-    "merge",
-    "shell",
-    "ls",
-    "prune",
-    "cache",
-)
+COMMANDS = tuple(EXAMPLES)
 
 
 def _print_version(is_asked: bool) -> None:
@@ -50,12 +32,13 @@ def _options(
         ),
     ] = False,
 ) -> None:
-    """Run a JSONL file of prompts as bounded, sandboxed agent turns."""
+    """Run many prompts or agent jobs at once, and get exactly one row for each."""
 
 
 def make_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     """Each command is the function `command` in the module of its name."""
     app = typer.Typer(
+        cls=Commands,
         add_completion=False,
         rich_markup_mode=None,
         no_args_is_help=True,

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from batchrun.cli import streams, terminal
+from batchrun.core.errors import labelled
 from batchrun.core.escaping import escape
 from batchrun.core.result import Spent, Tally
 from batchrun.runner.observer import Observer, describe_progress
@@ -20,7 +21,7 @@ class SilentDisplay(Observer):
         self._held: list[str] = []
 
     def warn(self, message: str) -> None:
-        self._held.append(f"warning: {message}")
+        self._held.append(labelled(message))
 
     def close(self, is_success: bool) -> None:
         for line in () if is_success else self._held:
@@ -35,7 +36,7 @@ class LineDisplay(SilentDisplay):
         self._told_stage = ""
 
     def warn(self, message: str) -> None:
-        terminal.say(f"warning: {message}")
+        terminal.say(labelled(message))
 
     def status(self, message: str) -> None:
         topic = message.partition(" ")[0]

@@ -5,24 +5,56 @@ import sys
 from collections import defaultdict
 from typing import Any
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
+
+# Each command under its purpose, with the example that its help begins with.
+PURPOSES = {
+    "Run jobs": {
+        "run": "jobs.jsonl -m ollama:qwen3:0.6b --out out",
+        "check": "jobs.jsonl -m ollama:qwen3:0.6b",
+        "resume": "out --retry-failed",
+    },
+    "Read a run": {
+        "summary": "out --by model",
+        "show": "out 1",
+        "report": "out --to report.html",
+        "shell": "out 1",
+    },
+    "Score and compare": {
+        "score": "out --expect Nairobi",
+        "review": "out sample.csv",
+        "compare": "runs/monday runs/tuesday",
+        "diff": "runs/monday runs/tuesday --fail-on-regression",
+    },
+    "Take results out": {
+        "export": "out --table --to results.csv",
+        "apply": "out --branch 'fix/{{ id }}'",
+    },
+    "Manage runs": {
+        "ls": "runs",
+        "prune": "runs --keep 30",
+        "merge": "shards/0 shards/1 --out all",
+        "cache": "--clear",
+    },
+}
+EXAMPLES = {name: example for each in PURPOSES.values() for name, example in each.items()}
 
 _SHORT = """\
-Usage: batchrun {command} JOBS [FLAGS]
-
-{purpose}
-JOBS is a JSONL, CSV, TSV, xlsx, Parquet or JSON file, a folder of files, a run,
-a pipeline's .toml, or - for standard input.
-
 Examples:
   # Prompts, one on each line: {{"prompt": "..."}}
-  batchrun {command} jobs.jsonl -m ollama:qwen3:0.6b
+  batchrun {command} {example}
   # Label a table
   batchrun {command} tickets.xlsx -m openai:gpt-4o-mini \\
     --template 'Label this: {{{{ text }}}}' --schema label.json
   # Evaluate two models
   batchrun {command} sums.jsonl --template '{{{{ question }}}}' \\
     --expect-number '{{{{ answer }}}}' --vary model=openai:A --vary model=openai:B
+
+Usage: batchrun {command} JOBS [FLAGS]
+
+{purpose}
+JOBS is a JSONL, CSV, TSV, xlsx, Parquet or JSON file, a folder of files, a run,
+a pipeline's .toml, or - for standard input.
 """
 _COMMON = {
     "model": "ollama:NAME, openai:NAME, anthropic:NAME or local",
@@ -45,6 +77,25 @@ _COMMON = {
 }
 
 
+class Commands(TyperGroup):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _begin(formatter, "run", "batchrun", "COMMAND [ARGUMENTS] [FLAGS]", self.help)
+        width = max(map(len, EXAMPLES))
+        for purpose, names in PURPOSES.items():
+            with formatter.section(purpose):
+                formatter.write_dl(
+                    [(n.ljust(width), self.commands[n].get_short_help_str(70)) for n in names]
+                )
+        formatter.write("\n`batchrun COMMAND -h` explains one, and --version prints the version.\n")
+
+
+def _begin(formatter: Any, name: str, command: str, usage: str, purpose: str | None) -> None:
+    formatter.write(f"Example:\n  batchrun {name} {EXAMPLES[name]}\n\n")
+    formatter.write_usage(command, usage)
+    formatter.write_paragraph()
+    formatter.write_text(purpose or "")
+
+
 class Command(TyperCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         arguments = [str(p.metavar) for p in self.params if p.param_type_name == "argument"]
@@ -54,9 +105,8 @@ class Command(TyperCommand):
         if self.name in ("run", "check") and "--help" not in sys.argv:
             self._format_short(formatter)
             return
-        formatter.write_usage(ctx.command_path, " ".join(self.collect_usage_pieces(ctx)))
-        formatter.write_paragraph()
-        formatter.write_text(self.help or "")
+        usage = " ".join(self.collect_usage_pieces(ctx))
+        _begin(formatter, str(self.name), ctx.command_path, usage, self.help)
         groups: dict[str, list[tuple[str, str]]] = defaultdict(list, Arguments=[])
         has_many = self.name in ("run", "check", "resume")
         for each in sorted(self.get_params(ctx), key=lambda each: each.name not in _COMMON):
@@ -69,7 +119,8 @@ class Command(TyperCommand):
                 formatter.write_dl(rows)
 
     def _format_short(self, formatter: Any) -> None:
-        formatter.write(_SHORT.format(command=self.name, purpose=self.help))
+        example = EXAMPLES[str(self.name)]
+        formatter.write(_SHORT.format(command=self.name, example=example, purpose=self.help))
         by_name = {each.name: each for each in self.params}
         with formatter.section("Common flags"):
             formatter.write_dl([(_spelling(by_name[name]), _COMMON[name]) for name in _COMMON])

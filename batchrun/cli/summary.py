@@ -46,7 +46,7 @@ def command(
     terminal.out(f"{summary['path']}: {summary['state']}", "bold")
     if summary["stop_reason"]:
         terminal.out(f"{summary['stop_reason']}: {summary['stop_message'] or ''}", "yellow")
-    if summary["stages"]:
+    if len(stages := summary["stages"]) > 1 or any(map(lineage.has_losses, stages)):
         terminal.out(_table(lineage.table(summary["stages"]), left=2) + "\n")
     for label, text in _headlines(summary):
         terminal.out(f"  {label:<9}{text}")

@@ -7,6 +7,16 @@ from collections.abc import Iterator
 from batchrun.core.result import Reason, StopReason
 
 
+class Note(str):
+    """A warning that tells of something routine."""
+
+    __slots__ = ()
+
+
+def labelled(warning: str) -> str:
+    return f"{'note' if isinstance(warning, Note) else 'warning'}: {warning}"
+
+
 class BatchrunError(Exception):
     """Base of every error that batchrun raises on purpose."""
 

@@ -4,6 +4,7 @@ import sys
 import warnings
 from typing import Any
 
+from batchrun.core.errors import labelled
 from batchrun.core.escaping import escape
 from batchrun.core.result import Spent, Tally
 
@@ -41,7 +42,7 @@ class Bar(Observer):
         self._bar: Any = tqdm(unit="job")
 
     def warn(self, message: str) -> None:
-        self._bar.write(f"warning: {escape(message)}", file=sys.stderr)
+        self._bar.write(escape(labelled(message)), file=sys.stderr)
 
     def status(self, message: str) -> None:
         self._bar.set_postfix_str(escape(message))

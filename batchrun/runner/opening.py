@@ -12,7 +12,7 @@ import anyio.from_thread
 import msgspec
 
 from batchrun.core import jsontext
-from batchrun.core.errors import UsageError
+from batchrun.core.errors import Note, UsageError
 from batchrun.core.result import Result, timestamp
 from batchrun.core.stopping import Stop, cannot_write, is_disk_full
 from batchrun.inputs.reader import JobFile
@@ -101,7 +101,7 @@ def make_plan(
         now = prepared.servers.by_model[model].endpoint.address
         warn(f"{model} was asked at {was}, and is now asked at {now}.")
     for notice in edits.notices(plan, changed):
-        warn(notice)
+        warn(Note(notice))
     return plan, reuse, changed
 
 
@@ -155,7 +155,7 @@ def _new_manifest(
         sandbox=prepared.sandbox,
         times=times,
         spent=read_spent(folder, earlier),
-        warnings=prepared.warnings,
+        warnings=[each for each in prepared.warnings if not isinstance(each, Note)],
         flow=prepared.jobs.flow
         or (earlier.flow if earlier and invocation.source.is_copy else None),
         stage=invocation.config.stage,

@@ -233,7 +233,7 @@ class _OfAStage(Observer):
         self._whole, self._name, self._elsewhere = whole, name, elsewhere
 
     def warn(self, message: str) -> None:
-        self._whole.warn(f"Stage {self._name}: {message}")
+        self._whole.warn(type(message)(f"Stage {self._name}: {message}"))
 
     def status(self, message: str) -> None:
         self._whole.status(message)

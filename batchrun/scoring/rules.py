@@ -40,7 +40,7 @@ async def _matches(rule: Expected, answer: Submission) -> Verdict:
 async def _equals(rule: Expected, answer: Submission) -> Verdict:
     wanted = _bare(rule.value)
     got = _unwrapped_to(wanted, answer.text)
-    note = None if got is not None else "The answer is another text."
+    note = None if got is not None else "The answer is a different text."
     return verdict(rule.name, got is not None, wanted, got or _innermost(answer.text), note)
 
 
@@ -86,7 +86,7 @@ async def _same_number(rule: Expected, answer: Submission) -> Verdict:
     if got is None:
         return unread(rule.name, wanted.text, "The answer settles on no one plain number.")
     passed = wanted.value == got.value
-    note = None if passed else "The answer's final number is another."
+    note = None if passed else "The answer settles on a different number."
     return verdict(rule.name, passed, wanted.text, got.text, note)
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from batchrun.core import jsontext, modelname
-from batchrun.core.errors import UsageError
+from batchrun.core.errors import Note, UsageError
 from batchrun.core.job import RULE_FIELDS
 from batchrun.core.slots import state_folder
 from batchrun.settings import parsers, servers
@@ -176,7 +176,7 @@ def _reaches_out(name: str, value: Any) -> bool:
 
 
 def notice(names: Collection[str]) -> str:
-    return f"As given before: {_listed(names)}. --forget NAME drops one."
+    return Note(f"As given before: {_listed(names)}. --forget NAME drops one.")
 
 
 def _listed(names: Collection[str]) -> str:

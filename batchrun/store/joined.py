@@ -72,6 +72,8 @@ class Joined:
                 yield from (
                     [(f"{name}.passed", value["passed"])] if value.get("passed") is not None else ()
                 )
+            elif name == "rows" and "key" in line:
+                continue  # a group's members, which would fill a cell with whole documents
             elif name not in self._said:
                 yield name, value
             elif self._stages.isdisjoint(line):

@@ -112,7 +112,7 @@ def test_what_was_left_out_is_said(run):
     sheet, title, gap = manifest_of()["warnings"]
     assert "Only the sheet 'Data'" in sheet
     assert "Row 4 is taken as the header" in title
-    assert "'team', which is first empty in row 6" in gap
+    assert "'team' has empty cells, the first in row 6" in gap
 
 
 def test_a_name_with_a_space_matches_in_any_case_unless_it_has_a_default(run):

@@ -113,7 +113,7 @@ def rows(grid: Grid, reading: Reading, delimiter: str | None = None) -> Iterator
             fields = columns.fields(cells)
             for name in [name for name in never_empty if fields[name] == ""]:
                 never_empty.remove(name)
-                reading.warn(f"A template uses {name!r}, which is first empty in row {number}.")
+                reading.warn(f"The column {name!r} has empty cells, the first in row {number}.")
             yield Row(number, line_of(fields))
 
 
