@@ -17,15 +17,17 @@ from tests.support.helpers import ROOT, cli, column, missing, rows_of, write_job
 from tests.support.server import Raw, steps
 from tests.support.wire import Say, call
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("[js]*/README.md")]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("[js]*/README.md")]
 
 
 def text_of(page):
-    return (ROOT / "docs" / page).read_text(encoding="utf-8")
+    return (ROOT / "docs/reference" / page).read_text(encoding="utf-8")
 
 
 def blocks(page, language):
-    return re.findall(f"^```{language}\n(.*?)^```", text_of(page), re.MULTILINE | re.DOTALL)
+    return re.findall(
+        f"^```{language}(?: [^\n]*)?\n(.*?)^```", text_of(page), re.MULTILINE | re.DOTALL
+    )
 
 
 def names_after(code):
@@ -74,7 +76,7 @@ def test_every_flag_exists(monkeypatch):
     offered.add("--no-batch")  # help shows the other way only of a switch that is on
     of_other_programs = (
         r".*(uv tool install|`COPY --|ray start|get-auth-token|SBATCH|systemctl"
-        r"|tests\.benchmarks).*"
+        r"|tests\.benchmarks|git -C|git status|diff --git).*"
     )
     for page in PAGES:
         named = re.findall(
@@ -85,10 +87,12 @@ def test_every_flag_exists(monkeypatch):
 
 
 def test_the_crontab_line_runs_in_a_bare_environment(server):
-    (line,) = blocks("scheduling.md", "crontab")
+    (line,) = blocks("../nightly.md", "crontab")
+    Path("batchrun.toml").write_text(*blocks("../nightly.md", "toml"))
     Path(".venv").symlink_to(sys.prefix)
-    Path(".env").write_text(f"OPENAI_BASE_URL={server.url}\nOPENAI_API_KEY=from-the-file\n")
-    write_jobs(["a"])
+    variables = f"BATCHRUN_MODEL=openai:gpt-4o-mini\nOPENAI_BASE_URL={server.url}\n"
+    Path(".env").write_text(f"{variables}OPENAI_API_KEY=from-the-file\n")
+    write_jobs(["a"], "articles.jsonl")
     command = line.split(maxsplit=5)[5].replace("/srv/nightly", str(Path.cwd()))
     for _ in range(2):
         done = subprocess.run(["env", "-i", "/bin/sh", "-c", command], capture_output=True, cwd="/")
@@ -102,12 +106,12 @@ def test_the_crontab_line_runs_in_a_bare_environment(server):
 
 def test_the_python_example(server, capsys):
     server.script = lambda r: steps(call("word_count", text="to be"), Say("".join(r.results)))(r)
-    names_after(*blocks("python.md", "python"))
+    names_after(blocks("python.md", "python")[0])
     assert capsys.readouterr().out == "finished 1\ncount 2 8\n"
 
 
 def test_the_example_of_a_scorer(one):
-    Path("mine.py").write_text(*blocks("evaluating.md", "python"))
+    Path("mine.py").write_text(*blocks("scoring.md", "python"))
     (verdict,) = one({"scorers_from": "mine.py"}, most_words=1)["scores"]
     assert (verdict["name"], verdict["passed"], verdict["note"]) == ("is_brief", False, "2 words")
 
@@ -123,7 +127,7 @@ def test_the_recipe_for_code(server):
     ]
     write_jobs(tasks, "HumanEval.jsonl")
     server.script = lambda r: Say(f"```python\n{answers[int(r.prompt[-5])]}\n```")
-    words = shlex.split(blocks("evaluating.md", "sh")[1].replace("\\\n", ""))
+    words = shlex.split(blocks("scoring.md", "sh")[1].replace("\\\n", ""))
     cli(*words[1:], "-o", "out")
     assert column(rows_of(), "passed") == [True, True, False, False]
 

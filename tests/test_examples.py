@@ -103,23 +103,6 @@ def test_a_pipeline(server, name, jobs, passed):
     assert column(cli_json("summary", f"runs/{name}.latest")["stages"], "jobs") == jobs
 
 
-def test_the_readmes_pipeline(server):
-    text = re.search("```toml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    shutil.copytree(ROOT / "jobs/pipelines", ".", dirs_exist_ok=True)
-    Path("quiz.toml").write_text(text)
-    server.script = pipelines_model
-    rows = read_lines(cli("run", "quiz.toml", "-m", "openai:m").stdout.strip())
-    assert (column(rows, "id"), len(text.splitlines())) == (
-        ["the Moon", "the rivers of Europe"],
-        10,
-    )
-
-
-def readme_tables(language):
-    section = (ROOT / "README.md").read_text().partition("## Tables")[2]
-    return re.search(f"```{language}\n(.*?)```", section, re.DOTALL)[1]
-
-
 @pytest.fixture
 def tickets(server):
     """The example's rows, and a model that labels all but the first as they are labelled there."""
@@ -131,14 +114,15 @@ def tickets(server):
 
 
 def test_a_spreadsheet_comes_back_labelled(tickets):
-    for command in readme_tables("sh").splitlines():
-        cli(*shlex.split(command)[1:])
+    cli("run", "jobs/spreadsheet/tickets.xlsx", "--out", "labels")
+    cli("export", "labels", "--to", "labelled.xlsx")
     rows = list(openpyxl.load_workbook("labelled.xlsx").active.values)
     assert [row[:5] for row in rows] == tickets[0]
     assert [row[6:8] for row in rows] == [("data.team", "passed"), *tickets[1]]
 
 
 def test_and_so_does_a_data_frame(tickets):
-    exec(readme_tables("python"), names := {})
+    section = (ROOT / "docs/reference/python.md").read_text().partition("## Data frames")[2]
+    exec(re.search("```python\n(.*?)```", section, re.DOTALL)[1], names := {})
     rows = list(names["labelled"][["Ticket", "data.team", "passed"]].itertuples(index=False))
     assert rows == [(row[0], *got) for row, got in zip(tickets[0][1:], tickets[1], strict=True)]

@@ -1,10 +1,10 @@
-"""The tables of docs/settings.md. Run this module to rewrite them."""
+"""The tables of docs/reference/settings.md. Run this module to rewrite them."""
 
 from batchrun.cli.options import default_text
 from batchrun.settings.declarations import OPTIONS, Section, flag
 from tests.support.helpers import ROOT
 
-PAGE = ROOT / "docs" / "settings.md"
+PAGE = ROOT / "docs/reference/settings.md"
 
 
 def row(name, option):
