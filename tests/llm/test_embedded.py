@@ -87,7 +87,7 @@ def test_a_folder_that_holds_no_model_stops_the_run():
 
 @pytest.fixture
 def large(monkeypatch):
-    """One layer of noise, beside a sparse file that makes the model count as large."""
+    """Noise in more layers than are quantized at once. A sparse file makes it count as large."""
     from huggingface_hub import snapshot_download
 
     original = Path(snapshot_download(NAME, allow_patterns="*.json", ignore_patterns="*/*"))
@@ -95,13 +95,14 @@ def large(monkeypatch):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(original / name, folder)
     config = json.loads((original / "config.json").read_text())
-    config |= {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    config |= {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 8}
     config |= {"num_attention_heads": 4, "num_key_value_heads": 4}
     (folder / "config.json").write_text(json.dumps(config))
     shapes = {"embed_tokens": [config["vocab_size"], 256], "norm": [256]}
-    shapes |= {f"layers.0.{n}_layernorm": [256] for n in ("input", "post_attention")}
-    shapes |= {f"layers.0.self_attn.{n}_proj": [256, 256] for n in "qkvo"}
-    shapes |= {f"layers.0.mlp.{n}_proj": [256, 256] for n in ("gate", "up", "down")}
+    for i in range(config["num_hidden_layers"]):
+        shapes |= {f"layers.{i}.{n}_layernorm": [256] for n in ("input", "post_attention")}
+        shapes |= {f"layers.{i}.self_attn.{n}_proj": [256, 256] for n in "qkvo"}
+        shapes |= {f"layers.{i}.mlp.{n}_proj": [256, 256] for n in ("gate", "up", "down")}
     header, end = {}, 0
     for name, shape in shapes.items():
         offsets = [end, end := end + 2 * math.prod(shape)]

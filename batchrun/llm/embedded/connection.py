@@ -80,7 +80,7 @@ class LocalConnection:
             if model["bytes"] < _SMALL_WEIGHTS_BYTES:
                 await self._load(model["folder"], is_small=True)
             else:
-                await self._load_quantized(model["folder"], model["bytes"])
+                await self._load_quantized(model["folder"], model["bytes"], model["share_at_once"])
         except _RefusedError as exc:
             raise RunStopped(
                 exc.reason,
@@ -94,12 +94,12 @@ class LocalConnection:
         self._say(status or f"Loading {self._name}")
         await self._start(step="serve", folder=folder, is_small=is_small, kept=kept)
 
-    async def _load_quantized(self, folder: str, size: int) -> None:
+    async def _load_quantized(self, folder: str, size: int, share_at_once: float) -> None:
         """From the cache, where the weights are put if need be; failing that, in memory."""
 
         async def quantize(into: Path) -> None:
-            # The engine both maps the original and copies it.
-            self._say(f"Quantizing once, in about {2 * size / 1e9:.0f} GB of memory. {_LIGHTER}")
+            peak = 2 * size * share_at_once  # the engine both maps its input and copies it
+            self._say(f"Quantizing once, in about {peak / 1e9:.0f} GB of memory. {_LIGHTER}")
             try:
                 await self._start(step="quantize", folder=folder, into=str(into))
             except _RefusedError as exc:

@@ -10,18 +10,23 @@ import io
 import json
 import os
 import queue
+import re
+import shutil
 import signal
 import sys
+import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]
+Tensors = dict[str, tuple[Json, Path, int, int]]  # header entry, file, offset and size, by name
 
 PR_SET_PDEATHSIG = 1
 _WEIGHT_FILES = ["*.safetensors", "*.json", "*.txt", "*.jinja", "*.model"]
 _QUANTIZATION = "Q4K"
+_LAYERS_AT_ONCE = 6
 _SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "min_p")
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 _CALL_MARK = "<tool_call>"
@@ -69,15 +74,89 @@ def download(name: str, channel: Channel) -> Path:
     return Path(snapshot_download(name, tqdm_class=Progress, **options))
 
 
-def quantize(folder: Path, into: str) -> None:
+def quantize(folder: Path, into: Path) -> None:
+    """The engine both maps and copies all that it is given, so it gets a few layers at a time."""
+    if _share_at_once(folder) == 1:
+        _write_uqff(folder, into)
+        return
+    config, tensors = _config(folder), _tensors(folder.glob("model*.safetensors"))
+    quantized: Tensors = {}
+    residual: Tensors = {}
+    with tempfile.TemporaryDirectory(dir=into) as scratch:
+        (part := Path(scratch, "part")).mkdir()
+        for path in folder.iterdir():
+            if path.suffix in (".json", ".jinja") and not path.name.endswith(".index.json"):
+                shutil.copyfile(path, part / path.name)
+        for first in range(0, config["num_hidden_layers"], _LAYERS_AT_ONCE):
+            count = min(_LAYERS_AT_ONCE, config["num_hidden_layers"] - first)
+            (part / "config.json").write_text(json.dumps(config | {"num_hidden_layers": count}))
+            _save(_renumber(tensors, range(first, first + count), 0), part / "model.safetensors")
+            (made := Path(scratch, str(first))).mkdir()
+            _write_uqff(part, made)
+            quantized |= _renumber(_tensors(made.glob("*.uqff")), range(count), first)
+            residual |= _renumber(_tensors(made.glob("*.safetensors")), range(count), first)
+        (part / "model.safetensors").unlink()
+        shutil.copytree(part, into, dirs_exist_ok=True)
+        shutil.copyfile(folder / "config.json", into / "config.json")
+        _save(quantized, into / "weights-0.uqff")
+        _save(residual, into / "residual.safetensors")
+
+
+def _share_at_once(folder: Path) -> float:
+    config = _config(folder)
+    # Only where all layers are alike can some of them pass for a model.
+    if config.get("model_type") != "llama" or "quantization_config" in config:
+        return 1
+    return min(1, _LAYERS_AT_ONCE / int(config["num_hidden_layers"]))
+
+
+def _write_uqff(folder: Path, into: Path) -> None:
     from mistralrs import ModelDType, Runner, Which
 
-    # The engine holds all the weights at once, and would widen them to 32 bits first.
+    # The engine would widen the weights to 32 bits first.
     config = _config(folder)
     stored = {"bfloat16": ModelDType.BF16, "float16": ModelDType.F16}
     dtype = stored.get(config.get("dtype") or config.get("torch_dtype", ""), ModelDType.Auto)
     which: Any = Which.Plain(str(folder), dtype=dtype, write_uqff=f"{into}/weights.uqff")
     Runner(which=which, in_situ_quant=_QUANTIZATION, token_source="none")
+
+
+def _tensors(paths: Iterable[Path]) -> Tensors:
+    """Index safetensors files, which UQFF files are too. That format's library reads them whole."""
+    found: Tensors = {}
+    for path in paths:
+        with path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            header.pop("__metadata__", None)
+            for name, entry in header.items():
+                start, end = entry["data_offsets"]
+                found[name] = (entry, path, file.tell() + start, end - start)
+    return found
+
+
+def _renumber(tensors: Tensors, layers: range, first: int) -> Tensors:
+    """Only *layers*, counted from *first*, and what belongs to no layer."""
+    chosen: Tensors = {}
+    for name, tensor in tensors.items():
+        if not (match := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)):
+            chosen[name] = tensor
+        elif (layer := int(match[1])) in layers:
+            chosen[f"model.layers.{layer - layers.start + first}.{match[2]}"] = tensor
+    return chosen
+
+
+def _save(tensors: Tensors, target: Path) -> None:
+    header, end = {}, 0
+    for name, (entry, _, _, size) in tensors.items():
+        header[name] = entry | {"data_offsets": [end, end := end + size]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)  # aligns the numbers
+    with target.open("wb") as out:
+        out.write(len(text).to_bytes(8, "little") + text)
+        for _, path, start, size in tensors.values():
+            with path.open("rb") as file:
+                file.seek(start)
+                out.write(file.read(size))
 
 
 def load(name: str, folder: Path, is_small: bool, kept: str | None) -> Any:
@@ -94,6 +173,7 @@ def load(name: str, folder: Path, is_small: bool, kept: str | None) -> Any:
         which=which,
         in_situ_quant=None if is_small or kept else _QUANTIZATION,
         jinja_explicit=str(Path(__file__).with_name("smollm2.jinja")) if is_smollm2 else None,
+        prefix_cache_n=0,  # on a CPU it never evicts, so memory would grow with every request
         token_source="none",
     )
 
@@ -167,10 +247,11 @@ def main() -> None:
             channel.send(
                 folder=str(folder),
                 bytes=sum(path.stat().st_size for path in folder.glob("*.safetensors")),
+                share_at_once=_share_at_once(folder),
                 context_tokens=_config(folder).get("max_position_embeddings"),
             )
         elif task["step"] == "quantize":
-            quantize(Path(task["folder"]), task["into"])
+            quantize(Path(task["folder"]), Path(task["into"]))
             channel.send()
         else:
             runner = load(name, Path(task["folder"]), task["is_small"], task["kept"])
