@@ -21,6 +21,10 @@ MAX_STEPS = 1_000_000
 MAX_CHARS = 32 * 2**20
 _MAX_BITS = 100_000
 _DEFAULTS = ("default", "d")
+_OF_TEXT = re.compile(
+    "capitalize|center|e|escape|forceescape|format|indent|join|lower|replace|string|striptags"
+    "|title|trim|truncate|upper|urlencode|wordcount|wordwrap"
+)
 _BREAKS = ("\n\n", "\n", ". ", "? ", "! ", "\u3002", "; ", ", ", " ")
 _SPACE = re.compile(r"\s")
 _TOO_LONG = "its text is over 32 MiB"
@@ -30,6 +34,13 @@ def as_text(value: Any) -> str:
     if value is None:  # as an empty cell of a sheet
         return ""
     return jsontext.as_text(value) if isinstance(value, dict | list | bool) else str(value)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Python would spell them out."""
+    if isinstance(value, list | Iterator):
+        return ["" if item is None else item for item in value]
+    return "" if value is None else value
 
 
 def _plain(value: Any) -> Any:
@@ -81,6 +92,7 @@ class _Bounded(ImmutableSandboxedEnvironment):
         )
         self.filters |= {
             "_counted": self._counted,
+            "_without_nulls": _without_nulls,
             "_method": super().getattr,
             "regex_escape": lambda value: re.escape(as_text(value)),
             "tojson": _to_json,
@@ -142,6 +154,13 @@ class Template:
         self._tree = tree = self._environment.parse(source)
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = _filtered(loop.iter, "_counted")
+        for joined in list(tree.find_all(nodes.Concat)):
+            joined.nodes = [_filtered(node, "_without_nulls") for node in joined.nodes]
+        for each in list(tree.find_all(nodes.Filter)):
+            if _OF_TEXT.fullmatch(each.name) and each.node:
+                each.node = _filtered(each.node, "_without_nulls")
+                if each.name in ("format", "replace"):
+                    each.args = [_filtered(node, "_without_nulls") for node in each.args]
         calls = list(tree.find_all(nodes.Call))
         # A function such as `range` must not stand in for a column that a row lacks.
         in_calls = {name.name for call in calls for name in call.find_all(nodes.Name)}

@@ -48,6 +48,8 @@ class Gate:
             try:
                 async with self._queue:
                     while (wait_s := self._ready_at(ticket) - time.monotonic()) > 0:
+                        if wait_s >= _NOTABLE_PAUSE_S and self._pace.ready_at < time.monotonic():
+                            self._say(f"Waiting {wait_s:.0f} s for {ticket.model}'s rate limit.")
                         self._changed = anyio.Event()
                         with anyio.move_on_after(wait_s):
                             await self._changed.wait()

@@ -109,9 +109,11 @@ class _Bucket:
         elif used > 2 * self._refill * self._longest_s:
             self._refill = 0.0
         self.remaining, self.heard_at, self.sent_then = said.remaining, now, sent_then
-        self.full_at = now + min(reset_s, _LONGEST_WAIT_S)
+        self.full_at = now + reset_s
 
     def ready_at(self, cost: float, sent: float) -> float:
+        if self._longest_s > _LONGEST_WAIT_S:
+            return 0.0
         unheard = sent - self.sent_then
         if (lacking := unheard + cost + _MARGIN * self.limit - self.remaining) <= 0:
             return 0.0

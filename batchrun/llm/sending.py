@@ -1,6 +1,7 @@
 """The senders that a request passes in turn: retried, paced, timed, traced and sent."""
 
 import time
+from collections import Counter
 from functools import partial
 
 import anyio
@@ -26,6 +27,7 @@ from batchrun.llm.metering import Budget
 from batchrun.llm.prices import Price
 
 _LONGEST_WARMUP_S = 30.0
+_MOST_WARMUP_FAILURES = 5
 
 
 class Tracer:
@@ -125,27 +127,33 @@ class Paced(msgspec.Struct, frozen=True):
 
 
 class Warmup:
-    """Lets the first request of a kind go alone, until its reply begins."""
+    """Lets one request of a kind go alone, until its reply begins. If it fails, another does."""
 
     def __init__(self) -> None:
-        self._firsts: dict[object, tuple[Exchange, anyio.Event] | None] = {}
+        self._firsts: dict[object, tuple[Exchange, anyio.Event] | None] = {}  # None once warm
+        self._failures: Counter[object] = Counter()
 
     async def send(self, kind: object, exchange: Exchange, inner: Sender) -> Reply:
-        if kind not in self._firsts:
-            self._firsts[kind] = exchange, (has_ended := anyio.Event())
-            try:
-                return await inner.send(exchange)
-            finally:
-                self._firsts[kind] = None
-                has_ended.set()
-        if waiting := self._firsts[kind]:
-            first, has_ended = waiting
+        if self._firsts.get(kind):
             with anyio.move_on_after(_LONGEST_WARMUP_S):
-                while not (has_ended.is_set() or first.reader.written):
+                while (first := self._firsts.get(kind)) and not first[0].reader.written:
                     with anyio.move_on_after(0.05):
-                        await has_ended.wait()
+                        await first[1].wait()
+        if kind in self._firsts:
             self._firsts[kind] = None
-        return await inner.send(exchange)
+            return await inner.send(exchange)
+        self._firsts[kind] = exchange, (has_ended := anyio.Event())
+        try:
+            reply = await inner.send(exchange)
+            self._firsts[kind] = None
+            return reply
+        finally:
+            if self._firsts[kind]:
+                self._failures[kind] += 1
+                self._firsts[kind] = None
+                if self._failures[kind] <= _MOST_WARMUP_FAILURES:
+                    del self._firsts[kind]
+            has_ended.set()
 
 
 class Warmed(msgspec.Struct, frozen=True):

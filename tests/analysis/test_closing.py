@@ -45,5 +45,5 @@ def test_undecided_jobs_are_in_no_rate_and_never_earn_exit_0(server, prompts, fl
 
 
 def test_help_gives_each_commands_first_sentence_whole():
-    commands = cli("-h").stdout.partition("Commands:")[2]
+    commands = cli("-h").stdout.partition("Run jobs:")[2]
     assert "summary" in commands and "..." not in commands

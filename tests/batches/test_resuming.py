@@ -43,7 +43,7 @@ def submit(server, batch):
 
 
 def test_the_line_for_cron_submits_collects_and_then_asks_only_what_is_new(server):
-    page = (ROOT / "docs" / "batches.md").read_text()
+    page = (ROOT / "docs/reference/batches.md").read_text()
     line = shlex.split(re.search(r"^batchrun (.*--no-wait.*)", page, re.MULTILINE)[1])
     write_jobs(numbered(3))
     server.is_holding = True

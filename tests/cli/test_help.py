@@ -45,7 +45,7 @@ def test_a_run_ends_with_a_command_that_works(server, flags, command):
 def test_each_help_begins_with_an_example_that_works(server):
     server.script = lambda request: Say("Nairobi")
     server.listing = Raw(body={"models": [{"name": "qwen3:0.6b"}]})
-    jobs = write_jobs(["a", "b"])
+    jobs = write_jobs([{"prompt": "a"}, {"prompt": "b"}])
     for name in ("monday", "tuesday"):
         cli("run", jobs, "-o", f"runs/{name}")
     for shard in "01":

@@ -39,6 +39,23 @@ def test_a_null_prints_as_an_empty_cell_does_and_is_named(server):
     }
 
 
+@pytest.mark.parametrize(
+    "part",
+    [
+        "x | trim | upper",
+        "x | truncate(9)",
+        "'' ~ x",
+        "[x, x] | join",
+        "[{'a': x}] | map(attribute='a') | join",
+        "'%s' | format(x)",
+        "'a' | replace('a', x)",
+    ],
+)
+def test_and_so_it_does_through_a_filter(run, server, part):
+    run([{"x": None}], template=f"[{{{{ {part} }}}}]")
+    assert server.prompts == ["[]"]
+
+
 def test_python_takes_texts_as_prompts_and_is_told_its_own_words(server):
     for texts in (["a", "b"], pd.Series(["a", "b"])):
         assert column(batchrun.run(texts).results(), "output") == ["echo: a", "echo: b"]

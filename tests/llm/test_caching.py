@@ -130,3 +130,11 @@ def test_a_write_for_an_hour_costs_twice_the_input(one, server, settings):
     server.script = steps(Raw(body=wire.anthropic(Say("fine"))[1] | {"usage": usage}))
     row = one(settings)
     assert (row["cost_usd"], row["cache_saved_usd"]) == (0.325, -0.125)
+
+
+@pytest.mark.parametrize("status", [400, 500, 529])
+def test_if_the_first_request_fails_another_fills_the_cache(run, server, cache, status):
+    billing = server.script
+    server.script = lambda r: Raw(status, {}) if r is server.requests[0] else billing(r)
+    run(ROWS, model="anthropic:m", template=RULES + "{{ text }}")
+    assert cache.billed / cache.uncached < 0.14

@@ -138,3 +138,9 @@ def test_one_request_learns_a_vendors_limits_before_the_rest_go(run, server):
     server.script = steps(Say("fine", delay=0.2))
     run(numbered(3), model="groq:m", base_url=server.url)
     assert server.requests[1].at - server.requests[0].at >= 0.19
+
+
+def test_what_is_left_of_a_days_limit_is_used(run, server):
+    headers = Limit(14_400, 86_400, is_steady=True).headers("requests", 99, 85_000)
+    server.script = lambda request: Raw(200, wire.chat(Say("fine"))[1], headers)
+    assert run(numbered(12), concurrency=2, deadline=20).summary["ok"] == 12
