@@ -46,6 +46,8 @@ def request_of(job_id: str, prepared: Prepared, is_batch: bool) -> Json:
                     raise UsageError(job.problem)
                 if job.query.agent_command:
                     raise UsageError("--show: an agent_command writes its own requests. Run it.")
+                if not job.query.model:
+                    raise UsageError(f"Job {job.id!r} asks no model, so it has no request to show.")
                 return first_request(job, prepared, is_batch)
             except JobFailed as exc:
                 raise UsageError(f"Job {job_id}: {exc}") from exc

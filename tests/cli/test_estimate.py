@@ -57,6 +57,7 @@ def test_show_prints_the_request_that_is_sent(server, monkeypatch, model):
     cli("run", jobs, "-m", model, "--max-failed", 1)
     assert json.loads(shown) == server.requests[0].body
     assert "no selected job" in cli("check", jobs, "--show", "r", expect=2).stderr
+    assert "asks no model" in cli("check", jobs, "--answer", "x", "--show", "q", expect=2).stderr
 
 
 @pytest.mark.parametrize("way", [("--reuse", "out"), ("--out", "out", "--resume")])
