@@ -10,6 +10,7 @@ from batchrun.core import jsontext
 from batchrun.core.job import field_of
 from batchrun.core.messages import Json
 from batchrun.core.result import Result, Review, Verdict
+from batchrun.settings.parsers import BOOLEANS, OPPOSITES
 
 MAX_LABELS = 200
 MAX_LABEL_CHARS = 100
@@ -158,8 +159,8 @@ def _comparisons(verdict: Verdict) -> Iterator[tuple[Any, ...]]:
             label, found = _label(value), _label(given.get(field))
             if isinstance(given.get(field), str) and not isinstance(value, str):
                 found = jsontext.as_text(given[field])  # "3" is not 3
-            elif isinstance(given.get(field), bool) and label and label.lower() == found:
-                found = label  # a table's "True" stands for true
+            elif isinstance(given.get(field), bool) and (word := _folded(label or "")) in BOOLEANS:
+                found = label if BOOLEANS[word] is given[field] else OPPOSITES[word]  # as "yes"
             is_right = verdict.passed or (label == found and field in given)
             yield field, label, UNREAD if verdict.unread else found or OTHER, is_right
 

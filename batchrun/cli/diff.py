@@ -80,7 +80,8 @@ def _growth(total: Json) -> str:
 
 def _example(example: Json) -> str:
     lines = [
-        f"  {jsontext.shorten(example['id'], 100)}" + (" (edited)" if example["edited"] else "")
+        f"  {jsontext.shorten(example['id'], 100)}"
+        + (" (another request or rule)" if example["edited"] else "")
     ]
     if example["old_id"] != example["id"]:
         lines[0] += f" (was {jsontext.shorten(example['old_id'], 100)})"

@@ -111,7 +111,9 @@ class Line:
         elif "output" in self._cells:
             is_same = is_same and _is_same(self._cells["output"], row.output)
         if not is_same:
-            raise ValueError("its answer has changed since, or its output cell was edited")
+            raise ValueError(
+                "its answer has changed since, or its prompt has, or its output cell was edited"
+            )
 
 
 def read_lines(

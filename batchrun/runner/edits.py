@@ -66,7 +66,10 @@ def notices(plan: Plan, changed: list[str]) -> Iterator[str]:
         parts = ", ".join(f"{count:,} {causes[why]}" for why, count in sorted(plan.again.items()))
         yield f"{plan.again.total():,} finished job(s) will run again: {parts}."
     if plan.marked_again:
-        yield f"{plan.marked_again:,} of them were reviewed. A mark stays if the answer does."
+        yield (
+            f"{plan.marked_again:,} of them were reviewed. A mark stays only if both the prompt "
+            "and the answer stay the same. The others are kept in superseded.jsonl."
+        )
     if plan.going_on and not why_none_goes_on(plan.settings):
         yield f"{plan.going_on:,} job(s) will go on from their last finished step."
     if plan.begun_and_edited:

@@ -273,7 +273,7 @@ class _Session:
             StopReason.INCOMPLETE_GROUP,
             f"{len(jobs.waiting):,} group(s) may lack rows that failed or are pending at an "
             "earlier step, or are in another shard. Finish those, or do without failed ones by "
-            "--max-failed.",
+            "a --max-failed that is at least their share of that step.",
         )
 
     def _put_in_order(self, cause: RunStopped) -> None:

@@ -9,6 +9,7 @@ from batchrun.core import answer_json, final_answer, jsontext
 from batchrun.core.job import Expected
 from batchrun.core.result import Verdict
 from batchrun.scoring.answer import Submission, read, unread, verdict
+from batchrun.settings.parsers import BOOLEANS
 
 _QUOTES = {
     **{mark: mark for mark in "\"'`*_"},
@@ -134,6 +135,8 @@ async def _object_among_words(text: str) -> Any:
 
 def _is_same(wanted: Any, got: Any) -> bool:
     """As JSON values: true is not 1. A table's cell is text, so "3" and "[3]" stand for theirs."""
+    if isinstance(wanted, str) and isinstance(got, bool):
+        return BOOLEANS.get(wanted.strip().lower()) is got
     if isinstance(wanted, str) and isinstance(got, int | float | list | dict):
         try:
             wanted = jsontext.parse(wanted if isinstance(got, list | dict) else wanted.lower())

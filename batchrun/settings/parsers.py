@@ -17,9 +17,9 @@ Parser = Callable[[Any], Any]
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _BYTES = {"k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
+_YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+BOOLEANS = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
+OPPOSITES = dict(zip(_YES + _NO, _NO + _YES, strict=True))
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _OWNED_FIELDS = ("model", "messages", "input", "tools", "stream", "stream_options")
 _YEAR_S = 365 * 86400
@@ -48,7 +48,7 @@ def label(value: Any) -> str:
 
 
 def boolean(value: Any) -> bool:
-    if (parsed := _BOOLEANS.get(str(value).strip().lower())) is None:
+    if (parsed := BOOLEANS.get(str(value).strip().lower())) is None:
         raise _wrong("true or false", value)
     return parsed
 
@@ -233,9 +233,9 @@ def tools(value: Any) -> tuple[str, ...]:
 
 def think(value: Any) -> bool | str:
     word = str(value).strip().lower()
-    if word not in _EFFORTS and word not in _BOOLEANS:
+    if word not in _EFFORTS and word not in BOOLEANS:
         raise _wrong("true, false or one of " + ", ".join(_EFFORTS), value)
-    return _BOOLEANS.get(word, word)
+    return BOOLEANS.get(word, word)
 
 
 def regex(value: Any) -> str:

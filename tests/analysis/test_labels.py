@@ -356,3 +356,12 @@ def test_a_review_on_the_page_by_keyboard(tickets, server, reader):
     reader.open("report", "out", at="#job=002")
     reader.reload()
     assert reader.texts(".rule:has-text('Reviewed') .block")[0].endswith("=wrong <b>team")
+
+
+def test_a_sheets_yes_and_no_stand_for_true_and_false(run, server):
+    server.script = lambda request: Say(json.dumps({"urgent": request.prompt == "a"}))
+    rows = [{"text": t, "gold": gold} for t, gold in (("a", "yes"), ("b", "no"), ("c", "yes"))]
+    done = run(rows, template="{{ text }}", expect_data={"urgent": "{{ gold }}"})
+    assert column(done.results(), "passed") == [True, True, False]
+    [table] = done.summary["confusion"]
+    assert table["counts"] == {"no": {"no": 1}, "yes": {"no": 1, "yes": 1}}
