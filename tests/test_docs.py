@@ -25,9 +25,7 @@ def text_of(page):
 
 
 def blocks(page, language):
-    return re.findall(
-        f"^```{language}(?: [^\n]*)?\n(.*?)^```", text_of(page), re.MULTILINE | re.DOTALL
-    )
+    return re.findall(f"^```{language}\n(.*?)^```", text_of(page), re.MULTILINE | re.DOTALL)
 
 
 def names_after(code):

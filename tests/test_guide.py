@@ -1,8 +1,8 @@
 """The guide and the README, run from top to bottom against the scripted model that they show.
 
-A block with a title is saved as that file. In a `console` block each command is run, and must
-print what follows it, where `...` stands for any lines. With REWRITE_GUIDE=1, output that differs
-is written into the page instead.
+A block under a file's name in bold is saved as that file. In a `console` block each command is run,
+and must print what follows it, where `...` stands for any lines. With REWRITE_GUIDE=1, output that
+differs is written into the page instead.
 """
 
 import json
@@ -20,7 +20,7 @@ from tests.support.images import link, tiny
 from tests.support.server import Raw, steps
 from tests.support.wire import Say, call
 
-BLOCK = re.compile(r'^```(\w+)(?: title="(.*)")?\n((?s:.*?))^```', re.MULTILINE)
+BLOCK = re.compile(r"^(?:\*\*`(.*)`\*\*\n\n)?```(\w+)\n((?s:.*?))^```", re.MULTILINE)
 COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*\n)((?:(?!\$ ).*\n)*)", re.MULTILINE)
 VARYING = re.compile(
     r"\d{4}-?\d\d-?\d\d(?:[T ][\d:.]+Z?)?|\b[\d.]+ ?(?:m?s|MiB)\b|\b[0-9a-f]{7,}\b"
@@ -103,7 +103,7 @@ def run_command(found):
 
 
 def run_block(found):
-    language, title, text = found.groups()
+    title, language, text = found.groups()
     if title:
         Path(title).parent.mkdir(parents=True, exist_ok=True)
         Path(title).write_text(text)

@@ -28,8 +28,8 @@ def write_page(runs: Sequence[StoredRun], to: Path) -> Path | None:
     owner = next((run for run in runs if to.resolve().is_relative_to(run.path)), runs[0])
     is_file = str(to) != "-" and (to.is_file() or not to.exists())
     with tempfile.TemporaryFile() as spool:
-        parts = Parts(spool, to.resolve() if is_file else None)
         with writing(to, owner, "html") as file:
+            parts = Parts(spool, file, to.resolve() if is_file else None)
             index, jobs = Index(runs), Jobs(parts)
             for number, run in enumerate(runs):
                 for part in run.parts:
@@ -45,7 +45,7 @@ def write_page(runs: Sequence[StoredRun], to: Path) -> Path | None:
             before, after = _frame(index).split("<!-- data -->")
             file.write(before.encode())
             file.write(element("index", jsontext.encode(data)))
-            parts.write(file)
+            parts.write_inside()
             file.write(after.encode())
         parts.remove_stale()
     return parts.side_folder

@@ -187,9 +187,9 @@ class StoredRun:
         except FileNotFoundError:
             return b""
         try:
-            blocks = []
-            while block := os.read(descriptor, 2**16):
-                blocks.append(block)
+            blocks = [os.read(descriptor, 2**16)]
+            while len(blocks[-1]) == 2**16:
+                blocks.append(os.read(descriptor, 2**16))
             return b"".join(blocks)
         finally:
             os.close(descriptor)

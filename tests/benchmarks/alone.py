@@ -36,6 +36,7 @@ def growth(repeats):
         for name, words in {**commands, "report": ["report", "out"]}.items():
             cost = harness.median(harness.measure(BATCHRUN + words, folder) for _ in range(repeats))
             print(f"  {name:20}{cost}", flush=True)
+        print(f"  report takes {cost.wall_s / large.wall_s:.3f} of the run's time (target 0.06)")
 
 
 def scoring(repeats):

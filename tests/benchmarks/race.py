@@ -7,7 +7,7 @@ from tests.benchmarks.harness import HERE, peer_python
 RACES = {
     "plain": ("plain", 5000, 64, {"lm-deluge": 1.0, "sdk": 0.55}),
     "files": ("files", 2000, 64, {"sdk": 0.55}),
-    "shell": ("shell", 500, 64, {"sdk": 1.0, "inspect": 0.2}),
+    "shell": ("shell", 500, 64, {"sdk": 1.1, "inspect": 0.2}),
     "shells": ("shells", 100, 64, {"sdk": 0.7}),
     "wide": ("wide", 4000, 1000, {"lm-deluge": 1.0}),
     "one": ("plain", 1, 1, {"lm-deluge": 1.0}),

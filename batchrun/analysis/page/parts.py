@@ -7,6 +7,7 @@ being replaced stays whole until the new one is in place.
 import contextlib
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote
@@ -26,38 +27,51 @@ def element(name: str, data: bytes) -> bytes:
 
 
 class Parts:
-    def __init__(self, spool: BinaryIO, page: Path | None) -> None:
-        self._spool = spool
-        self._folder = page and page.with_name(page.name + ".files")
+    def __init__(self, spool: BinaryIO, page: BinaryIO, path: Path | None) -> None:
+        """*path* is where *page* will be, if files can stand beside it."""
+        self._spool, self._page = spool, page
+        self._folder = path and path.with_name(path.name + ".files")
+        self._side: RunFolder | None = None
         self._stamp = os.urandom(6).hex()
         self.sizes: dict[str, int] = {}
 
     def add(self, name: str, value: object) -> None:
-        self.sizes[name] = self._spool.write(jsontext.encode(value))
+        data = jsontext.encode(value)
+        self.sizes[name] = len(data)
+        if self._side:
+            self._put_beside(self._side, name, data)
+            return
+        self._spool.write(data)
+        if self._folder and self._spool.tell() > ONE_FILE_BYTES:
+            # As private as the page is.
+            self._side = RunFolder(
+                self._folder, bool(os.fstat(self._page.fileno()).st_mode & 0o077)
+            )
+            self._side.make_folder(self._folder)
+            for piece in self._spooled():
+                self._put_beside(self._side, *piece)
+
+    def _spooled(self) -> Iterator[tuple[str, bytes]]:
+        self._spool.seek(0)
+        return ((name, self._spool.read(size)) for name, size in self.sizes.items())
+
+    def _put_beside(self, folder: RunFolder, name: str, data: bytes) -> None:
+        with folder.create(f"{self._stamp}-{name}.js") as file:
+            # A browser parses JSON much faster than the same value as a script.
+            text = data.replace(b"\\", b"\\\\").replace(b"'", b"\\'")
+            file.writelines((b"document.currentScript.data = '", text, b"';\n"))
 
     @property
     def side_folder(self) -> Path | None:
-        return self._folder if sum(self.sizes.values()) > ONE_FILE_BYTES else None
+        return self._side.path if self._side else None
 
     def address(self) -> Json:
         folder = self.side_folder
         return {"side": folder and f"{quote(os.fsencode(folder.name))}/{self._stamp}-"}
 
-    def write(self, page: BinaryIO) -> None:
-        self._spool.seek(0)
-        pieces = ((name, self._spool.read(size)) for name, size in self.sizes.items())
-        if self.side_folder:
-            # As private as the page is.
-            folder = RunFolder(self.side_folder, bool(os.fstat(page.fileno()).st_mode & 0o077))
-            folder.make_folder(folder.path)
-            for name, data in pieces:
-                with folder.create(f"{self._stamp}-{name}.js") as file:
-                    # A browser parses JSON much faster than the same value as a script.
-                    text = data.replace(b"\\", b"\\\\").replace(b"'", b"\\'")
-                    file.write(b"document.currentScript.data = '%b';\n" % text)
-        else:
-            for name, data in pieces:
-                page.write(element(name, data))
+    def write_inside(self) -> None:
+        for name, data in () if self._side else self._spooled():
+            self._page.write(element(name, data))
 
     def remove_stale(self) -> None:
         with contextlib.suppress(OSError):
