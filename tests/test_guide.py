@@ -8,6 +8,7 @@ differs is written into the page instead.
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.helpers import ROOT, missing
+from tests.support.helpers import ROOT, cli, missing
 from tests.support.images import link, tiny
 from tests.support.server import Raw, steps
 from tests.support.wire import Say, call
@@ -88,14 +89,19 @@ def matches(shown, printed):
     return re.fullmatch(pattern, "".join(f"{line}\n" for line in steady(printed)))
 
 
+def output_of(command):
+    if command.startswith("batchrun") and "||" not in command:  # much quicker than a new process
+        done = cli(*shlex.split(command.replace("\\\n", ""))[1:])
+    else:
+        done = subprocess.run(["bash", "-c", command], capture_output=True, text=True)
+    assert done.returncode == 0, command + done.stderr
+    printed = (done.stderr + done.stdout).replace(str(Path.cwd()), "~/demo").replace("\ufeff", "")
+    return re.sub(r"127.0.0.1:\d+", "127.0.0.1:8080", printed)
+
+
 def run_command(found):
     command, shown = found.groups()
-    done = subprocess.run(
-        ["bash", "-c", command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    printed = done.stdout.replace(str(Path.cwd()), "~/demo").replace("\ufeff", "")
-    printed = re.sub(r"127.0.0.1:\d+", "127.0.0.1:8080", printed)
-    assert done.returncode == 0, command + printed
+    printed = output_of(command)
     if os.environ.get("REWRITE_GUIDE") and not matches(shown, printed):
         return f"$ {command}{printed}"
     assert matches(shown, printed), command + printed
