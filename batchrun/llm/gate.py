@@ -58,14 +58,13 @@ class Gate:
         if self.shut_by:
             raise RunStopped(self.shut_by.reason, str(self.shut_by))
         ticket.reserved = self._pace.sent(time.monotonic(), ticket.guess, ticket.max_tokens)
-        quota = self._quotas[ticket.model]
-        ticket.sent_then = quota.sent = quota.sent.plus(self._cost(ticket))
+        ticket.sent_then = self._quotas[ticket.model].send(self._cost(ticket), time.monotonic())
         self.breaker.sent(ticket.tries)
 
     def _ready_at(self, ticket: Ticket) -> float:
         if not (quota := self._quotas[ticket.model]).is_known:
             return self._pace.ready_at
-        return max(self._pace.ready_at, quota.ready_at(self._cost(ticket)))
+        return max(self._pace.ready_at, quota.ready_at(self._cost(ticket), time.monotonic()))
 
     def _cost(self, ticket: Ticket) -> Cost:
         """OpenAI counts the whole of a cap."""

@@ -10,6 +10,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from datetime import datetime
+from itertools import takewhile
 from typing import NamedTuple
 
 _NAME = re.compile(
@@ -19,7 +20,9 @@ _NAME = re.compile(
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _USUAL_WINDOW_S = 60.0
 _LONGEST_WAIT_S = 65.0  # a limit for the day is left to stop the run
-_MARGIN = 0.02  # since counts are rounded, and requests overtake each other
+_MARGIN = 0.02  # since counts are rounded
+_ON_THE_WAY_S = 1.0
+_MOST_BEFORE_NEWS = 1000  # bounds what is kept for a server that announces nothing
 _MAX_BUCKETS = 12
 
 
@@ -129,20 +132,39 @@ class Quota:
     def __init__(self) -> None:
         self.sent = Cost()
         self._buckets: dict[str, _Bucket] = {}
+        self._on_the_way: dict[int, tuple[float, Cost]] = {}  # by number: when sent, and its cost
+        self._last_heard = 0
+
+    def send(self, cost: Cost, now: float) -> Cost:
+        self.sent = self.sent.plus(cost)
+        if self._buckets or self.sent.requests < _MOST_BEFORE_NEWS:
+            self._on_the_way[self.sent.requests] = now, cost
+        return self.sent
 
     def hear(self, limits: Iterator[Announced], now: float, sent_then: Cost) -> None:
         """*sent_then* is `sent` as it was with the request that these headers answer."""
+        self._on_the_way.pop(sent_then.requests, None)
+        self._last_heard = max(self._last_heard, sent_then.requests)
         for said in limits:
             if said.name in self._buckets or len(self._buckets) < _MAX_BUCKETS:
                 self._buckets.setdefault(said.name, _Bucket()).hear(
                     said, now, sent_then.of(said.name)
                 )
 
-    def ready_at(self, cost: Cost) -> float:
+    def ready_at(self, cost: Cost, now: float) -> float:
+        # A header may not count the requests that its own has overtaken.
+        for number, (at, earlier) in list(takewhile(self._is_earlier, self._on_the_way.items())):
+            if now - at > _ON_THE_WAY_S:
+                del self._on_the_way[number]
+            else:
+                cost = cost.plus(earlier)
         times = (
             b.ready_at(cost.of(n), self.sent.of(n)) for n, b in self._buckets.items() if b.limit
         )
         return max(times, default=0.0)
+
+    def _is_earlier(self, item: tuple[int, object]) -> bool:
+        return item[0] < self._last_heard
 
     @property
     def is_known(self) -> bool:

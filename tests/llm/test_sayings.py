@@ -133,5 +133,16 @@ def test_no_header_holds_a_request_for_long(replies, tokens):
     quota, cost = Quota(), Cost(1, tokens, 100)
     for headers in replies:
         quota.hear(announced(headers, NEW_YEAR), 0, quota.sent)
-        quota.sent = quota.sent.plus(cost)
-    assert 0 <= quota.ready_at(cost) <= 130
+        quota.send(cost, 0)
+    assert 0 <= quota.ready_at(cost, 0) <= 130
+
+
+def test_a_header_does_not_vouch_for_requests_that_its_own_overtook():
+    quota, cost = Quota(), Cost(1)
+    headers = {"x-ratelimit-limit-requests": "20", "x-ratelimit-remaining-requests": "5"}
+    *earlier, last = [quota.send(cost, 0) for _ in range(8)]
+    quota.hear(announced(headers, NEW_YEAR), 0, last)
+    assert quota.ready_at(cost, 0) > 0
+    for each in earlier:  # which had been counted after all
+        quota.hear(announced(headers, NEW_YEAR), 0, each)
+    assert quota.ready_at(cost, 0) == 0
