@@ -174,4 +174,8 @@ def _label(value: Any) -> str | None:
         return str(int(value)) if value.is_integer() else None
     if isinstance(value, dict | list):
         return None
+    return as_label(value)
+
+
+def as_label(value: Any) -> str:
     return NONE if value is None else value if isinstance(value, str) else jsontext.as_text(value)

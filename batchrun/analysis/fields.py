@@ -1,11 +1,11 @@
 """The fields of a row by their dotted names, and what the answers' fields hold."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from batchrun.analysis.confusion import MAX_LABEL_CHARS, MAX_LABELS, NONE
-from batchrun.core import jsontext
+from batchrun.analysis.confusion import MAX_LABEL_CHARS, MAX_LABELS, NONE, as_label
+from batchrun.core.errors import UsageError
 from batchrun.core.messages import Json
 from batchrun.core.result import Result
 
@@ -30,7 +30,15 @@ def label_of(row: Result, field: str) -> str:
         value = _at({"data": row.data}, field)
     elif field in _TO_GROUP_BY and field not in row.metadata:
         value = getattr(row, field)
-    return _label(value)[:200]
+    return as_label(value)[:200]
+
+
+def check_groups(labels: Iterable[str], field: str | None) -> None:
+    """Raises UsageError if the *labels* that `label_of` gave show that no row has *field*."""
+    if list(labels) == [NONE]:
+        raise UsageError(
+            f"No row has {field!r}. Name a column of the input, or one such as data.team."
+        )
 
 
 def _at(value: Any, path: str) -> Any:
@@ -38,10 +46,6 @@ def _at(value: Any, path: str) -> Any:
         return value[path] if isinstance(value, dict) else None
     first, _, rest = path.partition(".")
     return _at(value.get(first), rest) if rest else None
-
-
-def _label(value: Any) -> str:
-    return NONE if value is None else value if isinstance(value, str) else jsontext.as_text(value)
 
 
 class _Field:
@@ -58,7 +62,7 @@ class _Field:
         if isinstance(value, list) and any(isinstance(item, dict) for item in value):
             self.counts = None
         if self.counts is not None:
-            labels = set(map(_label, value)) if isinstance(value, list) else [_label(value)]
+            labels = set(map(as_label, value)) if isinstance(value, list) else [as_label(value)]
             self.counts.update(labels)
             if len(self.counts) > MAX_LABELS or any(len(n) > MAX_LABEL_CHARS for n in labels):
                 self.counts = None

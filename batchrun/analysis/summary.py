@@ -10,12 +10,11 @@ from typing import Any
 import msgspec
 
 from batchrun.analysis.causes import Causes
-from batchrun.analysis.confusion import NONE, OTHER, Confusion
-from batchrun.analysis.fields import Fields, label_of
+from batchrun.analysis.confusion import OTHER, Confusion
+from batchrun.analysis.fields import Fields, check_groups, label_of
 from batchrun.analysis.lineage import as_of_stage, funnel
 from batchrun.analysis.statistics import Agreement, Group, pass_at_k, standard_error
 from batchrun.core import jsontext
-from batchrun.core.errors import UsageError
 from batchrun.core.messages import BYTES_PER_TOKEN, Json
 from batchrun.core.result import Result, Status
 from batchrun.store.folder import SUPERSEDED, name_for, trace_path
@@ -142,10 +141,7 @@ def summarize(run: StoredRun, by: str | None = None) -> Json:
             _keep_top(dearest, (row.cost_usd or 0.0, tokens, row.id))
         if row.tool_calls and len(traces) <= MAX_TRACES_READ:
             traces.append((part, row.trace))
-    if by is not None and list(groups) == [NONE]:
-        raise UsageError(
-            f"No row has {by!r}. Name a column of the input, or one such as data.team."
-        )
+    check_groups(groups, by)
 
     manifest, parts = run.manifest, run.parts
     figures = whole.figures()

@@ -8,9 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from batchrun.analysis.confusion import NONE
-from batchrun.analysis.fields import label_of
-from batchrun.core.errors import UsageError
+from batchrun.analysis.fields import check_groups, label_of
 from batchrun.core.messages import Json
 from batchrun.core.result import REVIEW_KEY, REVIEW_NOTE, Result, Status
 from batchrun.store.joined import Joined, joined
@@ -28,10 +26,7 @@ def sample(run: StoredRun, size: int, by: str | None, seed: int) -> set[str]:
             rank = int.from_bytes(hashlib.sha256(f"{seed} {row.id}".encode()).digest()[:8])
             best = groups[label_of(row, by) if by else ""]
             (heapq.heappush if len(best) < size else heapq.heappushpop)(best, (rank, row.id))
-    if list(groups) == [NONE]:
-        raise UsageError(
-            f"No row has {by!r}. Name a column of the input, or one such as data.team."
-        )
+    check_groups(groups, by)
     turns = itertools.zip_longest(*(sorted(best, reverse=True) for best in groups.values()))
     in_turn = (each for turn in turns for each in sorted(filter(None, turn), reverse=True))
     return {job_id for _, job_id in itertools.islice(in_turn, size)}

@@ -150,9 +150,10 @@ class Warmup:
         finally:
             if self._firsts[kind]:
                 self._failures[kind] += 1
-                self._firsts[kind] = None
                 if self._failures[kind] <= _MOST_WARMUP_FAILURES:
-                    del self._firsts[kind]
+                    del self._firsts[kind]  # so the next to wake goes first
+                else:
+                    self._firsts[kind] = None
             has_ended.set()
 
 

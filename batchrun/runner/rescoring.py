@@ -57,10 +57,7 @@ WHERE answer IN (SELECT answer FROM scores WHERE rowid > ?1)
 
 async def score_run(invocation: Invocation) -> Ending:
     found = StoredRun(invocation.source.name)
-    is_shared = bool(found.manifest.settings.get("shared"))
-    claim = FolderClaim(
-        found.manifest.source, str(found.path), shared=is_shared, resume=True, reopen=bool
-    )
+    claim = FolderClaim.of_run(found.path, found.manifest)
     if found.manifest.stage in _stages_beside(found)[:-1]:
         invocation.observer.warn(
             "The later stages take these verdicts in once the pipeline is resumed."

@@ -70,10 +70,7 @@ class _Part:
     """One run that has rows, held from the first look at them."""
 
     def __init__(self, run: StoredRun, stack: contextlib.ExitStack) -> None:
-        is_shared = bool(run.manifest.settings.get("shared"))
-        claim = FolderClaim(
-            run.manifest.source, str(run.path), shared=is_shared, resume=True, reopen=bool
-        )
+        claim = FolderClaim.of_run(run.path, run.manifest)
         with writing_the_folder():
             self._folder, _ = stack.enter_context(contextlib.closing(claim)).acquire()
         self._run = StoredRun(run.path)

@@ -139,7 +139,7 @@ def _is_same(wanted: Any, got: Any) -> bool:
         return BOOLEANS.get(wanted.strip().lower()) is got
     if isinstance(wanted, str) and isinstance(got, int | float | list | dict):
         try:
-            wanted = jsontext.parse(wanted if isinstance(got, list | dict) else wanted.lower())
+            wanted = jsontext.parse(wanted)
         except ValueError:
             return False
     if isinstance(wanted, str) and isinstance(got, str):

@@ -74,6 +74,12 @@ class FolderClaim:
             if self._path.is_symlink():
                 self._path = self._path.resolve()
 
+    @classmethod
+    def of_run(cls, path: Path, manifest: Manifest) -> "FolderClaim":
+        """To change a run that exists, whatever its state."""
+        is_shared = bool(manifest.settings.get("shared"))
+        return cls(manifest.source, str(path), shared=is_shared, resume=True, reopen=bool)
+
     def find(self) -> tuple[RunFolder, Manifest | None]:
         """The folder, and the run that it already holds. Changes nothing."""
         folder = RunFolder(self._path or self._choose_in_series(), self._shared)
