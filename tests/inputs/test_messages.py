@@ -22,6 +22,24 @@ def test_a_table_with_no_header_names_the_flag_after_its_error(server):
     assert "'text' is undefined" in error and "--columns A,B,C" in note
 
 
+@pytest.mark.parametrize(
+    ("table", "has_header"),
+    [
+        ("Ann,31\nBob,40\n", False),
+        ("Ann,2024-05-01\nBob,2024-05-02\n", False),
+        ("Ann,billing\nBob,shipping\nCy,billing\n", False),
+        ("The parcel has still not come\nI was charged twice\n", False),
+        ("name,Q1 2024,Date of birth\nAnn,31,1990-01-01\nBob,40,1991-01-01\n", True),
+    ],
+)
+def test_a_first_row_of_data_is_not_lost_in_silence_to_a_template_of_the_whole_row(
+    server, table, has_header
+):
+    Path("a.csv").write_text(table)
+    said = cli("run", "a.csv", "--template", "{{ row }}").stderr
+    assert ("--columns A,B,C" not in said) == has_header
+
+
 def test_a_title_is_not_given_as_the_error(server):
     Path("a.csv").write_text("Title\n\ntext,n\nx,1,3\n")
     error, note = cli("run", "a.csv", "--template", "{{ text }}", expect=2).stderr.splitlines()

@@ -12,6 +12,7 @@ from batchrun.settings.declarations import EXPRESSIONS, JOB_FIELDS, OPTIONS, Set
 
 SAMPLE_ROWS = 50
 _USUAL = frozenset(("id", "prompt", "messages", "row"))
+_NO_TITLE = re.compile(r"\W*\d[\d\W]*|(\S+\s+){4}.*", re.DOTALL)
 Cells = Sequence[Any]
 
 _TAG = re.compile(r"\{[{%](.*?)[}%]\}", re.DOTALL)
@@ -84,7 +85,8 @@ def rows(grid: Grid, reading: Reading, delimiter: str | None = None) -> Iterator
         sample.insert(0, (0, named))
     at, matches = (0, 1) if named else find_header([cells for _, cells in sample], wanted)
     (number, titles), body = sample[at], sample[at + 1 :]
-    if not matches and (wanted - _USUAL or not reading.settings.rows_are_data):
+    uses_names = wanted - _USUAL or not reading.settings.rows_are_data
+    if not matches and (uses_names or _is_like_data(titles, body)):
         reading.warn(
             f"Row {number} is taken as the header, though it has no name that the run uses. "
             "If the table has no header, name its columns with --columns A,B,C."
@@ -115,6 +117,16 @@ def rows(grid: Grid, reading: Reading, delimiter: str | None = None) -> Iterator
                 never_empty.remove(name)
                 reading.warn(f"The column {name!r} has empty cells, the first in row {number}.")
             yield Row(number, line_of(fields))
+
+
+def _is_like_data(titles: Cells, body: Sequence[tuple[int, Cells]]) -> bool:
+    """Whether one is a number, a date or a sentence, or stands again in its own column."""
+    return any(
+        _NO_TITLE.fullmatch(name)
+        or any(name == name_of(cells[place]) for _, cells in body if place < len(cells))
+        for place, name in enumerate(map(name_of, titles))
+        if name
+    )
 
 
 class _Columns:
