@@ -12,7 +12,6 @@ from batchrun.store.folder import JOBS
 from batchrun.store.reader import StoredRun
 
 _PARAMS = re.compile(rb'"\s*(params|custom_id)\s*"\s*:|"params\.', re.IGNORECASE)
-_STATUS = re.compile(r"(?:In turn \d+ of \d+: )?HTTP ([45]\d\d): (.*)", re.DOTALL)
 _CODES: dict[str | None, str] = {
     Reason.CONTEXT_OVERFLOW: "context_length_exceeded",
     Reason.REFUSED: "content_policy_violation",
@@ -24,7 +23,7 @@ def output_lines(run: StoredRun) -> Iterator[Json]:
         return (_output_line(row, run, trace) for row, _, trace in run.traced_rows())
     # Opening every trace takes longer than all the rest.
     return (
-        _output_line(row, run, None if _ends_on_calls(row) or row.reason == Reason.REFUSED else b"")
+        _output_line(row, run, None if _ends_on_calls(row) or row.reason else b"")
         for row in run.rows()
     )
 
@@ -41,14 +40,11 @@ def _may_have_asked_for_more(run: StoredRun) -> bool:
 def _output_line(row: Result, run: StoredRun, trace: bytes | None) -> Json:
     line: Json = {"id": f"batch_req_{row.index}", "custom_id": row.id}
     request_id = f"{row.run_id}-{row.index}"
-    if row.status is Status.FAILED and (found := _STATUS.match(row.error or "")):
-        kind = "invalid_request_error" if found[1] < "500" else "server_error"
-        error = {"message": found[2], "type": kind, "param": None, "code": _CODES.get(row.reason)}
-        response = {
-            "status_code": int(found[1]),
-            "request_id": request_id,
-            "body": {"error": error},
-        }
+    if row.status is Status.FAILED and (said := _http_error(run.events(row.trace, trace))):
+        kind = "invalid_request_error" if said["status"] < 500 else "server_error"
+        usual = {"message": None, "type": kind, "param": None, "code": _CODES.get(row.reason)}
+        body = {"error": {name: said.get(name, value) for name, value in usual.items()}}
+        response = {"status_code": said["status"], "request_id": request_id, "body": body}
         return line | {"response": response, "error": None}
     if row.status is not Status.OK and row.reason not in (Reason.TRUNCATED, Reason.REFUSED):
         return line | {"response": None, "error": {"code": row.reason, "message": row.error}}
@@ -78,6 +74,12 @@ def _output_line(row: Result, run: StoredRun, trace: bytes | None) -> Json:
         )
     response = {"status_code": 200, "request_id": request_id, "body": body}
     return line | {"response": response, "error": None}
+
+
+def _http_error(events: list[Json]) -> Json | None:
+    """That of the job's last request."""
+    last = [event for event in events if event["kind"] in ("request", "http_error")][-1:]
+    return last[0] if last and last[0]["kind"] == "http_error" else None
 
 
 def _ends_on_calls(row: Result) -> bool:

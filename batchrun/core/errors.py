@@ -20,6 +20,8 @@ def labelled(warning: str) -> str:
 class BatchrunError(Exception):
     """Base of every error that batchrun raises on purpose."""
 
+    http_error: dict[str, object] | None = None  # the status and words of a server's reply
+
 
 class UsageError(BatchrunError, ValueError):
     """Bad settings or input. Nothing ran."""

@@ -46,7 +46,7 @@ class ErrorBody:
         if isinstance(error, dict):
             error = error.get("error") or error
         fields = error if isinstance(error, dict) else {}
-        code = fields.get("code")
+        code, self._fields = fields.get("code"), fields
         self.status = code if isinstance(code, int) and 400 <= code < 600 else None
         self.message = str(fields.get("message") or fields.get("detail") or error or "no reason")
         if isinstance(about := fields.get("metadata"), dict) and about.get("raw"):
@@ -63,6 +63,14 @@ class ErrorBody:
         found = {match[0] for match in re.finditer(pattern, self.words)}
         asked = self._asked.lower() if found else b""
         return any(text.encode(errors="replace") not in asked for text in found)
+
+    def for_the_trace(self, status: int, endpoint: Endpoint) -> dict[str, object]:
+        def text(value: object) -> str:
+            return endpoint.redact(jsontext.repair_text(str(value)))[:_MAX_CHARS]
+
+        named = {name: self._fields.get(name) for name in ("type", "param", "code")}
+        named = {name: text(value) for name, value in named.items() if value is not None}
+        return {"status": status, "message": text(self.message), **named}
 
     def rejects(self, field: str) -> bool:
         """Whether it says that a field, given as a pattern, is not taken at all."""
@@ -183,7 +191,16 @@ def classify(
     status: int, body: Any, headers: Mapping[str, str], endpoint: Endpoint, asked: bytes = b""
 ) -> BatchrunError:
     """The error for a reply of *status* to the request *asked*. *body* is parsed JSON or text."""
-    error = ErrorBody(body, asked)
+    said = ErrorBody(body, asked)
+    error = _meaning(status, said, headers, endpoint, asked)
+    if status >= 400:
+        error.http_error = said.for_the_trace(status, endpoint)
+    return error
+
+
+def _meaning(
+    status: int, error: ErrorBody, headers: Mapping[str, str], endpoint: Endpoint, asked: bytes
+) -> BatchrunError:
     said = in_its_words(status, error, endpoint)
     if status == 200:
         status = error.status or next((v for k, v in _STATUS_BY_TYPE.items() if error.says(k)), 500)

@@ -52,7 +52,13 @@ class JobModel:
 
     async def reply(self, conversation: Conversation, clock: Clock) -> Reply:
         ask = self._ask_with_pictures if conversation.has_pictures else self._ask
-        reply = await ask(conversation, clock)
+        try:
+            reply = await ask(conversation, clock)
+        except JobFailed as exc:
+            last = exc.__cause__ if isinstance(exc.__cause__, TransientModelError) else exc
+            if last.http_error:
+                self._record("http_error", last.http_error)
+            raise
         self._tracer.replied(reply, self._query, conversation, clock)
         return reply
 

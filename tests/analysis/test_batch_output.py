@@ -115,8 +115,9 @@ def test_errors_and_refusals_are_written_as_openai_writes_them(run, server):
     def ended(finish, **message):
         return Raw(body={"choices": [{"message": message, "finish_reason": finish}]})
 
+    said = {"message": "Unknown field", "type": "invalid_request_error", "param": "x", "code": "no"}
     replies = {
-        "bad": Raw(400, {"error": {"message": "Unknown field"}}),
+        "bad": Raw(400, {"error": said}),
         "refusal": ended("stop", refusal="I will not."),
         "filtered": ended("content_filter", content="So f"),
     }
@@ -129,10 +130,27 @@ def test_errors_and_refusals_are_written_as_openai_writes_them(run, server):
         (200, None),
     ]
     bad, refusal, filtered = (line["response"]["body"] for line in lines)
-    assert bad["error"]["message"].startswith("Unknown field")
+    assert bad == {"error": said}
     assert refusal["choices"][0]["message"] == {
         "role": "assistant",
         "content": None,
         "refusal": "I will not.",
     }
     assert filtered["choices"][0]["finish_reason"] == "content_filter"
+
+
+def test_a_server_error_is_written_with_its_status_and_without_the_key(run, server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", key := "sk-canary-0123")
+    broken = Raw(500, {"error": {"message": f"No shard for {key}", "code": key}})
+    server.script = lambda request: broken if request.prompt == "bad" else Say("fine")
+    cli(
+        "export",
+        run(["good", "bad"], retries=0).path,
+        "--format",
+        "openai-batch",
+        "--to",
+        "o.jsonl",
+    )
+    response = read_lines("o.jsonl")[1]["response"]
+    said = {"message": "No shard for [hidden]", "type": "server_error", "code": "[hidden]"}
+    assert (response["status_code"], response["body"]) == (500, {"error": said | {"param": None}})
