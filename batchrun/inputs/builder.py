@@ -67,7 +67,7 @@ class JobBuilder:
         self._odd_names = advice.OddNames(_KNOWN, self.warnings.append)
         self._attachments = Attachments(config)
         self.inputs = Inputs(config, self._warn_once)
-        self._repos = Repos(config, self.inputs, self._warn_once)
+        self.repos = Repos(config, self.inputs, self._warn_once)
         self._images: dict[str, str | ValueError] = {}
         self._fillers: dict[bytes, Any] = {}
         self.variant: Variant | None = None
@@ -236,7 +236,7 @@ class JobBuilder:
             values["from_image"] = self._pin_image(values["from_image"])
         values |= of_task
         if "from_repo" in values:
-            values["from_repo"] = self._repos.pin(values["from_repo"])
+            values["from_repo"] = self.repos.pin(values["from_repo"])
         if values["inputs"]:
             values["inputs_digest"] = self.inputs.digest("inputs", values["inputs"])
         if extra:

@@ -73,7 +73,7 @@ class JobFile:
         self.name = name
         self.format = "jsonl"
         self.warnings: dict[str, None] = {}
-        self.inputs = builder.inputs
+        self.inputs, self.commits = builder.inputs, builder.repos.commits
         self.copy = tempfile.TemporaryFile(dir=tmpdir)  # noqa: SIM115
         self.count = 0
         self.invalid = 0

@@ -8,15 +8,27 @@ from pathlib import Path
 from typing import BinaryIO
 
 from batchrun.core import jsontext
+from batchrun.core.errors import Note
 from batchrun.core.git import Git, GitError
 from batchrun.inputs.files import Inputs
 from batchrun.settings.sources import Config
+from batchrun.store.folder import MANIFEST
+from batchrun.store.manifest import read_manifest
+
+_STAYS = (
+    "{} has moved on, and this run stays on commit {:.12}. "
+    "To run its jobs again on the new one, pass --forget commits."
+)
 
 
 class Repos:
     def __init__(self, config: Config, inputs: Inputs, warn: Callable[[str], None]) -> None:
         self._base, self._settings = config.base, config.settings
         self._inputs, self._warn = inputs, warn
+        self.commits: dict[str, str] = {}  # by `from_repo` as it is written
+        run = config.commits_of
+        if run and (run / MANIFEST).exists() and "commits" not in config.settings.forget:
+            self.commits |= read_manifest(run).commits
         self.pin = functools.lru_cache(maxsize=4096)(self._pin)
 
     def _pin(self, written: str) -> str:
@@ -26,19 +38,22 @@ class Repos:
         if jsontext.repair_text(str(folder)) != str(folder):
             raise ValueError(f"from_repo: the real path of {name} is not UTF-8. Rename it.")
         git = Git(str(folder), is_users=True)
-        options = "--verify", "--quiet", "--end-of-options"
         try:
-            commit = git("rev-parse", *options, f"{ref}^{{commit}}", may_find_nothing=True).strip()
+            commit = _commit_of(git, ref)
+            if (before := self.commits.get(written, commit)) != commit and _commit_of(git, before):
+                self._warn(Note(_STAYS.format(written[:200], commit := before)))
         except GitError as exc:
             fix = "It needs git, and the top folder of a repository."
             raise ValueError(f"from_repo: cannot read {name}: {exc}. {fix}") from exc
-        if not commit.isalnum():
+        if not commit:
             raise ValueError(f"from_repo: {name} has no commit {ref[:80]!r}. Fetch or correct it.")
+        if not commit.startswith(ref):
+            self.commits[written] = commit
         if any(folder.is_relative_to(Path(top).resolve()) for top in self._settings.allow_read):
             self._warn(
                 "--allow-read lets commands read a from_repo's original, later commits included."
             )
-        return f"{folder}@{commit.decode()}"
+        return f"{folder}@{commit}"
 
     def _split(self, written: str) -> tuple[str, str]:
         """Both a path and a ref may hold an @, so the longest path that exists is meant."""
@@ -52,6 +67,13 @@ class Repos:
                     what = f"there is no folder {written[:200]}. Paths are relative to {self._base}"
                 raise ValueError(f"from_repo: {what}.")
         return name, written[len(name) + 1 :] or "HEAD"
+
+
+def _commit_of(git: Git, ref: str) -> str:
+    """Empty if there is none."""
+    options = "--verify", "--quiet", "--end-of-options"
+    commit = git("rev-parse", *options, f"{ref}^{{commit}}", may_find_nothing=True).strip()
+    return commit.decode() if commit.isalnum() else ""
 
 
 def pack(pinned: str, tmpdir: str, check: Callable[[], None]) -> BinaryIO:

@@ -69,9 +69,12 @@ def for_jobs(
     elif first.settings.resume:
         runs = runs_of_file(source, base or first.base)
         run = next(filter(may_have_open_batch, runs), runs[0] if runs else None)
-    earlier = read_manifest(run).remembered if run and (run / MANIFEST).exists() else None
-    config = _over(earlier or Remembered(), run or Path(), given, environ, jobs, first=first)
-    return replace(config, base=base or config.base)
+    found = read_manifest(run) if run and (run / MANIFEST).exists() else None
+    earlier = (found and found.remembered) or Remembered()
+    config = _over(earlier, run or Path(), given, environ, jobs, first=first)
+    # Once it has finished, the same command is a request for the repository as it is now.
+    is_unfinished = found and found.state != "finished"
+    return replace(config, base=base or config.base, commits_of=run if is_unfinished else None)
 
 
 def for_resume(
@@ -121,7 +124,7 @@ def for_resume(
             f"{earlier.found_config} is gone, and without it the jobs may all be asked again. "
             "Name it with --config, or pass --forget config."
         )
-    config = replace(config, base=folder, stage=stage, earlier=run.earlier)
+    config = replace(config, base=folder, stage=stage, earlier=run.earlier, commits_of=run.path)
     source = Source.of_path(folder / name if is_there else run.path / JOBS)
     if not manifest.merged_from and (rows := run.source):
         source, config, is_there = Source.of_path(rows.path), from_run(config, rows), True

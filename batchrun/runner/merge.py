@@ -242,6 +242,7 @@ def _describe(runs: Sequence[StoredRun], run_id: str, totals: Tally) -> Manifest
         score_flags=scored.score_flags,
         remembered=manifests[0].remembered,
         tools=tools_of(runs[0]),
+        commits={name: commit for each in manifests for name, commit in each.commits.items()},
         sandbox=next((manifest.sandbox for manifest in manifests if manifest.sandbox), None),
         times=Times(
             started_at=min(manifest.times.started_at for manifest in manifests),

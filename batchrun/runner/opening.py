@@ -152,6 +152,7 @@ def _new_manifest(
         settings=settings | {"concurrency": prepared.concurrency},
         remembered=to_remember(invocation, invocation.config.remembered, folder),
         tools=list(prepared.host.own_tools),
+        commits=prepared.jobs.commits,
         sandbox=prepared.sandbox,
         times=times,
         spent=read_spent(folder, earlier),

@@ -100,7 +100,9 @@ class Stages:
             budget_tokens=tokens and max(0, tokens - elsewhere.tokens),
             budget_usd=usd and max(0.0, usd - elsewhere.usd),
         )
-        config, rows = replace(config, settings=settings), Source.of_path(path)
+        commits_of = config.commits_of and config.commits_of / name
+        config = replace(config, settings=settings, commits_of=commits_of)
+        rows = Source.of_path(path)
         if (path / MANIFEST).is_file():
             config = from_run(config, StoredRun(path))
         rows = replace(rows, name=source if isinstance(source, str) else rows.name, stem=name)

@@ -287,7 +287,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         "error, such as timeout or server_error.")] = False
     forget: Annotated[tuple[str, ...], Option(
         RUN, lambda value: _setting_names(value), "NAME",
-        "Drop a flag that the run remembers.", repeats=True)] = ()
+        "Drop a flag that the run remembers, or its `commits`.", repeats=True)] = ()
     trust: Annotated[bool, Option(
         RUN, p.boolean, "", "Accept the remembered flags of a run that someone else wrote.",
         trusted=True)] = False
@@ -399,7 +399,7 @@ JOB_FIELDS = tuple(name for name, option in OPTIONS.items() if option.group is J
 
 def _setting_names(value: Any) -> tuple[str, ...]:
     names = tuple(name.lstrip("-").replace("-", "_") for name in p.texts(value))
-    if unknown := [name for name in names if name not in OPTIONS]:
+    if unknown := [name for name in names if name not in (*OPTIONS, "commits")]:
         raise ValueError(f"must name a setting, such as budget_usd, and not {unknown[0][:60]!r}")
     return names
 

@@ -39,6 +39,7 @@ class Config(msgspec.Struct, frozen=True):
     source_folders: tuple[Path, ...] = ()  # whose files its rows may name
     given: frozenset[str] = frozenset()  # by the user, though perhaps with the default's value
     later_names: frozenset[str] = frozenset()  # that the templates of later stages use
+    commits_of: Path | None = None  # the run whose commits its repositories stay on
 
     @property
     def tmpdir(self) -> str:

@@ -18,6 +18,7 @@ from batchrun.store.series import behind_link
 from batchrun.version import __version__
 
 FORMAT = 2
+_Commit = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{40,64}\Z")]
 
 
 class Times(msgspec.Struct, kw_only=True):
@@ -54,6 +55,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     remembered: Remembered | None = None
     score_flags: Remembered | None = None  # by which `scored_with` is applied to later answers
     tools: list[str] = []  # the user's own, and those of MCP servers
+    commits: dict[str, _Commit] = {}  # for each `from_repo` that names a branch or a tag
     sandbox: dict[str, Any] | None = None
     times: Times
     totals: Tally | None = None

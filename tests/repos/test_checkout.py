@@ -33,6 +33,51 @@ def test_a_branch_that_has_moved_is_a_changed_job(repo, server):
     assert ("one" in rows_of()[0]["output"], len(server.requests)) == (True, 4)
 
 
+def _files_seen(run="out"):
+    return [row["output"].split()[0] for row in rows_of(run)]
+
+
+@pytest.mark.parametrize("as_pipeline", [False, True])
+@pytest.mark.parametrize("by_its_command", [False, True])
+def test_a_stopped_run_stays_on_its_commit_and_pays_for_no_job_twice(
+    repo, server, as_pipeline, by_its_command
+):
+    jobs = write_jobs(["cat a.txt", "cat ./a.txt"])
+    if as_pipeline:
+        Path("p.toml").write_text(f'source = "{jobs}"\n[stage.fix]\ntools = "bash"\n')
+    command = "run", "p.toml" if as_pipeline else jobs, "-o", "out", "--resume", "-c", 1
+    cli(*command, "--tools", "bash", "--from-repo", "repo", "--budget-tokens", 1, expect=3)
+    first = git(repo, "rev-parse", "HEAD")
+    commit(repo, {"a.txt": "moved\n"})
+    resume = command if by_its_command else ("resume", "out")
+    assert f"stays on commit {first[:12]}" in cli(*resume, "--forget", "budget_tokens").stderr
+    assert (_files_seen(), len(server.requests)) == (["one", "one"], 4)
+
+
+def test_resume_takes_a_new_commit_only_when_told_to(repo, server):
+    cli("run", write_jobs(["cat a.txt"]), "-o", "out", "--tools", "bash", "--from-repo", "repo")
+    commit(repo, {"a.txt": "moved\n"})
+    cli("merge", "out", "-o", "merged")
+    for run in ("out", "merged"):
+        cli("resume", run)
+        assert (_files_seen(run), len(server.requests)) == (["one"], 2)
+    cli("resume", "out", "--forget", "commits")
+    commit(repo, {"a.txt": "later\n"})
+    cli("resume", "out")
+    assert (_files_seen(), len(server.requests)) == (["moved"], 4)
+
+
+def test_a_commit_that_git_has_dropped_gives_way_to_the_branch(repo, server):
+    commit(repo, {"a.txt": "draft\n"})
+    cli("run", write_jobs(["cat a.txt"]), "-o", "out", "--tools", "bash", "--from-repo", "repo")
+    git(repo, "reset", "-q", "--hard", "HEAD~1")
+    (repo / ".git/ORIG_HEAD").unlink()
+    git(repo, "reflog", "expire", "--expire=now", "--all")
+    git(repo, "gc", "-q", "--prune=now")
+    assert "changed (from_repo)" in cli("resume", "out").stderr
+    assert _files_seen() == ["one"]
+
+
 @pytest.mark.parametrize(
     "how", ["--bare", "--depth=1", "--filter=blob:none", "worktree", "sha256", "at@sign"]
 )
