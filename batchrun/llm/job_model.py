@@ -55,9 +55,8 @@ class JobModel:
         try:
             reply = await ask(conversation, clock)
         except JobFailed as exc:
-            last = exc.__cause__ if isinstance(exc.__cause__, TransientModelError) else exc
-            if last.http_error:
-                self._record("http_error", last.http_error)
+            if said := exc.http_error or getattr(exc.__cause__, "http_error", None):
+                self._record("http_error", said)
             raise
         self._tracer.replied(reply, self._query, conversation, clock)
         return reply
