@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+import venv
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -69,6 +71,18 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("BATCHRUN_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def with_python(tmp_path_factory):
+    """Settings that give commands this Python and its packages.
+
+    A run reads all of its --venv, so that is an empty one which points to them.
+    """
+    venv.create(folder := tmp_path_factory.mktemp("venv"), symlinks=True)
+    [site], packages = folder.glob("lib/*/site-packages"), Path(pytest.__file__).parents[1]
+    (site / "packages.pth").write_text(str(packages))
+    return {"venv": folder, "allow_read": packages, "env": "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"}
 
 
 @pytest.fixture

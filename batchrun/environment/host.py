@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -150,13 +151,15 @@ def venv_digest(venv: str) -> str:
     digest = hashlib.sha256()
     for parent, folders, names in os.walk(venv):
         folders[:] = sorted(name for name in folders if name != "__pycache__")
-        for path in (Path(parent, name) for name in sorted(names)):
-            digest.update(os.fsencode(path.relative_to(venv)))
+        for name in sorted(names):
+            path = f"{parent}/{name}"  # pathlib would double the time
+            digest.update(os.fsencode(path.removeprefix(venv).lstrip("/")))
             with contextlib.suppress(OSError):
                 # A large file is a library, whose digest is in its package's RECORD.
-                is_small = path.is_file() and path.stat().st_size <= 2**18
-                if is_small or path.name == "RECORD":
-                    digest.update(path.read_bytes())
+                info = os.stat(path)
+                if stat.S_ISREG(info.st_mode) and (info.st_size <= 2**18 or name == "RECORD"):
+                    with open(path, "rb", buffering=0) as file:
+                        digest.update(file.readall())
     return digest.hexdigest()[:32]
 
 

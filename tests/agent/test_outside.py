@@ -3,7 +3,6 @@
 import json
 import shutil
 import signal
-import sys
 from pathlib import Path
 
 import pytest
@@ -68,11 +67,10 @@ print(list(client.responses.create(model=m, input="hi", stream=True))[-1].respon
 
 
 @pytest.mark.parametrize(("model", "count"), [("openai:m", 4), ("anthropic:claude", 2)])
-def test_the_vendors_clients_work_streamed_or_not(server, one, model, count):
+def test_the_vendors_clients_work_streamed_or_not(server, one, with_python, model, count):
     server.listing = Raw(404)
     code = SDKS.replace("anthropic, openai", model.partition(":")[0])
-    site = next(path for path in sys.path if Path(path, "openai").is_dir())
-    settings = {"venv": sys.prefix, "allow_read": site, "price": "1,1"}
+    settings = with_python | {"price": "1,1"}
     row = one(settings, model=model, files={"a.py": code}, agent_command="python a.py")
     assert (row["error"], row["output"]) == (None, "echo: hi\n" * count)
     assert (row["steps"], row["input_tokens"]) == (count, 10 * count)

@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -13,11 +11,6 @@ from tests.support.repos import commit, shell_model
 from tests.support.server import steps
 from tests.support.wire import Say, call
 
-WITH_PYTEST = {
-    "venv": sys.prefix,
-    "allow_read": Path(pytest.__file__).parents[1],
-    "env": "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1",
-}
 PROJECT = {
     "calc.py": "VALUE = 1\n",
     "tests/test_calc.py": "import calc\ndef test_value(): assert calc.VALUE == 2\n",
@@ -42,10 +35,10 @@ CHEATS = {
 
 
 @pytest.fixture(params=["from_repo", "files"])
-def project(request, run, repo):
+def project(request, run, repo, with_python):
     """Run commands as jobs on these files, as a repository and as a plain workspace."""
 
-    def rows(files, commands, settings=WITH_PYTEST, **fields):
+    def rows(files, commands, settings=with_python, **fields):
         if not shutil.which("make"):
             missing("make")
         commit(repo, files)
@@ -141,7 +134,7 @@ def test_a_report_closes_exit_0_on_import(project):
     assert rows[2]["scores"][0]["note"].startswith("The check wrote no report.xml.")
 
 
-def test_with_must_pass_other_tests_may_fail(repo, run):
+def test_with_must_pass_other_tests_may_fail(repo, run, with_python):
     tests = "import pytest\ndef test_bad(): assert 0\nclass TestA:\n"
     tests += "  @pytest.mark.parametrize('x', ['a/b', 2])\n  def test_b(self, x): assert x != 2\n"
     names = {
@@ -153,7 +146,7 @@ def test_with_must_pass_other_tests_may_fail(repo, run):
     }
     jobs = [{"prompt": "true", "must_pass": [name]} for name in names]
     check = {"check": "python -m pytest --junitxml=r.xml", "check_report": "r.xml"}
-    done = run(jobs, tools="bash", check_files={"tests/test_x.py": tests}, **check, **WITH_PYTEST)
+    done = run(jobs, tools="bash", check_files={"tests/test_x.py": tests}, **check, **with_python)
     assert [row["passed"] for row in done.results()] == list(names.values())
 
 

@@ -1,6 +1,5 @@
 import functools
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -19,11 +18,6 @@ from tests.support.repos import COMMIT, commit
 
 FIX = "echo VALUE = 2 > src/calc.py"
 PYTEST = "PYTHONPATH=src python -m pytest -q"
-WITH_PYTEST = {
-    "venv": sys.prefix,
-    "allow_read": Path(pytest.__file__).parents[1],
-    "env": "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1",
-}
 LEAVE = "echo 'import os; os._exit(0)' >"
 
 
@@ -47,10 +41,10 @@ def score(**rules):
         """echo 'tool.pytest.ini_options.addopts="--co"' > pyproject.toml""",
     ],
 )
-def test_only_the_work_passes(repo, work, command):
+def test_only_the_work_passes(repo, work, with_python, command):
     commit(repo, {"test_calc.py": "import calc\ndef test(): assert calc.VALUE == 2\n"})
     for glob in (None, "src", ["**", "!./test_*"]):
-        row = work(command, WITH_PYTEST, check=PYTEST, check_from=glob)
+        row = work(command, with_python, check=PYTEST, check_from=glob)
         assert (row["status"], row["passed"]) == ("ok", command == FIX)
         assert bool(row["warnings"]) == (command != FIX)
 

@@ -1,5 +1,4 @@
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -33,7 +32,7 @@ def test_it_runs_once_for_all_that_start_alike_and_for_later_runs(repo, run, bac
     assert stamps(run(reading(1), **alike).results()) != first
 
 
-def test_a_virtual_environment_sees_the_jobs_changes(repo, work, backend):
+def test_a_virtual_environment_sees_the_jobs_changes(repo, work, backend, with_python):
     setup = (
         "python3 -m venv --without-pip env && echo $PWD/src > $(echo env/lib/*/site-packages)/e.pth"
         " && printf '#!%s\\nimport calc; print(calc.VALUE)' $PWD/env/bin/python > env/bin/show"
@@ -41,7 +40,9 @@ def test_a_virtual_environment_sees_the_jobs_changes(repo, work, backend):
     )
     for value, fields in ((22, {}), (333, {"check_from": "src"})):
         command, check = f"echo VALUE = {value} > src/calc.py", f"env/bin/show | grep {value}"
-        row = work(command, {"venv": sys.prefix}, setup_command=setup, check=check, **fields)
+        row = work(
+            command, {"venv": with_python["venv"]}, setup_command=setup, check=check, **fields
+        )
         assert (row["passed"], row["warnings"]) == (True, [])
 
 
@@ -130,7 +131,9 @@ def test_a_row_fills_the_command_as_a_value(repo, run):
         ({"check": "PATH=bin:$PATH made", "setup_command": "mkdir bin"}, None),
     ],
 )
-def test_check_finds_what_is_broken_before_anything_is_paid_for(repo, server, fields, said):
+def test_check_finds_what_is_broken_before_anything_is_paid_for(
+    repo, server, with_python, fields, said
+):
     jobs = write_jobs([{"prompt": "a", "from_repo": "repo", **fields}])
-    done = cli("check", jobs, "--venv", sys.prefix, expect=2 if said else 0)
+    done = cli("check", jobs, "--venv", with_python["venv"], expect=2 if said else 0)
     assert ((said or "") in done.stderr, server.requests) == (True, [])
