@@ -10,14 +10,11 @@ import os
 import signal
 import sys
 
-import anyio._backends._asyncio  # noqa: F401
-import jsonschema  # noqa: F401
-import uvloop  # noqa: F401
-
 from batchrun import cli
 from batchrun.llm.batches import calls, client
-from batchrun.runner import rounds, session  # noqa: F401
+from batchrun.runner import rounds
 from batchrun.store import ledger
+from tests.support import warm
 
 
 def die_at(last):
@@ -54,6 +51,7 @@ if __name__ == "__main__":
     client.SETTLE_S, rounds.FIRST_POLL_S, calls.backoff_s = 0, 0.001, lambda *_: 0
     # What was written outlives a killed process without them, so syncs would only take time.
     os.fsync = lambda descriptor: None
+    warm.load()
     for line in sys.stdin:
         folder, sys.argv[1:], last = json.loads(line)
         if not (pid := os.fork()):

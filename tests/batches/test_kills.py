@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.batch_server import EXPIRE, MODELS, BatchServer
-from tests.support.helpers import has_batch_work, manifest_of, read_lines, rows_of, write_jobs
+from tests.support.helpers import ROOT, has_batch_work, manifest_of, read_lines, rows_of, write_jobs
 from tests.support.server import RESET
 from tests.support.wire import Say
 
@@ -36,10 +36,10 @@ SURE_STEPS = 80  # far fewer, since their number varies with how writes fall tog
 @pytest.fixture
 def mortal():
     """Run the command in a folder until a step of it. Returns the exit code."""
-    script = [sys.executable, "-P", Path(__file__).with_name("mortal.py")]
+    script = [sys.executable, "-m", "tests.batches.mortal"]
     environ = {name: value for name, value in os.environ.items() if "BATCHRUN" not in name}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(script, env=environ, **pipes) as parent:
+    with subprocess.Popen(script, cwd=ROOT, env=environ, **pipes) as parent:
 
         def run_until(folder, arguments, step):
             print(json.dumps([str(folder), arguments, step]), file=parent.stdin, flush=True)

@@ -1,7 +1,8 @@
 """Starts the command by forking an interpreter that has the slow modules imported already.
 
-Each command is still a process of its own, with its own streams, folder and variables, that
-exits as usual. Only /proc shows the parent's arguments and variables.
+Each command is still a process of its own, with its own streams, folder and variables. It waits
+for its threads and runs its exit handlers, but does not free its memory piece by piece. Only
+/proc shows the parent's arguments and variables.
 """
 
 import atexit
@@ -11,19 +12,21 @@ import gc
 import importlib
 import os
 import pickle
-import runpy
+import select
 import signal
 import socket
 import struct
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 MODULES = """anyio._backends._asyncio anyio._core._signals encodings.idna httpx jsonschema uvloop
 batchrun.analysis.compare batchrun.analysis.diff batchrun.analysis.export batchrun.analysis.report
 batchrun.analysis.summary batchrun.inputs.schemas batchrun.inputs.template batchrun.runner.dryrun
 batchrun.runner.rescoring batchrun.runner.rounds batchrun.runner.session
-batchrun.environment.commands batchrun.llm.transport batchrun_sandbox.choose"""
+batchrun.environment.commands batchrun.llm.transport batchrun_sandbox.choose
+batchrun_sandbox.bwrap batchrun_sandbox.landlock certifi"""
 _NUMBER = struct.Struct("i")
 
 
@@ -105,43 +108,49 @@ def run(arguments, timeout):
 
 def _serve():
     """Returns only in a child, which is then ready to be the command."""
-    for name in MODULES.split():
-        importlib.import_module(name)
-    _parse_once()
-    gc.freeze()
-    requests = socket.socket(fileno=os.dup(0))
+    load()
+    requests, callers = socket.socket(fileno=os.dup(0)), {}
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while descriptors := socket.recv_fds(requests, 1, 3)[1]:
-        if os.fork() == 0:
-            requests.close()
-            return _become_command(*descriptors)
-        for descriptor in descriptors:
-            os.close(descriptor)
-    os._exit(0)
+    while True:
+        if select.select([requests], [], [], 0.005 if callers else None)[0]:
+            if not (descriptors := socket.recv_fds(requests, 1, 3)[1]):
+                os._exit(0)
+            if not (pid := os.fork()):
+                for descriptor in (requests.detach(), *callers.values()):
+                    os.close(descriptor)
+                return _become_command(*descriptors)
+            callers[pid], *streams = descriptors
+            for descriptor in streams:
+                os.close(descriptor)
+        while callers and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            with contextlib.suppress(OSError), open(callers.pop(ended[0]), "wb", 0) as caller:
+                caller.write(_NUMBER.pack(os.waitstatus_to_exitcode(ended[1])))
 
 
-def _parse_once():
-    """Typer loads more when it first meets a command line."""
+def load():
+    """Do what every command begins with, in a process that will fork them."""
     import typer.main
 
-    from batchrun.cli import make_app
+    from batchrun import cli
 
-    commands = typer.main.get_command(make_app()).commands
-    commands["summary"].make_context("summary", ["out", "--by", "x"])
+    for name in MODULES.split():
+        importlib.import_module(name)
+    # Typer takes longer to make a command's options, and to parse them once, than most runs.
+    whole = typer.main.get_command(cli.make_app())
+    top = whole.make_context("batchrun", [], resilient_parsing=True)
+    for name, command in whole.commands.items():
+        command.make_context(name, [], top, resilient_parsing=True)
+    cli.make_app = lambda names: whole
+    gc.freeze()
 
 
 def _become_command(caller, output, errors):
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    with open(caller, "rb", closefd=False) as file:
+    with open(caller, "rb") as file:
         arguments, folder, environ, umask = pickle.load(file)
-    if pid := os.fork():
-        os.write(caller, _NUMBER.pack(pid))
-        os.write(caller, _NUMBER.pack(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
-        os._exit(0)
+        os.write(caller, _NUMBER.pack(os.getpid()))
     os.dup2(output, 1)
     os.dup2(errors, 2)
-    for descriptor in (caller, output, errors):
+    for descriptor in (output, errors):
         os.close(descriptor)
     os.chdir(folder)
     os.umask(umask)
@@ -151,6 +160,20 @@ def _become_command(caller, output, errors):
     sys.path.insert(0, folder)  # as `python -m` does
 
 
+def _run_command():
+    from batchrun import __main__
+
+    sys.argv[0] = __main__.__file__
+    try:
+        __main__.main()
+    except SystemExit as exc:
+        threading._shutdown()
+        atexit._run_exitfuncs()
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        os._exit(exc.code or 0)
+
+
 if __name__ == "__main__":
     _serve()
-    runpy.run_module("batchrun", run_name="__main__", alter_sys=True)
+    _run_command()
