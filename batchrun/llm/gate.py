@@ -9,7 +9,7 @@ import anyio
 from batchrun.core.errors import Dropped, RateLimited, RunStopped, Unavailable
 from batchrun.llm.breaker import Breaker, Failure, Tries
 from batchrun.llm.pace import Pace
-from batchrun.llm.quotas import Cost, Quota, announced
+from batchrun.llm.quotas import Cost, Quota, Sent, announced
 from batchrun.llm.tokens import ASSUMED_TOKENS
 
 _NOTABLE_PAUSE_S = 5.0
@@ -24,7 +24,7 @@ class Ticket:
         self.guess = guess  # of its input tokens
         self.cap, self.max_tokens = cap, cap or ASSUMED_TOKENS
         self.reserved = 0.0
-        self.sent_then = Cost()
+        self.sent: Sent  # its latest try
 
 
 class Gate:
@@ -58,13 +58,13 @@ class Gate:
         if self.shut_by:
             raise RunStopped(self.shut_by.reason, str(self.shut_by))
         ticket.reserved = self._pace.sent(time.monotonic(), ticket.guess, ticket.max_tokens)
-        ticket.sent_then = self._quotas[ticket.model].send(self._cost(ticket), time.monotonic())
+        ticket.sent = self._quotas[ticket.model].send(self._cost(ticket), time.monotonic())
         self.breaker.sent(ticket.tries)
 
     def _ready_at(self, ticket: Ticket) -> float:
         if not (quota := self._quotas[ticket.model]).is_known:
             return self._pace.ready_at
-        return max(self._pace.ready_at, quota.ready_at(self._cost(ticket), time.monotonic()))
+        return max(self._pace.ready_at, quota.ready_at(self._cost(ticket)))
 
     def _cost(self, ticket: Ticket) -> Cost:
         """OpenAI counts the whole of a cap."""
@@ -72,12 +72,13 @@ class Gate:
 
     def hear(self, ticket: Ticket, headers: Mapping[str, str]) -> None:
         limits = announced(headers, time.time())
-        self._quotas[ticket.model].hear(limits, time.monotonic(), ticket.sent_then)
+        self._quotas[ticket.model].hear(limits, time.monotonic(), ticket.sent)
         if self._changed:
             self._changed.set()
 
     def leave(self, ticket: Ticket, tokens: int) -> None:
         self._pace.ended(ticket.reserved, ticket.guess, tokens)
+        self._quotas[ticket.model].forget(ticket.sent)
         self.breaker.ended()
         if self._changed:
             self._changed.set()

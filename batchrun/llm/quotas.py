@@ -1,16 +1,17 @@
 """The rate limits that a server announces in its headers. Nothing here waits or reads a clock.
 
-Each is a bucket. A header says what was left in it when that request came, so what has been sent
-since is taken off. Guesses at tokens need hold only until the next header.
+Each is a bucket. A header says what was left in it when that request came. Requests and replies
+overtake each other, so the lowest of the recent readings holds, less what is still unanswered.
+Guesses at tokens need hold only until the next header.
 """
 
 import contextlib
 import email.utils
+import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping
 from datetime import datetime
-from itertools import takewhile
 from typing import NamedTuple
 
 _NAME = re.compile(
@@ -20,9 +21,8 @@ _NAME = re.compile(
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _USUAL_WINDOW_S = 60.0
 _LONGEST_WAIT_S = 65.0  # a limit for the day is left to stop the run
-_MARGIN = 0.02  # since counts are rounded
-_ON_THE_WAY_S = 1.0
-_MOST_BEFORE_NEWS = 1000  # bounds what is kept for a server that announces nothing
+_TOKEN_MARGIN = 0.02  # since tokens are guessed, and their counts rounded
+_ON_THE_WAY_S = 1.0  # the most by which one request is taken to overtake another
 _MAX_BUCKETS = 12
 
 
@@ -40,8 +40,10 @@ class Cost(NamedTuple):
     read: float = 0.0
     written: float = 0.0
 
-    def plus(self, other: "Cost") -> "Cost":
-        return Cost(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+    def plus(self, other: "Cost", times: int = 1) -> "Cost":
+        return Cost(
+            self[0] + times * other[0], self[1] + times * other[1], self[2] + times * other[2]
+        )
 
     def of(self, bucket: str) -> float:
         if "tokens" not in bucket:
@@ -88,18 +90,25 @@ def _reset_s(text: str, headers: Mapping[str, str], now: float) -> float | None:
     return max(0.0, at - now)
 
 
-class _Bucket:
-    def __init__(self) -> None:
-        self.limit = self.remaining = self.heard_at = self.full_at = 0.0
-        self.sent_then = -math.inf
-        self._refill = self._longest_s = 0.0
+class Sent(NamedTuple):
+    number: int
+    at: float
+    cost: Cost
 
-    def hear(self, said: Announced, now: float, sent_then: float) -> None:
-        if sent_then < self.sent_then:
-            # A later request has overtaken this one. Its count is news, unless of a past window.
-            if 2 * (said.reset_s or 0) > self.full_at - now:
-                self.remaining = min(self.remaining, said.remaining)
-            return
+
+class _Reading(NamedTuple):
+    remaining: float
+    heard_at: float
+    full_at: float
+
+
+class _Bucket:
+    def __init__(self, name: str) -> None:
+        self._margin = _TOKEN_MARGIN if "tokens" in name else 0.0
+        self.limit = self._refill = self._longest_s = 0.0
+        self._readings: list[_Reading] = []
+
+    def hear(self, said: Announced, now: float, sent_at: float) -> None:
         self.limit = said.limit or max(self.limit, said.remaining)
         used = max(0.0, self.limit - said.remaining)
         reset_s = said.reset_s
@@ -111,60 +120,63 @@ class _Bucket:
             self._longest_s, self._refill = reset_s, used / reset_s
         elif used > 2 * self._refill * self._longest_s:
             self._refill = 0.0
-        self.remaining, self.heard_at, self.sent_then = said.remaining, now, sent_then
-        self.full_at = now + reset_s
+        new = _Reading(said.remaining, now, now + reset_s)
+        # What was heard before this request left is certainly older.
+        recent = [r for r in self._readings if r.heard_at > sent_at and not self._is_below(new, r)]
+        self._readings = recent if any(self._is_below(r, new) for r in recent) else [*recent, new]
 
-    def ready_at(self, cost: float, sent: float) -> float:
-        if self._longest_s > _LONGEST_WAIT_S:
+    def _is_below(self, one: _Reading, other: _Reading) -> bool:
+        """Now and later."""
+        refilled = self._refill * (other.heard_at - one.heard_at)
+        return one.remaining + refilled <= other.remaining and one.full_at >= other.full_at
+
+    def ready_at(self, cost: float, unheard: float) -> float:
+        if self._longest_s > _LONGEST_WAIT_S or not self.limit:
             return 0.0
-        unheard = sent - self.sent_then
-        if (lacking := unheard + cost + _MARGIN * self.limit - self.remaining) <= 0:
+        return max(self._has_room_at(each, cost, unheard) for each in self._readings)
+
+    def _has_room_at(self, last: _Reading, cost: float, unheard: float) -> float:
+        if (lacking := unheard + cost + self._margin * self.limit - last.remaining) <= 0:
             return 0.0
-        refilled_at = self.heard_at + lacking / self._refill if self._refill else math.inf
+        refilled_at = last.heard_at + lacking / self._refill if self._refill else math.inf
         if unheard and unheard + cost > self.limit:  # more than it holds, so wait for news
-            return min(max(refilled_at, self.full_at), self.full_at + _USUAL_WINDOW_S)
-        return min(refilled_at, self.full_at)
+            return min(max(refilled_at, last.full_at), last.full_at + _USUAL_WINDOW_S)
+        return min(refilled_at, last.full_at)
 
 
 class Quota:
     """One model's."""
 
     def __init__(self) -> None:
-        self.sent = Cost()
         self._buckets: dict[str, _Bucket] = {}
-        self._on_the_way: dict[int, tuple[float, Cost]] = {}  # by number: when sent, and its cost
-        self._last_heard = 0
+        self._numbers = itertools.count()
+        self._unheard: dict[int, Sent] = {}  # which no header is known to count
+        self._unheard_cost = Cost()
 
-    def send(self, cost: Cost, now: float) -> Cost:
-        self.sent = self.sent.plus(cost)
-        if self._buckets or self.sent.requests < _MOST_BEFORE_NEWS:
-            self._on_the_way[self.sent.requests] = now, cost
-        return self.sent
+    def send(self, cost: Cost, now: float) -> Sent:
+        """`forget` must follow."""
+        sent = Sent(next(self._numbers), now, cost)
+        self._unheard[sent.number], self._unheard_cost = sent, self._unheard_cost.plus(cost)
+        return sent
 
-    def hear(self, limits: Iterator[Announced], now: float, sent_then: Cost) -> None:
-        """*sent_then* is `sent` as it was with the request that these headers answer."""
-        self._on_the_way.pop(sent_then.requests, None)
-        self._last_heard = max(self._last_heard, sent_then.requests)
+    def forget(self, sent: Sent) -> None:
+        if self._unheard.pop(sent.number, None):
+            self._unheard_cost = self._unheard_cost.plus(sent.cost, -1) if self._unheard else Cost()
+
+    def hear(self, limits: Iterator[Announced], now: float, sent: Sent) -> None:
+        counted = itertools.takewhile(
+            lambda it: it.at < sent.at - _ON_THE_WAY_S, self._unheard.values()
+        )
+        for each in [sent, *counted]:
+            self.forget(each)
         for said in limits:
             if said.name in self._buckets or len(self._buckets) < _MAX_BUCKETS:
-                self._buckets.setdefault(said.name, _Bucket()).hear(
-                    said, now, sent_then.of(said.name)
-                )
+                self._buckets.setdefault(said.name, _Bucket(said.name)).hear(said, now, sent.at)
 
-    def ready_at(self, cost: Cost, now: float) -> float:
-        # A header may not count the requests that its own has overtaken.
-        for number, (at, earlier) in list(takewhile(self._is_earlier, self._on_the_way.items())):
-            if now - at > _ON_THE_WAY_S:
-                del self._on_the_way[number]
-            else:
-                cost = cost.plus(earlier)
-        times = (
-            b.ready_at(cost.of(n), self.sent.of(n)) for n, b in self._buckets.items() if b.limit
-        )
+    def ready_at(self, cost: Cost) -> float:
+        unheard = self._unheard_cost
+        times = (each.ready_at(cost.of(n), unheard.of(n)) for n, each in self._buckets.items())
         return max(times, default=0.0)
-
-    def _is_earlier(self, item: tuple[int, object]) -> bool:
-        return item[0] < self._last_heard
 
     @property
     def is_known(self) -> bool:

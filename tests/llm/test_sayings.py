@@ -1,5 +1,8 @@
 """Every protocol against the table of what servers say."""
 
+import heapq
+import math
+import random
 import tomllib
 from pathlib import Path
 
@@ -11,6 +14,7 @@ from batchrun.llm.quotas import Cost, Quota, announced
 from tests.support import wire
 from tests.support.helpers import column, numbered
 from tests.support.server import Raw, steps, tries
+from tests.support.vendor import Limit
 from tests.support.wire import Say
 
 TABLE = tomllib.loads(Path(__file__).with_name("sayings.toml").read_text())
@@ -132,9 +136,9 @@ HEADERS = st.dictionaries(
 def test_no_header_holds_a_request_for_long(replies, tokens):
     quota, cost = Quota(), Cost(1, tokens, 100)
     for headers in replies:
-        quota.hear(announced(headers, NEW_YEAR), 0, quota.sent)
+        quota.hear(announced(headers, NEW_YEAR), 0, quota.send(cost, 0))
         quota.send(cost, 0)
-    assert 0 <= quota.ready_at(cost, 0) <= 130
+    assert 0 <= quota.ready_at(cost) <= 130
 
 
 def test_a_header_does_not_vouch_for_requests_that_its_own_overtook():
@@ -142,7 +146,33 @@ def test_a_header_does_not_vouch_for_requests_that_its_own_overtook():
     headers = {"x-ratelimit-limit-requests": "20", "x-ratelimit-remaining-requests": "5"}
     *earlier, last = [quota.send(cost, 0) for _ in range(8)]
     quota.hear(announced(headers, NEW_YEAR), 0, last)
-    assert quota.ready_at(cost, 0) > 0
+    assert quota.ready_at(cost) > 0
     for each in earlier:  # which had been counted after all
         quota.hear(announced(headers, NEW_YEAR), 0, each)
-    assert quota.ready_at(cost, 0) == 0
+    assert quota.ready_at(cost) == 0
+
+
+def refusals_when_out_of_order(seed, is_steady, most_delay_s):
+    """Of 100 requests, 8 at once, each delayed at random on its way there and on its way back."""
+    limit, quota, cost, chance = Limit(20, 0.5, is_steady), Quota(), Cost(1), random.Random(seed)
+    now, unsent, under_way = 0.0, 100, []  # when each next arrives, its number, and its headers
+    while unsent or under_way:
+        sends_at = quota.ready_at(cost) if unsent and len(under_way) < 8 else math.inf
+        if not under_way or sends_at < under_way[0][0]:
+            now, unsent = max(now, sends_at), unsent - 1
+            event = quota.send(cost, now), None
+        else:
+            now, sent, headers = heapq.heappop(under_way)
+            if headers:
+                quota.hear(announced(headers, NEW_YEAR), now, sent)
+                continue
+            event = sent, limit.headers("requests", *limit.take(1, now)[1:])
+        heapq.heappush(under_way, (now + most_delay_s * chance.random() ** 3, *event))
+    return limit.refused
+
+
+@pytest.mark.parametrize("is_steady", [True, False])
+@pytest.mark.parametrize("most_delay_s", [0.01, 0.05, 0.2])
+def test_no_order_of_requests_and_replies_passes_a_limit(is_steady, most_delay_s):
+    refused = [refusals_when_out_of_order(seed, is_steady, most_delay_s) for seed in range(30)]
+    assert refused == [0] * 30

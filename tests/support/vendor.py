@@ -69,4 +69,4 @@ class Limit:
             "remaining": remaining,
             "reset": f"{math.ceil(reset_s * 1000)}ms",
         }
-        return {f"x-ratelimit-{part}-{name}": value for part, value in said.items()}
+        return {f"x-ratelimit-{part}-{name}": str(value) for part, value in said.items()}
