@@ -31,8 +31,8 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """Two workers a core, since many tests spend their time waiting."""
-    return 2 * (os.cpu_count() or 1)
+    """More than one a core, since many tests spend their time waiting."""
+    return 2 * (os.cpu_count() or 1) + 1
 
 
 def pytest_collection():

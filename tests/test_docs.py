@@ -80,7 +80,7 @@ def test_every_flag_exists(monkeypatch):
         named = re.findall(
             r"(?<![\w-])--[a-z][a-z-]*[a-z]\b", re.sub(of_other_programs, "", text_of(page))
         )
-        not_ours = {"--no", "--no-compile", "--allow-empty", "--junitxml"}
+        not_ours = {"--no", "--allow-empty", "--junitxml"}
         assert set(named) - offered <= not_ours, page
 
 

@@ -10,7 +10,6 @@ import pytest
 import uvicorn
 from hypothesis import given
 from hypothesis import strategies as st
-from mcp.server import MCPServer
 
 from batchrun.core import tool
 from tests.support import mcp_server
@@ -424,6 +423,8 @@ class Remote:
         self.start()
 
     def start(self):
+        from mcp.server import MCPServer
+
         sdk = MCPServer("remote", log_level="CRITICAL")
 
         @sdk.tool()

@@ -3,8 +3,6 @@
 import json
 
 import pytest
-from openai.types.chat import ChatCompletion
-from openai.types.responses import ResponseOutputItem
 from pydantic import TypeAdapter
 
 from tests.support import wire
@@ -42,6 +40,8 @@ WHOLE = {"choices": [choice(0, "message", "ab", "stop"), choice(1, "message", "x
 
 @pytest.mark.parametrize("reply", [streamed(*PIECES), Raw(body=WHOLE)], ids=["stream", "whole"])
 def test_every_choice_and_its_logprobs_are_exported(run, server, reply):
+    from openai.types.chat import ChatCompletion
+
     server.script = steps(reply)
     done = run([{"custom_id": "r", "body": ASKED}])
     assert [(row["status"], row["output"]) for row in done.results()] == [("ok", "ab")]
@@ -104,6 +104,8 @@ def test_what_a_kill_or_a_power_cut_leaves_in_a_trace_is_passed_over(run, server
 
 
 def test_a_responses_line_keeps_its_shape_over_another_protocol(run, server):
+    from openai.types.responses import ResponseOutputItem
+
     server.script = steps(Say("Looking.", calls=[("weather", {"city": "Oslo"})]))
     body = exported(run([RESPONSES], model="ollama:m"))["response"]["body"]
     said, call = TypeAdapter(list[ResponseOutputItem]).validate_python(body["output"])

@@ -2,8 +2,6 @@
 
 import json
 
-import anthropic
-import openai
 import pytest
 
 from tests.support.batch_server import EXPIRE, error
@@ -27,6 +25,8 @@ def routes(server):
 
 
 def test_openai(server):
+    import openai
+
     url = "/v1/chat/completions"
     lines = [{"custom_id": p, "method": "POST", "url": url, "body": asking(p)} for p in PROMPTS]
     content = "".join(json.dumps(line) + "\n" for line in lines).encode()
@@ -57,6 +57,8 @@ def test_openai(server):
 
 
 def test_anthropic(server):
+    import anthropic
+
     requests = [{"custom_id": prompt, "params": asking(prompt)} for prompt in PROMPTS]
     with anthropic.Anthropic(api_key="k", max_retries=0, _strict_response_validation=True) as sdk:
         batches = sdk.messages.batches

@@ -2,9 +2,7 @@
 
 import json
 
-import anthropic
 import ollama
-import openai
 import pytest
 
 from tests.support import wire
@@ -23,6 +21,8 @@ RICH = Say(
 
 
 def by_chat(url):
+    import openai
+
     client = openai.DefaultHttpxClient(trust_env=False)
     with (
         openai.OpenAI(base_url=url, api_key="k", http_client=client) as sdk,
@@ -38,6 +38,8 @@ def by_chat(url):
 
 
 def by_responses(url):
+    import openai
+
     client = openai.DefaultHttpxClient(trust_env=False)
     with openai.OpenAI(base_url=url, api_key="k", http_client=client) as sdk:
         whole = list(sdk.responses.create(model="m", input="sdk", stream=True))[-1].response
@@ -49,6 +51,8 @@ def by_responses(url):
 
 
 def by_anthropic(url):
+    import anthropic
+
     client, root = anthropic.DefaultHttpxClient(trust_env=False), url.removesuffix("/v1")
     with (
         anthropic.Anthropic(base_url=root, api_key="k", http_client=client) as sdk,

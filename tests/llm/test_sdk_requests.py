@@ -2,25 +2,26 @@
 
 import functools
 from pathlib import Path
+from pkgutil import resolve_name
 
 import jsonschema
 import ollama
 import pydantic
 import pytest
-from anthropic.types import message_create_params
-from openai.types.chat import completion_create_params
-from openai.types.responses import response_create_params
 from pydantic.json_schema import GenerateJsonSchema
 
 from tests.inputs.test_vendors import LINES
 from tests.support.server import Raw, steps
 from tests.support.wire import Say
 
+# By name, since each worker would otherwise spend seconds on importing them.
 TYPES = {
-    "/v1/chat/completions": completion_create_params.CompletionCreateParamsStreaming,
-    "/v1/responses": response_create_params.ResponseCreateParamsStreaming,
-    "/v1/messages": message_create_params.MessageCreateParamsStreaming,
-    "/api/chat": ollama._types.ChatRequest,
+    "/v1/chat/completions": (
+        "openai.types.chat.completion_create_params:CompletionCreateParamsStreaming"
+    ),
+    "/v1/responses": "openai.types.responses.response_create_params:ResponseCreateParamsStreaming",
+    "/v1/messages": "anthropic.types.message_create_params:MessageCreateParamsStreaming",
+    "/api/chat": "ollama._types:ChatRequest",
 }
 # The servers take these, and the SDKs' types lack them. Anthropic's describe a later version of
 # the API than the one that we ask for.
@@ -61,7 +62,7 @@ class _Lenient(GenerateJsonSchema):
 def validator(path):
     """By way of JSON Schema, since pydantic checks an Iterable only once it is read."""
     config = pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True)
-    schema = pydantic.TypeAdapter(list[TYPES[path]], config=config).json_schema(
+    schema = pydantic.TypeAdapter(list[resolve_name(TYPES[path])], config=config).json_schema(
         schema_generator=_Lenient
     )
     return jsonschema.Draft202012Validator(schema)
@@ -77,7 +78,7 @@ def problem(path, body):
 
 def ollamas_problem(body):
     """Its request takes any mapping for a message or the options, and ignores unknown fields."""
-    request = TYPES["/api/chat"]
+    request = resolve_name(TYPES["/api/chat"])
     try:
         request(**body)
         ollama.Options(**body["options"])
