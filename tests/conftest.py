@@ -18,6 +18,7 @@ from tests.support.server import Server
 # The tests start the command hundreds of times, and each would compile it anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+warm.skip_syncs()
 
 settings.register_profile(
     "seeded",
@@ -31,8 +32,8 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """More than one a core, since many tests spend their time waiting."""
-    return 2 * (os.cpu_count() or 1) + 1
+    """Two workers a core, since many tests spend their time waiting."""
+    return 2 * (os.cpu_count() or 1)
 
 
 def pytest_collection():

@@ -49,8 +49,6 @@ def die_at(last):
 if __name__ == "__main__":
     # The server has dealt with a call before its reply is lost, and before the next run starts.
     client.SETTLE_S, rounds.FIRST_POLL_S, calls.backoff_s = 0, 0.001, lambda *_: 0
-    # What was written outlives a killed process without them, so syncs would only take time.
-    os.fsync = lambda descriptor: None
     warm.load()
     for line in sys.stdin:
         folder, sys.argv[1:], last = json.loads(line)

@@ -141,7 +141,13 @@ def load():
     for name, command in whole.commands.items():
         command.make_context(name, [], top, resilient_parsing=True)
     cli.make_app = lambda names: whole
+    skip_syncs()
     gc.freeze()
+
+
+def skip_syncs():
+    """They take half of a small run, and only a power cut could tell. New interpreters sync."""
+    os.fsync = os.fstat
 
 
 def _become_command(caller, output, errors):
