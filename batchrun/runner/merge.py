@@ -226,7 +226,11 @@ def _describe(runs: Sequence[StoredRun], run_id: str, totals: Tally) -> Manifest
     is_whole = not totals.pending
     reasons = (manifest.stop_reason for manifest in manifests if manifest.stop_reason)
     counted = (run for run in runs if not any(_holds(each, run.manifest) for each in manifests))
-    spent = [read_spent(RunFolder(run.path), run.manifest) for run in counted]
+    amounts = [
+        (run.manifest.run_id, read_spent(RunFolder(run.path), run.manifest)) for run in counted
+    ]
+    # Of copies of one run, that which got furthest.
+    spent = dict(sorted(amounts, key=lambda each: each[1].tokens)).values()
     scored = next((each for each in manifests if each.scored_with), manifests[0])
     return Manifest(
         run_id=run_id,

@@ -1,6 +1,7 @@
 import errno
 import itertools
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -150,3 +151,10 @@ def test_shards_are_merged_only_when_they_have_read_the_same_file(server):
     run_shard(1, edited)
     cli("merge", "s0", "s1", "-o", "out")
     assert column(rows_of(), "output") == ["echo: new", "echo: a", "echo: edited", "echo: c"]
+
+
+def test_a_run_and_an_earlier_copy_of_it_are_counted_once(run):
+    shutil.copytree(run(numbered(4), out="whole", limit=2).path, "backup")
+    run(numbered(4), out="whole", resume=True)
+    cli("merge", "whole", "backup", "--out", "out")
+    assert manifest_of()["spent"]["tokens"] == 4 * 15
