@@ -61,46 +61,50 @@ class Line:
     def mark_for(self, row: Result, schema: Json, confirms: bool) -> Mark | None:
         """None if it says nothing new. Raises ValueError if it cannot be applied."""
         self._check_answer(row)
-        cells, review = self._cells, row.review
-        before = review.data if review else row.data
-        was, now = (each if isinstance(each, dict) else {} for each in (before, row.data))
-        note = _text(cells.get(REVIEW_NOTE) or cells.get("note") or "") or None
-        passed = None if is_blank(said := cells.get("passed")) else _boolean(said, "passed")
-        data = {
-            name: _typed(cell, was.get(name), name, schema.get("properties", {}).get(name))
-            for name, cell in self._data.items()
-            if not _is_same(cell, was.get(name))
-        }
-        by_rules = review.passed if review else row.passed
-        earlier = review.mark if review else Mark("", only_changes=True)
-        is_export = "status" in cells
-        if confirms and is_export:
-            is_untouched = not data and passed == by_rules
-            if is_untouched and not _is_same(cells.get("output", row.output), row.output):
-                raise ValueError("its output was edited. Write the right label in a data.* cell")
-            if is_untouched and review and self._mark_seen != earlier.stamp:
-                passed, data = earlier.passed, earlier.data  # a copy from before that mark
-            elif data and passed in (by_rules, None):
-                passed = False
-            elif passed is None and row.status is Status.OK:
-                passed = True
-            mark = Mark(timestamp(), passed, data, note or earlier.note)
-        elif confirms and (data or passed is not None):
-            mark = Mark(timestamp(), passed, data, note)
+        cells, earlier = self._cells, row.review.mark if row.review else Mark("", only_changes=True)
+        was = _as_dict(row.review.data if row.review else row.data)
+        said = Mark(
+            timestamp(),
+            None if is_blank(cell := cells.get("passed")) else _boolean(cell, "passed"),
+            {
+                name: _typed(cell, was.get(name), name, schema.get("properties", {}).get(name))
+                for name, cell in self._data.items()
+                if not _is_same(cell, was.get(name))
+            },
+            _text(cells.get(REVIEW_NOTE) or cells.get("note") or "") or None,
+        )
+        if confirms and "status" in cells:
+            mark = self._of_a_sample(row, said, earlier)
+        elif confirms and (said.data or said.passed is not None):
+            mark = said
         else:
-            # A cell that has what the row had may be older than another person's mark.
-            data = {
-                name: v for name, v in data.items() if not _is_same(self._data[name], now.get(name))
-            }
-            passed = None if passed in (by_rules, row.passed) else passed
-            if passed is not None and "score" in cells and not _is_same(cells["score"], row.score):
-                raise ValueError("the run has been scored again since. Export it anew")
-            if passed is None:
-                passed = False if data and row.passed else earlier.passed
-            mark = Mark(
-                timestamp(), passed, earlier.data | data, note or earlier.note, earlier.only_changes
-            )
+            mark = self._of_its_changes(row, said, earlier)
         return None if replace(mark, at=earlier.at) == earlier else mark
+
+    def _of_a_sample(self, row: Result, said: Mark, earlier: Mark) -> Mark:
+        """Each of its rows was read, so a cell that is untouched is confirmed."""
+        passed, data, by_rules = said.passed, said.data, _by_rules(row)
+        is_untouched = not data and passed == by_rules
+        if is_untouched and not _is_same(self._cells.get("output", row.output), row.output):
+            raise ValueError("its output was edited. Write the right label in a data.* cell")
+        if is_untouched and row.review and self._mark_seen != earlier.stamp:
+            passed, data = earlier.passed, earlier.data  # a copy from before that mark
+        elif data and passed in (by_rules, None):
+            passed = False
+        elif passed is None and row.status is Status.OK:
+            passed = True
+        return Mark(said.at, passed, data, said.note or earlier.note)
+
+    def _of_its_changes(self, row: Result, said: Mark, earlier: Mark) -> Mark:
+        """A cell that has what the row had may be older than another person's mark."""
+        now = _as_dict(row.data)
+        data = {n: v for n, v in said.data.items() if not _is_same(self._data[n], now.get(n))}
+        if (passed := said.passed) in (_by_rules(row), row.passed, None):
+            passed = False if data and row.passed else earlier.passed
+        elif not _is_same(self._cells.get("score", row.score), row.score):
+            raise ValueError("the run has been scored again since. Export it anew")
+        note = said.note or earlier.note
+        return Mark(said.at, passed, earlier.data | data, note, earlier.only_changes)
 
     def _check_answer(self, row: Result) -> None:
         if row.status is Status.PENDING:
@@ -130,6 +134,14 @@ def read_lines(
         number = exc.number if isinstance(exc, Unreadable) else number
         where = f"{name}:{number}" if number else name
         raise UsageError(jsontext.repair_text(f"{where}: {exc} No mark was applied.")) from exc
+
+
+def _by_rules(row: Result) -> bool | None:
+    return row.review.passed if row.review else row.passed
+
+
+def _as_dict(data: Any) -> Json:
+    return data if isinstance(data, dict) else {}
 
 
 def _text(cell: Any) -> str:
@@ -170,7 +182,7 @@ def _is_same(cell: Any, value: Any) -> bool:
 
 def _typed(cell: Any, was: Any, name: str, schema: Any) -> Any:
     """A corrected cell, as the kind of value that it replaces."""
-    schema, text = schema if isinstance(schema, dict) else {}, _text(cell)
+    schema, text = _as_dict(schema), _text(cell)
     if labels := schema.get("enum"):
         for label in labels:
             if _text(label).casefold() == text.casefold():
