@@ -78,7 +78,7 @@ class Gate:
 
     def leave(self, ticket: Ticket, tokens: int) -> None:
         self._pace.ended(ticket.reserved, ticket.guess, tokens)
-        self._quotas[ticket.model].forget(ticket.sent)
+        self._quotas[ticket.model].end(ticket.sent)
         self.breaker.ended()
         if self._changed:
             self._changed.set()

@@ -10,7 +10,7 @@ import email.utils
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import NamedTuple
 
@@ -125,6 +125,12 @@ class _Bucket:
         recent = [r for r in self._readings if r.heard_at > sent_at and not self._is_below(new, r)]
         self._readings = recent if any(self._is_below(r, new) for r in recent) else [*recent, new]
 
+    def take(self, cost: float) -> None:
+        later_s = cost / self._refill if self._refill else 0.0
+        self._readings = [
+            _Reading(r.remaining - cost, r.heard_at, r.full_at + later_s) for r in self._readings
+        ]
+
     def _is_below(self, one: _Reading, other: _Reading) -> bool:
         """Now and later."""
         refilled = self._refill * (other.heard_at - one.heard_at)
@@ -154,21 +160,30 @@ class Quota:
         self._unheard_cost = Cost()
 
     def send(self, cost: Cost, now: float) -> Sent:
-        """`forget` must follow."""
+        """`end` must follow."""
         sent = Sent(next(self._numbers), now, cost)
         self._unheard[sent.number], self._unheard_cost = sent, self._unheard_cost.plus(cost)
         return sent
 
-    def forget(self, sent: Sent) -> None:
-        if self._unheard.pop(sent.number, None):
-            self._unheard_cost = self._unheard_cost.plus(sent.cost, -1) if self._unheard else Cost()
+    def end(self, sent: Sent) -> None:
+        """One that has failed may bring no header, and count all the same."""
+        if self._forget(sent):
+            for name, bucket in self._buckets.items():
+                bucket.take(sent.cost.of(name))
 
-    def hear(self, limits: Iterator[Announced], now: float, sent: Sent) -> None:
+    def _forget(self, sent: Sent) -> bool:
+        if is_unheard := bool(self._unheard.pop(sent.number, None)):
+            self._unheard_cost = self._unheard_cost.plus(sent.cost, -1) if self._unheard else Cost()
+        return is_unheard
+
+    def hear(self, said_now: Iterable[Announced], now: float, sent: Sent) -> None:
+        if not (limits := list(said_now)):
+            return
         counted = itertools.takewhile(
             lambda it: it.at < sent.at - _ON_THE_WAY_S, self._unheard.values()
         )
         for each in [sent, *counted]:
-            self.forget(each)
+            self._forget(each)
         for said in limits:
             if said.name in self._buckets or len(self._buckets) < _MAX_BUCKETS:
                 self._buckets.setdefault(said.name, _Bucket(said.name)).hear(said, now, sent.at)

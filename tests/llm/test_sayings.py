@@ -152,8 +152,11 @@ def test_a_header_does_not_vouch_for_requests_that_its_own_overtook():
     assert quota.ready_at(cost) == 0
 
 
-def refusals_when_out_of_order(seed, is_steady, most_delay_s):
-    """Of 100 requests, 8 at once, each delayed at random on its way there and on its way back."""
+def refusals_when_out_of_order(seed, is_steady, most_delay_s, failing):
+    """Of 100 requests, 8 at once, each delayed at random on its way there and on its way back.
+
+    The share *failing* of them are counted, and bring no header.
+    """
     limit, quota, cost, chance = Limit(20, 0.5, is_steady), Quota(), Cost(1), random.Random(seed)
     now, unsent, under_way = 0.0, 100, []  # when each next arrives, its number, and its headers
     while unsent or under_way:
@@ -164,7 +167,9 @@ def refusals_when_out_of_order(seed, is_steady, most_delay_s):
         else:
             now, sent, headers = heapq.heappop(under_way)
             if headers:
-                quota.hear(announced(headers, NEW_YEAR), now, sent)
+                is_lost = sent.number and chance.random() < failing
+                quota.hear(announced({} if is_lost else headers, NEW_YEAR), now, sent)
+                quota.end(sent)
                 continue
             event = sent, limit.headers("requests", *limit.take(1, now)[1:])
         heapq.heappush(under_way, (now + most_delay_s * chance.random() ** 3, *event))
@@ -173,6 +178,9 @@ def refusals_when_out_of_order(seed, is_steady, most_delay_s):
 
 @pytest.mark.parametrize("is_steady", [True, False])
 @pytest.mark.parametrize("most_delay_s", [0.01, 0.05, 0.2])
-def test_no_order_of_requests_and_replies_passes_a_limit(is_steady, most_delay_s):
-    refused = [refusals_when_out_of_order(seed, is_steady, most_delay_s) for seed in range(30)]
-    assert refused == [0] * 30
+@pytest.mark.parametrize(("failing", "most_in_all"), [(0, 0), (0.1, 30)])
+def test_no_order_of_requests_and_replies_passes_a_limit(
+    is_steady, most_delay_s, failing, most_in_all
+):
+    refused = [refusals_when_out_of_order(n, is_steady, most_delay_s, failing) for n in range(30)]
+    assert sum(refused) <= most_in_all, refused
