@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from batchrun import keys
 from batchrun.core import jsontext
-from batchrun.core.errors import JobFileError, NotGranted, UsageError
+from batchrun.core.errors import JobFileError, Note, NotGranted, UsageError
 from batchrun.core.job import ORIGIN, Job, Origin
 from batchrun.inputs import lines
 from batchrun.inputs.builder import JobBuilder
@@ -229,8 +229,9 @@ class JobFile:
         # One odd answer must not hold up the rest. If no row makes a job, a setting is wrong.
         if self.format == "run":
             return [] if is_any_good else problems[:3]
-        # How the table was understood may be the cause.
-        return problems and [*problems, *(f"note: {each}" for each in self.warnings)]
+        # How the table was understood may be the cause, or a config file that was not read.
+        unread = [each for each in self._builder.config.warnings if not isinstance(each, Note)]
+        return problems and [*problems, *(f"note: {each}" for each in (*unread, *self.warnings))]
 
     def _called(self, number: int) -> str:
         if self._row_name:

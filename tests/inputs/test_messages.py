@@ -147,3 +147,9 @@ def test_tokens_that_are_in_no_row_are_put_down_to_their_cause(run, server):
     )
     said = cli("summary", run(["a"]).path).stdout
     assert "went to replies that the server gave no count for" in said and "judge" not in said
+
+
+def test_an_error_names_the_config_file_that_untrusted_has_ignored(server):
+    Path("batchrun.toml").write_text('template = "{{ text }}"')
+    Path("a.csv").write_text("text\nhello\n")
+    assert "--untrusted ignores" in cli("run", "a.csv", "--untrusted", expect=2).stderr
