@@ -37,3 +37,13 @@ def test_each_passing_patch_becomes_a_branch_and_nothing_else_changes(server):
         True,
         "",
     )
+
+
+def test_a_pipelines_patches_are_found_before_its_last_stage(repo):
+    jobs = write_jobs([{"id": "j", "prompt": "echo two > a.txt"}])
+    fix = 'tools = "bash"\nfrom_repo = "repo"\ncheck = "true"'
+    Path("p.toml").write_text(
+        f'source = "{jobs}"\n[stage.fix]\n{fix}\n[stage.note]\ntemplate = "true"\ntools = "bash"'
+    )
+    cli("run", "p.toml", "-o", "out")
+    assert cli("apply", "out").stdout == "batchrun/j\n"
