@@ -1,6 +1,7 @@
 """batchrun merge"""
 
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -9,9 +10,9 @@ import typer
 from batchrun.cli import terminal
 from batchrun.cli.runs import open_run
 from batchrun.core.errors import UsageError
-from batchrun.core.messages import Json
 from batchrun.settings.declarations import Shapes, flag, job_fields
 from batchrun.store.folder import RESULTS
+from batchrun.store.manifest import Manifest
 
 
 def command(
@@ -31,8 +32,8 @@ def command(
                 f"warning: a batch's replies to {len(kept):,} job(s) are in no row, and stay "
                 f"in {stored.path}. Only --resume of that folder uses them."
             )
-    sharded = [each.manifest.settings for each in sources if each.manifest.settings.get("shard")]
-    shards = [settings["shard"] for settings in sharded]
+    sharded = [each.manifest for each in sources if each.manifest.settings.get("shard")]
+    shards = [manifest.settings["shard"] for manifest in sharded]
     counts = {count for _, count in shards}
     if unlike := _unlike(sharded):
         terminal.say(
@@ -54,11 +55,13 @@ def command(
     terminal.out(str(out.absolute() / RESULTS))
 
 
-def _unlike(settings: list[Json]) -> str:
-    """The flags that shape a job, and are not the same in all."""
+def _unlike(runs: list[Manifest]) -> str:
+    """What shapes a job, and is not the same in all."""
     shaping = (*job_fields(shapes=Shapes.REQUEST), *job_fields(shapes=Shapes.SCORE))
-    return ", ".join(
+    names = [
         flag(name)
         for name in (*shaping, "template", "fill", "judge_model")
-        if any(each.get(name) != settings[0].get(name) for each in settings)
-    )
+        if any(each.settings.get(name) != runs[0].settings.get(name) for each in runs)
+    ]
+    repos = Counter(name for name, _ in {pair for each in runs for pair in each.commits.items()})
+    return ", ".join(names + [f"the commit of {name}" for name, n in repos.items() if n > 1])

@@ -16,8 +16,8 @@ from batchrun.store.folder import MANIFEST
 from batchrun.store.manifest import read_manifest
 
 _STAYS = (
-    "{} has moved on, and this run stays on commit {:.12}. "
-    "To run its jobs again on the new one, pass --forget commits."
+    "{} has changed, and this run stays on commit {:.12}. "
+    "To run its jobs again on the present one, pass --forget commits."
 )
 
 

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.job import RULE_FIELDS
+from batchrun.runner.config_files import NOT_FROM_THE_RUN, OF_A_MODEL, in_its_files
 from batchrun.runner.invocation import Source
 from batchrun.runner.same_input import runs_of_file
 from batchrun.settings import parsers, remembered, sources
-from batchrun.settings.declarations import OPTIONS
+from batchrun.settings.declarations import OPTIONS, SCORE_SETTINGS
 from batchrun.settings.remembered import Given, Remembered
 from batchrun.settings.sources import Config
 from batchrun.settings.stages import as_before
@@ -69,12 +70,9 @@ def for_jobs(
     elif first.settings.resume:
         runs = runs_of_file(source, base or first.base)
         run = next(filter(may_have_open_batch, runs), runs[0] if runs else None)
-    found = read_manifest(run) if run and (run / MANIFEST).exists() else None
-    earlier = (found and found.remembered) or Remembered()
-    config = _over(earlier, run or Path(), given, environ, jobs, first=first)
-    # Once it has finished, the same command is a request for the repository as it is now.
-    is_unfinished = found and found.state != "finished"
-    return replace(config, base=base or config.base, commits_of=run if is_unfinished else None)
+    earlier = read_manifest(run).remembered if run and (run / MANIFEST).exists() else None
+    config = _over(earlier or Remembered(), run or Path(), given, environ, jobs, first=first)
+    return replace(config, base=base or config.base, commits_of=run)
 
 
 def for_resume(
@@ -158,28 +156,32 @@ def as_scored(config: Config, run: StoredRun) -> Config:
     given = {name: getattr(settings, name) for name in ("budget_usd", "budget_tokens", "trust")}
     flags = {name: each for name, each in earlier.flags.items() if name not in _OF_AN_INVOCATION}
     is_own = earlier.is_own(config.environ)
-    return _over(
-        replace(earlier, flags=flags), run.path, given, config.environ, None, is_own=is_own
-    )
+    names = {*SCORE_SETTINGS} - {*_OF_AN_INVOCATION}
+    in_files = in_its_files(run, given | {"config": flags.get("config")}, config.environ, names)
+    earlier = replace(earlier, flags=flags)
+    return _over(earlier, run.path, given, config.environ, None, is_own=is_own, in_files=in_files)
 
 
 def for_run(
     given: Mapping[str, Any], environ: Mapping[str, str], path: Path, names: Collection[str]
 ) -> Config:
     """For `score` and `shell`, which take only some *names*, and none of the run's rules."""
-    manifest = StoredRun(path).manifest
+    manifest = (run := StoredRun(path)).manifest
     earlier = manifest.remembered or Remembered()
     flags = {name: each for name, each in earlier.flags.items() if name in names}
     if "judge_model" in names and (last := manifest.score_flags) and last.is_own(environ):
         flags |= {name: each for name, each in last.flags.items() if name == "judge_model"}
-    for name in (*remembered.OF_RULES, "fill", "scorers_from", "config", "model"):
+    for name in NOT_FROM_THE_RUN:
         flags.pop(name, None)
     if given.get("base_url"):  # which is then the judge's
         flags = remembered.for_model(flags, None)
-    elif earlier.model and flags.keys() & {"base_url", "api_key_env", "header", "price"}:
+    elif earlier.model and flags.keys() & OF_A_MODEL:
         flags["model"] = Given(earlier.model, ".")
-    is_own = earlier.is_own(environ)
-    return _over(replace(earlier, flags=flags), path, given, environ, None, is_own=is_own)
+    is_own, in_files = earlier.is_own(environ), in_its_files(run, given, environ, names)
+    if model := in_files.get("model"):  # which the address is for, whatever BATCHRUN_MODEL says
+        flags.setdefault("model", Given(model, "."))
+    earlier = replace(earlier, flags=flags)
+    return _over(earlier, path, given, environ, None, is_own=is_own, in_files=in_files)
 
 
 def _first_look(given: Mapping[str, Any], environ: Mapping[str, str], jobs: Path | None) -> Config:
@@ -198,6 +200,7 @@ def _over(
     with_variables: bool = False,
     is_own: bool = False,
     first: Config | None = None,
+    in_files: Mapping[str, Any] | None = None,
 ) -> Config:
     config = first or _first_look(given, environ, jobs)
     asked = config.settings
@@ -229,11 +232,12 @@ def _over(
     flags, variables = (remembered.for_model(each, model) for each in (flags, variables))
     is_trusted = asked.trust or is_own or earlier.is_own(environ)
     remembered.require_usable(variables | flags, run, is_trusted)
-    if flags or variables or asked.cancel:  # else no file is read again: one may be a pipe
-        config = sources.resolve(given, environ, jobs, flags, variables)
+    # Otherwise no file is read again, since one may be a pipe.
+    if flags or variables or in_files or asked.cancel:
+        config = sources.resolve(given, environ, jobs, flags, variables, in_files)
     if (now := config.settings.model) != model:  # a remembered config file has been edited
         flags, variables = (remembered.for_model(each, now) for each in (flags, variables))
-        config = sources.resolve(given, environ, jobs, flags, variables)
+        config = sources.resolve(given, environ, jobs, flags, variables, in_files)
     own, in_environ = ({n: x._replace(model=now) for n, x in d.items()} for d in (own, in_environ))
     names = [name for name in OPTIONS if name in flags or name in variables]
     found = config.base / sources.CONFIG_NAME

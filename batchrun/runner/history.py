@@ -30,7 +30,10 @@ START_FIELDS = ("from_image", "from_repo", "files", "inputs", "setup_command")
 def recalled(run: StoredRun, config: Config) -> Iterator[JobFile | None]:
     """Only a job's keys show that it is as it was: its inputs may have changed, say."""
     # A run folder grants no registry.
-    changes = {name: getattr(config.settings, name) for name in _GRANTS} | {"skip_invalid": True}
+    changes = {name: getattr(config.settings, name) for name in _GRANTS} | {
+        "skip_invalid": True,
+        "forget": (),
+    }
     base = Path(run.manifest.jobs_folder or config.base)
     try:
         settings = msgspec.convert(run.manifest.settings | changes, Settings)
@@ -39,6 +42,7 @@ def recalled(run: StoredRun, config: Config) -> Iterator[JobFile | None]:
             settings=settings,
             base=base if base.is_dir() else config.base,
             earlier=run.earlier,
+            commits_of=run.path,
         )
         jobs = JobFile(JOBS, JobBuilder(config, tools_of(run), {}), settings, config.tmpdir)
     except ValueError:

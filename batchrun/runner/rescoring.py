@@ -58,6 +58,8 @@ WHERE answer IN (SELECT answer FROM scores WHERE rowid > ?1)
 async def score_run(invocation: Invocation) -> Ending:
     found = StoredRun(invocation.source.name)
     claim = FolderClaim.of_run(found.path, found.manifest)
+    for warning in invocation.config.warnings:
+        invocation.observer.warn(warning)
     if found.manifest.stage in _stages_beside(found)[:-1]:
         invocation.observer.warn(
             "The later stages take these verdicts in once the pipeline is resumed."

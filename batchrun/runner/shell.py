@@ -24,6 +24,8 @@ async def open_shell(job_id: str, invocation: Invocation) -> int:
     """Returns the shell's exit code. The run folder is only read."""
     config, settings, warn = invocation.config, invocation.config.settings, invocation.observer.warn
     run = StoredRun(invocation.source.name)
+    for warning in config.warnings:
+        warn(warning)
     if (found := run.find(job_id)[0]) is None or found.trace is None:
         raise UsageError(
             f"No row of {run.path} has the id {job_id!r}. `batchrun show` with that id lists its "

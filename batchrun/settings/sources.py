@@ -4,7 +4,7 @@ import difflib
 import io
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,7 @@ def resolve(
     jobs: Path | None,
     earlier_flags: Mapping[str, Given] | None = None,
     earlier_variables: Mapping[str, Given] | None = None,
+    earlier_files: Mapping[str, Any] | None = None,
 ) -> Config:
     """Combine every source of settings. A `batchrun.toml` is looked for only beside *jobs*."""
     base = jobs.absolute().parent if jobs else Path.cwd()
@@ -71,7 +72,7 @@ def resolve(
 
     found = "config" not in values
     path = base / CONFIG_NAME if found else Path(values["config"]).expanduser()
-    from_file = {}
+    from_file = dict(earlier_files or {})
     if not found or (jobs and path.exists()):
         if found and values.get("untrusted"):
             warnings.append(f"--untrusted ignores {path}. Name it with --config if it is yours.")
@@ -104,6 +105,19 @@ def resolve(
     origins = {name: where for name, where in origins.items() if name not in flags}
     told = tuple(secret_files), tuple(warnings), origins
     return Config(Settings(**values), environ, base, *told, stages=stages, given=frozenset(values))
+
+
+def in_file(path: Path, names: Collection[str], found: bool, stage: str = "") -> dict[str, Any]:
+    """Only these of a config file's settings, or of one stage's in a pipeline's file."""
+    table = _table(path)
+    if stage:
+        match table.get("stage"):
+            case dict(stages) if isinstance(stages.get(stage), dict):
+                table = stages[stage]
+            case _:
+                return {}
+    wanted = {key: each for key, each in table.items() if key.lower().replace("-", "_") in names}
+    return _from_table(wanted, path, found)
 
 
 def read_text(path: Path, what: str) -> str:

@@ -22,12 +22,14 @@ def test_the_workspace_has_the_commit_and_its_history_and_nothing_later(repo, wo
     assert tree_of(repo, skip=None) == before
 
 
-def test_a_branch_that_has_moved_is_a_changed_job(repo, server):
+def test_another_commit_is_a_changed_job(repo, server):
     command = "run", write_jobs(["cat a.txt"]), "-o", "out", "--resume", "--tools", "bash"
     first = git(repo, "rev-parse", "HEAD")
     cli(*command, "--from-repo", "repo@main")
     commit(repo, {"a.txt": "moved\n"})
-    assert "changed (from_repo)" in cli(*command, "--from-repo", "repo@main").stderr
+    for trial in ((), ("--retry-failed",), ("--expect", "one")):
+        assert "stays on commit" in cli(*command, "--from-repo", "repo@main", *trial).stderr
+    assert "changed (from_repo" in cli(*command, "--forget", "commits").stderr
     assert "moved" in rows_of()[0]["output"]
     cli(*command, "--from-repo", f"repo@{first}")
     assert ("one" in rows_of()[0]["output"], len(server.requests)) == (True, 4)
@@ -65,6 +67,23 @@ def test_resume_takes_a_new_commit_only_when_told_to(repo, server):
     commit(repo, {"a.txt": "later\n"})
     cli("resume", "out")
     assert (_files_seen(), len(server.requests)) == (["moved"], 4)
+
+
+def test_score_and_shell_need_the_commit_and_not_its_branch(repo, work):
+    git(repo, "branch", "feature")
+    work("echo two > a.txt", from_repo="repo@feature")
+    git(repo, "branch", "-D", "feature")
+    cli("score", "out", "--check", "grep two a.txt")
+    assert column(rows_of(), "passed") == [True]
+    assert "two" in cli("shell", "out", "j", input="cat a.txt\n").stdout
+
+
+def test_shards_of_different_commits_are_not_merged_in_silence(repo):
+    command = "run", write_jobs(["true", ":"]), "--from-repo", "repo"
+    cli(*command, "--shard", "0/2", "-o", "first")
+    commit(repo, {"a.txt": "moved\n"})
+    cli(*command, "--shard", "1/2", "-o", "second")
+    assert "differ in the commit of repo" in cli("merge", "first", "second", "-o", "out").stderr
 
 
 def test_a_commit_that_git_has_dropped_gives_way_to_the_branch(repo, server):

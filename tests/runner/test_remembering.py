@@ -225,3 +225,73 @@ def test_a_selection_that_leaves_changed_jobs_out_says_so(server):
     cli("run", write_jobs("abc"), "-o", "out")
     said = cli("resume", "out", "--system", "new", "--limit", 1).stderr
     assert "2 job(s) have changed and are not selected" in said
+
+
+VERDICT = Say('{"reason": "so", "passed": true}')
+JUDGE = "--judge-model", "openai:judge", "--expect-rubric", "It is good."
+
+
+@pytest.mark.parametrize("where", ["named", "pipeline", "stage", "endpoint"])
+def test_score_asks_its_judge_at_the_address_in_the_runs_file(server, other, where):
+    other.script, jobs = lambda request: VERDICT, write_jobs(numbered(2))
+    address, stage = f'base_url = "{other.url}"\n', "[stage.ask]\n"
+    text = {
+        "named": f'{address}expect = "absent"\ntemplate = "{{{{ prompt }}}}"',
+        "pipeline": f'source = "{jobs}"\n{address}{stage}',
+        "stage": f'source = "{jobs}"\n{stage}{address}',
+        "endpoint": f'model = "lab:m"\n[endpoints.lab]\n{address}',
+    }
+    Path("my.toml").write_text(text[where])
+    is_pipeline = where in ("pipeline", "stage")
+    cli(
+        "run",
+        *(["my.toml"] if is_pipeline else [jobs, "--config", "my.toml"]),
+        "-o",
+        "out",
+        *["-m", "lab:m"] * (where == "endpoint"),
+    )
+    cli("score", "out", *JUDGE, *["--judge-model", "lab:judge"] * (where == "endpoint"))
+    assert (column(rows_of(), "passed"), len(other.requests)) == ([True] * 2, 4)
+    if not is_pipeline:  # and so does a resume, for a row that is new
+        cli("run", write_jobs(numbered(3)), "-o", "out", "--resume")
+        assert (column(rows_of(), "passed"), len(other.requests)) == ([True] * 3, 6)
+    assert server.requests == []
+
+
+def test_score_keeps_to_the_budget_in_the_runs_config_file(server):
+    server.script = lambda request: VERDICT
+    Path("batchrun.toml").write_text("budget_tokens = 80\nconcurrency = 1")
+    cli("run", write_jobs(numbered(4)), "-o", "out")
+    assert "budget" in cli("score", "out", *JUDGE, expect=3).stderr
+    cli("score", "out", *JUDGE, "--forget", "budget_tokens")
+    assert (column(rows_of(), "passed"), len(server.requests)) == ([True] * 4, 8)
+
+
+def test_a_config_files_address_is_not_for_another_provider_nor_from_a_stranger(
+    server, other, monkeypatch
+):
+    server.script = lambda request: VERDICT
+    Path("my.toml").write_text(f'base_url = "{other.url}"')
+    cli("run", write_jobs(["a"]), "--config", "my.toml", "-o", "out")
+    cli("score", "out", "-m", "anthropic:m", "--judge-model", "anthropic:j", "--expect-rubric", "A")
+    Path("my.toml").rename("gone.toml")
+    assert "my.toml is gone" in cli("score", "out", *JUDGE, expect=2).stderr
+    Path("gone.toml").rename("my.toml")
+    monkeypatch.setenv("XDG_STATE_HOME", os.path.abspath("someone else"))
+    cli("score", "out", *JUDGE)
+    assert (len(server.requests), len(other.requests)) == (2, 1)
+
+
+def test_a_check_and_a_shell_have_the_variables_in_the_runs_config_file(server):
+    Path("my.toml").write_text('env = ["COLOUR=red"]\nkeep_workspace = "always"')
+    cli(
+        "run",
+        write_jobs([{"id": "a", "prompt": "a", "files": {"f": ""}}]),
+        "--config",
+        "my.toml",
+        "-o",
+        "out",
+    )
+    cli("score", "out", "--check", "test $COLOUR = red")
+    assert column(rows_of(), "passed") == [True]
+    assert "red" in cli("shell", "out", "a", input="echo $COLOUR\n").stdout
