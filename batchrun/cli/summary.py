@@ -105,7 +105,7 @@ def _headlines(s: Json) -> Iterator[tuple[str, str]]:
     if (more := s["spent"]["tokens"] - (s["input_tokens"] or 0) - (s["output_tokens"] or 0)) > 0:
         money = f" and {dollars(s['spent']['usd'])}" * bool(s["spent"]["usd"])
         in_all = f"{s['spent']['tokens']:,} tokens{money} in all"
-        whose = " or ".join(s["spent_elsewhere"]) or "jobs that were cut off"
+        whose = " or ".join(s["spent_elsewhere"]) or "an earlier judge or jobs that were cut off"
         yield "spent", f"{in_all}; {more:,} are in no row, and went to {whose}"
     if s["reused"]:
         yield "reused", savings(s["reused"], s["saved_tokens"], s["saved_usd"])
