@@ -28,22 +28,15 @@ def command(
     from batchrun.analysis import branches
     from batchrun.inputs.jinja import naming
 
-    stored, name_of, failed, found = (
-        open_run(run, where, as_whole=True),
-        naming(branch, "--branch"),
-        0,
-        0,
-    )
+    stored, name_of = open_run(run, where, as_whole=True), naming(branch, "--branch")
     remembered = stored.manifest.remembered
     if not (repo or (remembered and remembered.is_own(os.environ))):
         raise UsageError(
             f"{run} was not written by your batchrun. Name the repository with --repo."
         )
     # Of a pipeline, the last stage that worked on a repository.
-    with_patches = (
-        part for part in reversed(stored.parts) if any(r.base_commit for r in part.rows())
-    )
-    stored = next(with_patches, stored)
+    parts = (part for part in stored.parts[::-1] if any(row.base_commit for row in part.rows()))
+    stored, failed, found = next(parts, stored), 0, 0
     for row in stored.rows():
         patch = branches.patch_of(stored, row)
         if not (patch and patch.stat().st_size and (where or row.passed)):

@@ -128,7 +128,8 @@ class _Bucket:
     def take(self, cost: float) -> None:
         later_s = cost / self._refill if self._refill else 0.0
         self._readings = [
-            _Reading(r.remaining - cost, r.heard_at, r.full_at + later_s) for r in self._readings
+            _Reading(remaining - cost, heard_at, min(full_at + later_s, heard_at + _LONGEST_WAIT_S))
+            for remaining, heard_at, full_at in self._readings
         ]
 
     def _is_below(self, one: _Reading, other: _Reading) -> bool:

@@ -184,3 +184,12 @@ def test_no_order_of_requests_and_replies_passes_a_limit(
 ):
     refused = [refusals_when_out_of_order(n, is_steady, most_delay_s, failing) for n in range(30)]
     assert sum(refused) <= most_in_all, refused
+
+
+def test_a_server_that_stops_announcing_its_limit_is_not_held_to_it_for_long():
+    quota, cost, limit = Quota(), Cost(1), Limit(500, 60, is_steady=False)
+    headers = limit.headers("requests", *limit.take(1, 0)[1:])
+    quota.hear(announced(headers, NEW_YEAR), 0, quota.send(cost, 0))
+    for _ in range(1000):
+        quota.end(quota.send(cost, 1))
+    assert 60 <= quota.ready_at(cost) <= 65
