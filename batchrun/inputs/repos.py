@@ -26,8 +26,7 @@ class Repos:
         self._base, self._settings = config.base, config.settings
         self._inputs, self._warn = inputs, warn
         self.commits: dict[str, str] = {}  # by `from_repo` as it is written
-        run = config.commits_of
-        if run and (run / MANIFEST).exists() and "commits" not in config.settings.forget:
+        if (run := config.commits_of) and (run / MANIFEST).exists():
             self.commits |= read_manifest(run).commits
         self.pin = functools.lru_cache(maxsize=4096)(self._pin)
 
@@ -47,7 +46,7 @@ class Repos:
             raise ValueError(f"from_repo: cannot read {name}: {exc}. {fix}") from exc
         if not commit:
             raise ValueError(f"from_repo: {name} has no commit {ref[:80]!r}. Fetch or correct it.")
-        if not commit.startswith(ref):
+        if commit != ref:
             self.commits[written] = commit
         if any(folder.is_relative_to(Path(top).resolve()) for top in self._settings.allow_read):
             self._warn(

@@ -72,7 +72,7 @@ def for_jobs(
         run = next(filter(may_have_open_batch, runs), runs[0] if runs else None)
     earlier = read_manifest(run).remembered if run and (run / MANIFEST).exists() else None
     config = _over(earlier or Remembered(), run or Path(), given, environ, jobs, first=first)
-    return replace(config, base=base or config.base, commits_of=run)
+    return replace(config, base=base or config.base, commits_of=_commits_of(run, config))
 
 
 def for_resume(
@@ -122,7 +122,8 @@ def for_resume(
             f"{earlier.found_config} is gone, and without it the jobs may all be asked again. "
             "Name it with --config, or pass --forget config."
         )
-    config = replace(config, base=folder, stage=stage, earlier=run.earlier, commits_of=run.path)
+    commits_of = _commits_of(run.path, config)
+    config = replace(config, base=folder, stage=stage, earlier=run.earlier, commits_of=commits_of)
     source = Source.of_path(folder / name if is_there else run.path / JOBS)
     if not manifest.merged_from and (rows := run.source):
         source, config, is_there = Source.of_path(rows.path), from_run(config, rows), True
@@ -130,6 +131,10 @@ def for_resume(
         settings = replace(config.settings, id_field="id")
         config = replace(config, settings=as_before(settings, manifest.settings) or settings)
     return replace(source, stem=manifest.source, stands_for=name, is_copy=not is_there), config
+
+
+def _commits_of(run: Path | None, config: Config) -> Path | None:
+    return None if "commits" in config.settings.forget else run
 
 
 def _selecting(given: Mapping[str, Any], run: StoredRun) -> Mapping[str, Any]:

@@ -30,10 +30,7 @@ START_FIELDS = ("from_image", "from_repo", "files", "inputs", "setup_command")
 def recalled(run: StoredRun, config: Config) -> Iterator[JobFile | None]:
     """Only a job's keys show that it is as it was: its inputs may have changed, say."""
     # A run folder grants no registry.
-    changes = {name: getattr(config.settings, name) for name in _GRANTS} | {
-        "skip_invalid": True,
-        "forget": (),
-    }
+    changes = {name: getattr(config.settings, name) for name in _GRANTS} | {"skip_invalid": True}
     base = Path(run.manifest.jobs_folder or config.base)
     try:
         settings = msgspec.convert(run.manifest.settings | changes, Settings)
