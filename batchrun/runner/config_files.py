@@ -8,28 +8,31 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from batchrun.core import modelname
 from batchrun.core.errors import UsageError
 from batchrun.core.job import JUDGED
 from batchrun.settings import remembered, sources
 from batchrun.settings.remembered import Remembered
+from batchrun.settings.servers import GIVEN_WITH_A_MODEL, void_under
+from batchrun.settings.sources import Config
 from batchrun.store.folder import MANIFEST
 from batchrun.store.manifest import read_manifest
 from batchrun.store.reader import StoredRun
 
-OF_A_MODEL = {"base_url", "api_key_env", "header", "price"}
 NOT_FROM_THE_RUN = (*remembered.OF_RULES, "fill", "scorers_from", "config", "model")
 
 
 def in_its_files(
-    run: StoredRun, given: Mapping[str, Any], environ: Mapping[str, str], names: Collection[str]
+    run: StoredRun, given: Mapping[str, Any], first: Config, names: Collection[str]
 ) -> dict[str, Any]:
-    """What they now say of *names*, with the model that an address is for."""
+    """What they now say of *names*, with the model that an address is for.
+
+    *first* is what *given* comes to by itself.
+    """
     if given.get("config") or not (earlier := run.manifest.remembered):
         return {}
-    asked = sources.resolve(given, environ, None).settings
-    if not (asked.trust or earlier.is_own(environ)):  # or a stranger would choose what is read
-        return {}
+    asked = first.settings
+    if not (asked.trust or earlier.is_own(first.environ)):
+        return {}  # or a stranger would choose what is read
     wanted, model = {*names} - {*asked.forget, "quiet", *NOT_FROM_THE_RUN}, earlier.model
     values: dict[str, Any] = {}
     for name, is_found in _files(run, earlier, "config" not in asked.forget):
@@ -39,12 +42,14 @@ def in_its_files(
         values |= sources.in_file(path, wanted, is_found)
         if stage := run.manifest.stage:
             own = sources.in_file(path, {*wanted, "model"}, is_found, stage)
-            if not _is_same_provider(model, model := own.pop("model", model)):
-                values = _without_address(values)
-            values |= own
-    if given.get("base_url") or (given.get("model") and not _is_same_provider(model, asked.model)):
-        return _without_address(values)
-    return values | ({"model": model} if model and values.keys() & OF_A_MODEL else {})
+            if (its_model := own.pop("model", None)) and model:
+                values = _without(values, void_under(its_model, model))
+            values, model = values | own, its_model or model
+    if given.get("base_url"):
+        values = _without(values, GIVEN_WITH_A_MODEL)
+    elif given.get("model") and model:
+        values = _without(values, void_under(asked.model, model))
+    return values | ({"model": model} if model and values.keys() & GIVEN_WITH_A_MODEL else {})
 
 
 def _files(run: StoredRun, earlier: Remembered, with_config: bool) -> Iterator[tuple[str, bool]]:
@@ -71,9 +76,5 @@ def _require_address(
         )
 
 
-def _is_same_provider(model: str | None, other: str | None) -> bool:
-    return not (model and other) or modelname.endpoint_of(model) == modelname.endpoint_of(other)
-
-
-def _without_address(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: each for name, each in values.items() if name not in OF_A_MODEL}
+def _without(values: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: each for name, each in values.items() if name not in names}

@@ -10,12 +10,13 @@ from msgspec.structs import replace
 from batchrun.core import jsontext
 from batchrun.core.errors import UsageError
 from batchrun.core.job import RULE_FIELDS
-from batchrun.runner.config_files import NOT_FROM_THE_RUN, OF_A_MODEL, in_its_files
+from batchrun.runner.config_files import NOT_FROM_THE_RUN, in_its_files
 from batchrun.runner.invocation import Source
 from batchrun.runner.same_input import runs_of_file
 from batchrun.settings import parsers, remembered, sources
 from batchrun.settings.declarations import OPTIONS, SCORE_SETTINGS
 from batchrun.settings.remembered import Given, Remembered
+from batchrun.settings.servers import GIVEN_WITH_A_MODEL
 from batchrun.settings.sources import Config
 from batchrun.settings.stages import as_before
 from batchrun.store.claim import named_by
@@ -162,9 +163,19 @@ def as_scored(config: Config, run: StoredRun) -> Config:
     flags = {name: each for name, each in earlier.flags.items() if name not in _OF_AN_INVOCATION}
     is_own = earlier.is_own(config.environ)
     names = {*SCORE_SETTINGS} - {*_OF_AN_INVOCATION}
-    in_files = in_its_files(run, given | {"config": flags.get("config")}, config.environ, names)
+    first = _first_look(given, config.environ, None)
+    in_files = in_its_files(run, given | {"config": flags.get("config")}, first, names)
     earlier = replace(earlier, flags=flags)
-    return _over(earlier, run.path, given, config.environ, None, is_own=is_own, in_files=in_files)
+    return _over(
+        earlier,
+        run.path,
+        given,
+        config.environ,
+        None,
+        is_own=is_own,
+        first=first,
+        in_files=in_files,
+    )
 
 
 def for_run(
@@ -180,13 +191,14 @@ def for_run(
         flags.pop(name, None)
     if given.get("base_url"):  # which is then the judge's
         flags = remembered.for_model(flags, None)
-    elif earlier.model and flags.keys() & OF_A_MODEL:
+    elif earlier.model and flags.keys() & GIVEN_WITH_A_MODEL:
         flags["model"] = Given(earlier.model, ".")
-    is_own, in_files = earlier.is_own(environ), in_its_files(run, given, environ, names)
+    is_own, first = earlier.is_own(environ), _first_look(given, environ, None)
+    in_files = in_its_files(run, given, first, names)
     if model := in_files.get("model"):  # which the address is for, whatever BATCHRUN_MODEL says
         flags.setdefault("model", Given(model, "."))
     earlier = replace(earlier, flags=flags)
-    return _over(earlier, path, given, environ, None, is_own=is_own, in_files=in_files)
+    return _over(earlier, path, given, environ, None, is_own=is_own, first=first, in_files=in_files)
 
 
 def _first_look(given: Mapping[str, Any], environ: Mapping[str, str], jobs: Path | None) -> Config:

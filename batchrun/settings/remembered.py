@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from batchrun.core import jsontext, modelname
+from batchrun.core import jsontext
 from batchrun.core.errors import Note, UsageError
 from batchrun.core.job import RULE_FIELDS
 from batchrun.core.slots import state_folder
@@ -25,7 +25,6 @@ NOT_REMEMBERED = (
     *("limit", "only", "shard", "rerun", "retry_failed", "cancel", "quiet"),
     *("resume", "out", "forget", "trust"),
 )
-_OF_A_PROVIDER = ("base_url", "api_key_env", "header")
 OF_RULES = job_fields(shapes=Shapes.SCORE)
 _MAY_NAME_FILES = ("template", "schema", "fill", "vary")
 
@@ -138,13 +137,9 @@ def without_rules(earlier: Mapping[str, Given]) -> dict[str, Given]:
 
 def for_model(earlier: Mapping[str, Given], model: str | None) -> dict[str, Given]:
     """Those that apply. A new provider's key must never go to the old one's address."""
-
-    def applies(name: str, then: str | None) -> bool:
-        if name in _OF_A_PROVIDER and then and model:
-            return modelname.endpoint_of(then) == modelname.endpoint_of(model)
-        return then == model or name not in (*_OF_A_PROVIDER, "price")
-
-    return {name: each for name, each in earlier.items() if applies(name, each.model)}
+    return {
+        n: each for n, each in earlier.items() if n not in servers.void_under(model, each.model)
+    }
 
 
 def require_usable(earlier: Mapping[str, Given], run: Path, is_trusted: bool) -> None:

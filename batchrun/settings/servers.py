@@ -5,11 +5,13 @@ A header's value is a secret, so no message here repeats one.
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from batchrun.core import modelname
 from batchrun.settings import parsers as p
 
+GIVEN_WITH_A_MODEL = frozenset(("base_url", "api_key_env", "header", "price"))
 PROTOCOLS = {
     "openai-chat": "chat",
     "openai-responses": "responses",
@@ -128,3 +130,13 @@ def _public_row(row: Mapping[str, Any]) -> dict[str, Any]:
     if "base_url" in row:
         shown["base_url"] = list(map(public_url, row["base_url"]))
     return shown
+
+
+def void_under(model: str | None, given_with: str | None) -> Collection[str]:
+    """Those of the settings that were given with one model which do not hold for *model*."""
+    if model == given_with:
+        return ()
+    is_same_provider = (
+        model and given_with and modelname.endpoint_of(model) == modelname.endpoint_of(given_with)
+    )
+    return ("price",) if is_same_provider else GIVEN_WITH_A_MODEL

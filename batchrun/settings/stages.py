@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from batchrun.core import modelname
 from batchrun.core.errors import UsageError
 from batchrun.core.job import RULE_FIELDS
 from batchrun.settings.declarations import EXPRESSIONS, JOB_FIELDS, Settings, Shapes, job_fields
+from batchrun.settings.servers import void_under
 
 STAGE_NAME = r"^[A-Za-z][A-Za-z0-9_-]{0,63}$"
 # What a row has from a run, or from an operator.
@@ -25,7 +25,6 @@ _OF_THE_WHOLE = (
 _OF_A_FILE = ("id_field", "sheet", "encoding", "columns")
 _OF_THE_FIRST = (*EXPRESSIONS, "group_size", "keep_unmatched", "limit", "only", "rerun")
 _OF_A_MODEL = ("model", "params", "think", "num_ctx")
-_OF_A_PROVIDER = ("base_url", "api_key_env", "header")
 
 
 class Stage(msgspec.Struct, frozen=True):
@@ -37,9 +36,8 @@ class Stage(msgspec.Struct, frozen=True):
         """Its own values win over those for all, as a line's do over a run's."""
         dropped = [] if is_first else list(_OF_THE_FIRST)
         dropped += _OF_A_FILE if isinstance(self.source, str) else ()
-        if (model := self.values.get("model")) and shared.model and model != shared.model:
-            is_same = modelname.endpoint_of(model) == modelname.endpoint_of(shared.model)
-            dropped += ["price", *(() if is_same else _OF_A_PROVIDER)]
+        if (model := self.values.get("model")) and shared.model:
+            dropped += void_under(model, shared.model)
         usual = Settings()
         changes = {name: getattr(usual, name) for name in dropped} | dict(self.values)
         return msgspec.structs.replace(shared, **changes)

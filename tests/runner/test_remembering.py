@@ -295,3 +295,9 @@ def test_a_check_and_a_shell_have_the_variables_in_the_runs_config_file(server):
     cli("score", "out", "--check", "test $COLOUR = red")
     assert column(rows_of(), "passed") == [True]
     assert "red" in cli("shell", "out", "a", input="echo $COLOUR\n").stdout
+
+
+def test_score_reads_a_piped_env_file_once(server):
+    cli("run", write_jobs(["a"]), "-o", "out")
+    cli("score", "out", "--env-file", "/dev/stdin", input="BATCHRUN_EXPECT=absent\n")
+    assert column(rows_of(), "passed") == [False]
